@@ -14,6 +14,8 @@ from nonuniform.partition.topology import Ints, Scope
 from nonuniform.state.sharded import Init, Shard, Tally
 
 GroupedLinear = Callable[[Tensor, Tensor, Ints], Tensor]
+_CACHED_VALUES = 1 << 16
+"""A CPU makes its element-wise passes over this many at a time, which stay in its cache."""
 
 
 def grouped_linear(rows: Tensor, weights: Tensor, sizes: Ints) -> Tensor:
@@ -71,19 +73,22 @@ class Experts(ExpertSet):
 
 
 class _SwiGLU(torch.autograd.Function):
-    """[rows, 2 * n] -> [rows, n]. It saves only its input, and writes both gradients in place."""
+    """[rows, 2 * n] -> [rows, n]. It uses up its input, to keep there the slopes that backward multiplies by."""
 
     @staticmethod
     def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate_up)
-        gate, up = gate_up.chunk(2, dim=1)
-        return F.silu(gate).mul_(up)
+        slopes = gate_up.detach().unflatten(1, (2, -1))
+        result = slopes.new_empty(len(slopes), slopes.shape[2])
+        rows = max(len(slopes) if slopes.is_cuda else _CACHED_VALUES // gate_up.shape[1], 1)
+        for part, output in zip(slopes.split(rows), result.split(rows), strict=True):
+            gate, up = part.unbind(1)
+            opening = gate.sigmoid()
+            activation = gate * opening
+            torch.lerp(torch.mul(activation, up, out=output), up, opening, out=gate)
+            up.copy_(activation)
+        ctx.save_for_backward(slopes)
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        (gate_up,) = ctx.saved_tensors
-        result = torch.empty_like(gate_up)
-        (gate, up), (to_gate, to_up) = gate_up.chunk(2, dim=1), result.chunk(2, dim=1)
-        torch.ops.aten.silu_backward.grad_input(torch.mul(gradient, up, out=to_gate), gate, grad_input=to_gate)
-        torch.ops.aten.silu.out(gate, out=to_up).mul_(gradient)
-        return result
+        return ctx.saved_tensors[0].mul_(gradient[:, None]).flatten(1)

@@ -1,43 +1,69 @@
 """What a job costs while nothing fails."""
 
 import json
+import os
 import subprocess
 import sys
+import tempfile
 import time
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from benchmarks.bench import FINE_GRAINED, MIXTRAL, ONE_GROUP, Bench, busiest, spread
+from benchmarks.turns import SIDES, read_turns
+from moe.integrations.huggingface.config import write_sizes
 from moe.training.config import Config
 from moe.training.setup import prepare
 from nonuniform.config_file import load_config
 
-STEPS = "train.steps=7"
 _STOCK = "import json, sys; from benchmarks.stock import train_rank; train_rank(json.loads(sys.argv[1]))"
 
 
-def stock_step_seconds(bench: Bench, overrides: list[str], grouped: bool) -> float:
+def _start_stock(bench: Bench, overrides: list[str], side: int, grouped: bool) -> subprocess.Popen[bytes]:
     """Under plain torchrun, with nothing of ours in the process but the data."""
     setup = prepare(load_config(Config, None, [*overrides, f"output={bench.folder / 'stock'}"]))
-    request = {"setup": setup.model_dump_json(), "result": str(bench.folder), "autoep": {"use_grouped_mm": grouped}}
+    request = {"setup": setup.model_dump_json(), "turns": str(bench.folder), "side": side}
+    request["autoep"] = {"use_grouped_mm": grouped}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command = [*torchrun, "--no-python", sys.executable, "-c", _STOCK, json.dumps(request)]
-    if (done := subprocess.run(command, capture_output=True, text=True, timeout=900)).returncode:
-        raise SystemExit(done.stderr)
-    return float(np.median(np.diff(json.loads((bench.folder / "stock-0.json").read_text())[1:])))
+    torchrun += [f"--master-port={29500 + side}", "--no-python"]
+    command = [*torchrun, sys.executable, "-c", _STOCK, json.dumps(request)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, env=os.environ | {"OMP_NUM_THREADS": "1"})
+
+
+def _save_model(overrides: list[str], folder: Path) -> None:
+    import transformers
+
+    config = load_config(Config, None, overrides)
+    sizes = write_sizes(config.model, {"use_cache": False}, config.data.seq_len, "float32")
+    transformers.set_seed(0)
+    transformers.logging.disable_progress_bar()
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes)).save_pretrained(folder)
 
 
 def deepspeed(bench: Bench) -> None:
     """tokens a second on 2 ranks, against stock DeepSpeed AutoEP"""
     for name, model in (("16 experts, top-2", MIXTRAL), ("64 experts, top-8", MIXTRAL + FINE_GRAINED)):
-        options, ours, stock = [*model, ONE_GROUP, STEPS, bench.random_tokens], [], []
-        trials = {g: stock_step_seconds(bench, [*options, "train.steps=4"], g) for g in (True, False)}
-        grouped = min(trials, key=lambda choice: trials[choice])
-        for _ in range(bench.rounds):
-            ours.append(np.median(bench.train(*options).step_seconds()))
-            stock.append(stock_step_seconds(bench, options, grouped))
-        print(f"  {name}: ours {spread(ours)} s a step, stock {spread(stock)} s (use_grouped_mm: {grouped}, its best)")
-        print(f"    speed-up {spread(np.divide(stock, ours), '.2f')}", flush=True)
+        shared = replace(bench, folder=Path(tempfile.mkdtemp(dir=bench.folder)))
+        _save_model(model, shared.folder / "model")
+        # The same weights, samples and loss on both sides, so that their routers are as lopsided as each other.
+        options = [option for option in model if not option.startswith("model")]
+        options += [f"model.pretrained={shared.folder / 'model'}", "router.aux_loss_coef=0", bench.random_tokens]
+        options += [ONE_GROUP, f"train.steps={2 + 5 * bench.rounds}"]
+        baselines = [_start_stock(shared, options, side, grouped) for side, grouped in ((1, True), (2, False))]
+        try:
+            shared.train(*options, recipe="taking_turns")
+            for baseline in baselines:
+                baseline.wait(60)
+        finally:
+            for baseline in baselines:
+                baseline.terminate()
+        (ours, losses), *others = (read_turns(shared.folder, side)[:, 1:] for side in range(SIDES))
+        stock, stock_losses = min(others, key=lambda figures: np.median(figures[0]))
+        kernels = " and ".join(f"{np.median(seconds):.3f}" for seconds, _ in others)
+        print(f"  {name}: ours {spread(ours)} s a step, stock {spread(stock)} s (grouped and looped: {kernels})")
+        print(f"    speed-up {spread(stock / ours, '.2f')}; losses within {abs(losses - stock_losses).max():.1e}", flush=True)
 
 
 def supervision(bench: Bench) -> None:

@@ -2,12 +2,14 @@
 
 import ctypes
 import json
+import os
 import threading
 import time
 from typing import Any
 
 import numpy as np
 
+from benchmarks.turns import Turns
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
 from nonuniform import Job, Step
@@ -75,6 +77,19 @@ def weighed(setup: Setup) -> Recipe:
 
     threading.Thread(target=sample, args=(in_use(),), daemon=True).start()
     return probed(setup)
+
+
+def taking_turns(setup: Setup) -> Recipe:
+    """Job 0 of those whose outputs share a folder. See `turns.py`."""
+    commit, turns = Job._commit, Turns(setup.config.output.parent, 0, int(os.environ["RANK"]))
+
+    def timed_commit(job: Job, step: Step) -> None:
+        commit(job, step)
+        if step.training:
+            turns.end_step(step.loss, final=step.number == setup.config.train.steps)
+
+    Job._commit = timed_commit
+    return native(setup)
 
 
 def skewed(setup: Setup) -> Recipe:
