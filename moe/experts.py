@@ -1,6 +1,6 @@
 """A layer's experts: gated MLPs, run as one grouped matrix product for all that a rank has."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -63,13 +63,18 @@ class Experts(ExpertSet):
         self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std))
         self.add("down", (hidden, intermediate), dtype, Init(init_std))
 
-    def forward(self, arrived: Callable[[], Tensor], sizes: Ints) -> Tensor:
-        """`arrived` waits for [rows, hidden], ordered as `ids` with `sizes` rows each -> [rows, hidden]"""
-        if self.linear is grouped_linear:  # Another back end may find both gradients when asked for one.
-            gate_up = with_late_weight_gradient(partial(grouped_linear, sizes=sizes), arrived, self["gate_up"])
-        else:
-            gate_up = self.linear(arrived(), self["gate_up"], sizes)
-        return self.linear(_SwiGLU.apply(gate_up), self["down"], sizes)
+    def forward(self, rows: Tensor, sizes: Ints, turns: Sequence[int] = ()) -> Tensor:
+        """[rows, hidden], ordered as `ids` with `sizes` rows each -> [rows, hidden]
+
+        `turns` are the places in backward for the weights' gradients; see `late_gradient`.
+        """
+        inner = _SwiGLU.apply(self._product(rows, "gate_up", sizes, turns[:1]))
+        return self._product(inner, "down", sizes, turns[-1:])
+
+    def _product(self, rows: Tensor, name: str, sizes: Ints, turn: Sequence[int]) -> Tensor:
+        if turn and self.linear is grouped_linear:  # Another back end may find both gradients when asked for one.
+            return with_late_weight_gradient(partial(grouped_linear, sizes=sizes), rows, self[name], *turn)
+        return self.linear(rows, self[name], sizes)
 
 
 class _SwiGLU(torch.autograd.Function):

@@ -1,4 +1,4 @@
-"""Hiding the return of the tokens' gradients behind the computation of a weight's."""
+"""Nothing in backward waits for a weight's gradient, so it can be computed while the tokens' gradients travel."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,17 +9,23 @@ from torch import Tensor
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
-def with_late_weight_gradient(product: Product, arrived: Callable[[], Tensor], weights: Tensor) -> Tensor:
-    """`product(arrived(), weights)`, where `arrived` finishes a transfer that has been started.
+def reserve_turn() -> int:
+    """A place in the order of backward, which undoes the operations of forward in reverse.
 
-    Backward undoes the operations here in reverse. So it finds the rows' gradient, starts sending it back,
-    finds the weights' gradient, and only then waits for the transfer.
+    Reserved between the start and the end of a transfer, it comes while that transfer's gradient travels.
     """
+    node = torch.empty(0, requires_grad=True).clone().grad_fn
+    return 0 if node is None else node._sequence_nr()
+
+
+def with_late_weight_gradient(product: Product, rows: Tensor, weights: Tensor, turn: int) -> Tensor:
+    """`product(rows, weights)`. Backward finds the rows' gradient at once, and the weights' only at `turn`."""
     if not (torch.is_grad_enabled() and weights.requires_grad):
-        return product(arrived(), weights)
+        return product(rows, weights)
     postponed: list[Callable[[], Tensor]] = []
     ticket = _ToWeights.apply(weights, postponed)
-    return _ToRows.apply(arrived(), ticket, product, weights.detach().requires_grad_(), postponed)
+    ticket.grad_fn._set_sequence_nr(turn)
+    return _ToRows.apply(rows, ticket, product, weights.detach().requires_grad_(), postponed)
 
 
 class _ToWeights(torch.autograd.Function):

@@ -1,6 +1,7 @@
 """Fixed layouts, however uneven, take the step that one process takes."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -109,9 +110,8 @@ def test_bfloat16_keeps_float32_state_and_follows_the_reference(nursery, tmp_pat
 
 
 def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(nursery, tmp_path):
-    run = train(
-        nursery, tmp_path, "profile={first_step: 4, ranks: [2]}", "parallel.bucket_mb=0.001", faults=[fault(1, 0)]
-    )
+    options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
+    run = train(nursery, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
     spans = json.loads((tmp_path / "traces/rank-2.json").read_text())["traceEvents"]
     backward = [span for span in spans if span["name"].startswith("autograd::engine")]
@@ -125,8 +125,9 @@ def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(nursery, 
         if span.get("tid") == backward[0]["tid"]
     ]
     order = [name for name in order if name in ("nonuniform.send", "nonuniform.communication", "_ToWeightsBackward")]
-    late = order.index("_ToWeightsBackward")
-    assert (order[late - 1], order[late + 1]) == ("nonuniform.send", "nonuniform.communication")
+    # The first layer's two weights have no layer before them, so they share a transfer.
+    letters = "".join({"nonuniform.send": "(", "nonuniform.communication": ")"}.get(name, "w") for name in order)
+    assert re.findall(r".w+.", letters) == ["(w)", "(w)", "(ww)"]
     for event in run.events("step"):
         assert set(event["split"]) >= {"compute", "communication", "data", "optimizer"}
         assert min(event["split"].values()) >= 0 and sum(event["split"].values()) <= event["seconds"] * 1.001

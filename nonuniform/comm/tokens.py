@@ -1,6 +1,6 @@
 """A replica's share of one pass, and each rank's slice of its tokens (sequence parallelism)."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -37,6 +37,8 @@ class TokenSlice:
     seq_len: int
     rows: list[int]
     mine: slice
+    turns: list[int] = field(default_factory=list)
+    """The places in this pass's backward at which a transfer is in flight, for work that can wait until then."""
 
     @property
     def mesh(self) -> Mesh:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from nonuniform.comm.collectives import all_sum
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.layers.causal import causal_attention
 from nonuniform.layers.norm import RMSNorm, precise
 from nonuniform.layers.rotary import rotate
 from nonuniform.state.rows import row_lookup
@@ -84,13 +85,7 @@ class Attention(nn.Module):
         if not np.array_equal(key_of, np.arange(len(kv_heads.ids)).repeat(len(heads.ids) // len(kv_heads.ids))):
             index = torch.from_numpy(key_of).to(key.device, non_blocking=True)
             key, value = key.index_select(2, index), value.index_select(2, index)
-        return F.scaled_dot_product_attention(
-            query.transpose(1, 2),
-            key.transpose(1, 2),
-            value.transpose(1, 2),
-            is_causal=True,
-            enable_gqa=key.shape[2] != query.shape[2],
-        ).transpose(1, 2)
+        return causal_attention(query, key, value)
 
     def _normalise_over_all_heads(self, query: Tensor, key: Tensor, tokens: TokenSlice) -> tuple[Tensor, Tensor]:
         replica = tokens.mesh.replica

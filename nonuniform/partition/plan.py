@@ -135,7 +135,8 @@ def _arrivals(
     spent = np.zeros(planner.topology.world)
     for redundancy in (True, False):
         complete = True
-        for units in planner.sets:
+        # A unit that has arrived needs its gradient in each step, and backward hides the last layers' best.
+        for units in reversed(planner.sets):
             held, goal = committed.holders[units.name], target.placements[units.name]
             exposed = _short_of_copies(planner, units, held & (target.speeds > 0), goal)
             stateless = heirs[units.name] & held & ~committed.owners[units.name]

@@ -121,8 +121,10 @@ class Step:
     def total_up(self, refined: bool) -> Totals:
         """Finish all that the update needs from other ranks."""
         mesh, meter, world = self.mesh, self.mesh.meter, self.mesh.topology.world
+        if self._sync is not None:
+            self._sync.launch_rest()
+        self.transfer.finish()  # First, so that sums which queue behind it count as its cost.
         squares = self._sync.finish() if self._sync is not None else self._sums.new_zeros(())
-        self.transfer.finish()
         own = np.zeros(1 + 2 * world)
         with meter.doing("communication"):
             own[[0, 1 + mesh.rank, 1 + world + mesh.rank]] = refined, sum(meter.stretches()), meter.work

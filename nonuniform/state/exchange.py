@@ -40,23 +40,29 @@ class Parcel(NamedTuple):
     destination: Rows
 
 
-def exchange(
-    group: Group,
-    parcels: Sequence[Parcel],
-    deliver: Callable[[Rows, Ints, Tensor], None] = Rows.write,
-    in_flight: Callable[[], None] = lambda: None,
-) -> None:
+Deliver = Callable[[Rows, Ints, Tensor], None]
+
+
+def exchange(group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> None:
     """Carry out the parcels' moves. Every member calls this with the same list, even one with no part."""
+    start_exchange(group, parcels, deliver)()
+
+
+def start_exchange(group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> Callable[[], None]:
+    """Send the parcels. Call the result to wait for them and deliver them."""
     group.check()
     outgoing = _Packing(group, [(parcel.route.outgoing, parcel.source) for parcel in parcels])
     incoming = _Packing(group, [(parcel.route.incoming, parcel.destination) for parcel in parcels])
     buffer = torch.empty(sum(outgoing.sizes), dtype=torch.uint8, device=group.device)
     for rows, units, part in outgoing.parts(buffer):
-        part.copy_(rows.read(units))
-    finish = group.start_all_to_all(buffer, outgoing.sizes, incoming.sizes)
-    in_flight()
-    for rows, units, part in incoming.parts(finish()):
-        deliver(rows, units, part)
+        rows.read_into(units, part)
+    arrived = group.start_all_to_all(buffer, outgoing.sizes, incoming.sizes)
+
+    def finish() -> None:
+        for rows, units, part in incoming.parts(arrived()):
+            deliver(rows, units, part)
+
+    return finish
 
 
 class _Packing:

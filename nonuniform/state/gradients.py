@@ -55,7 +55,9 @@ class _Bucket:
             for home, gradient, total in rows:
                 if len(home.own) < len(home.summed):
                     total.values.zero_()
-                total.write(home.own, gradient.read(home.own))
+                    total.write(home.own, gradient.read(home.own))
+                else:
+                    gradient.read_into(home.own, total.values)
             if folds:
                 exchange(mesh.fold, folds, Rows.add)
 
@@ -105,13 +107,14 @@ class GradientSync:
     def expect_last_backward(self) -> None:
         self._awaited = [{tensor for tensor, _ in bucket.members} for bucket in self._buckets]
 
-    def finish(self) -> Tensor:
-        """Wait for all sums. Returns this rank's part of the squared norm, which counts each unit once."""
-        meter = self._mesh.meter
+    def launch_rest(self) -> None:
         while len(self._launched) < len(self._buckets):
             self._launch_next()
-        meter.on_phase("sync")
-        with meter.doing("communication"):
+        self._mesh.meter.on_phase("sync")
+
+    def finish(self) -> Tensor:
+        """Wait for all sums. Returns this rank's part of the squared norm, which counts each unit once."""
+        with self._mesh.meter.doing("communication"):
             for future in self._launched:
                 future.result()
         norms = [torch.zeros(1, dtype=torch.float64, device=self._mesh.device)]

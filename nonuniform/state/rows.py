@@ -1,5 +1,6 @@
 """Tensors addressed by unit id."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,14 @@ class Rows(NamedTuple):
         index = self._index(units)
         return self.values[index] if isinstance(index, slice) else self.values.index_select(0, index)
 
+    def read_into(self, units: Ints, out: Tensor) -> None:
+        """One copy, wherever the rows lie."""
+        index = self._index(units)
+        if isinstance(index, slice):
+            out.copy_(self.values[index])
+        else:
+            torch.index_select(self.values, 0, index, out=out)
+
     def write(self, units: Ints, rows: Tensor) -> None:
         index = self._index(units)
         if isinstance(index, slice):
@@ -50,10 +59,14 @@ class Rows(NamedTuple):
         row_of = row_lookup(ids, len(self.row_of))
         if np.array_equal(row_of, self.row_of):
             return self
-        result = Rows(self.values.new_zeros(len(ids), *self.values.shape[1:]), row_of)
-        kept = ids[self.row_of[ids] >= 0]
-        result.write(kept, self.read(kept))
-        return result
+        values, kept = self.values.new_empty(len(ids), *self.values.shape[1:]), self.row_of[ids] >= 0
+        edges = [0, *(np.flatnonzero(np.diff(kept)) + 1).tolist(), len(ids)]
+        for start, end in pairwise(edges) if len(ids) else ():
+            if kept[start]:
+                self.read_into(ids[start:end], values[start:end])
+            else:
+                values[start:end].zero_()
+        return Rows(values, row_of)
 
     def _index(self, units: Ints) -> slice | Tensor:
         rows = self.row_of[units]

@@ -1,6 +1,6 @@
 """Weights and optimizer state on their way to the ranks that one step's plan gives them to."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import nullcontext
 from functools import partial
@@ -10,13 +10,13 @@ from nonuniform.comm.mesh import Mesh
 from nonuniform.partition.moves import Moves, moves_between
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.topology import Scope
-from nonuniform.state.exchange import Parcel, Route, exchange
+from nonuniform.state.exchange import Parcel, Route, start_exchange
 from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, Shard
 
-CHUNK_BYTES = 8 << 20
-"""Most bytes that a rank sends or receives at a time, unless one unit's tensor is larger."""
+CHUNK_BYTES = 4 << 20
+"""Most bytes that a rank sends or receives in one chunk, unless one unit's tensor is larger. Two are in flight."""
 
 
 class _Piece(NamedTuple):
@@ -44,6 +44,7 @@ class Transfer:
         self._chunks: list[list[Parcel]] = []
         self._last_needed: dict[Shard, int] = {}
         self._futures: list[Future[None]] = []
+        self._in_flight: list[Callable[[], None]] = []
         room, awaited = 0, True
         for piece in _split(_pieces(state, committed, plan)):
             size = piece.moves.heaviest() * piece.rows.row_bytes
@@ -81,9 +82,12 @@ class Transfer:
             future.result()
 
     def _carry(self, index: int) -> None:
-        midway = self.bytes > 0 and index == len(self._chunks) // 2
-        on_phase = self._mesh.meter.on_phase
-        exchange(self._mesh.migration, self._chunks[index], in_flight=lambda: on_phase("migration") if midway else None)
+        # The next chunk is sent before this one is unpacked, so that the link does not wait for the copying.
+        for chunk in self._chunks[index + len(self._in_flight) : index + 2]:
+            self._in_flight.append(start_exchange(self._mesh.migration, chunk))
+        if self.bytes > 0 and index == len(self._chunks) // 2:
+            self._mesh.meter.on_phase("migration")
+        self._in_flight.pop(0)()
 
 
 def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:

@@ -1,6 +1,6 @@
 """MLPs and experts. SwiGLU without biases takes the project's own; the classes here cover Megatron's other forms."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -89,15 +89,15 @@ class _GeneralExperts(Experts):
         for name in ("gate_up", "down") if config.add_bias_linear else ():
             self.add(f"{name}_bias", self.tensors[name].unit_shape[:1], dtype, Init(), decay=False)
 
-    def forward(self, arrived: Callable[[], Tensor], sizes: Ints) -> Tensor:
-        inner = self._project(arrived(), "gate_up", sizes)
+    def forward(self, rows: Tensor, sizes: Ints, turns: Sequence[int] = ()) -> Tensor:
+        inner = self._project(rows, "gate_up", sizes, turns[:1])
         if not self.gated:
-            return self._project(self.activation(inner), "down", sizes)
+            return self._project(self.activation(inner), "down", sizes, turns[-1:])
         gate, up = inner.chunk(2, dim=1)
-        return self._project(self.activation(gate) * up, "down", sizes)
+        return self._project(self.activation(gate) * up, "down", sizes, turns[-1:])
 
-    def _project(self, rows: Tensor, name: str, sizes: Ints) -> Tensor:
-        product = self.linear(rows, self[name], sizes)
+    def _project(self, rows: Tensor, name: str, sizes: Ints, turn: Sequence[int]) -> Tensor:
+        product = self._product(rows, name, sizes, turn)
         if f"{name}_bias" not in self.tensors:
             return product
         repeats = torch.from_numpy(sizes).to(rows.device, non_blocking=True)
