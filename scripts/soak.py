@@ -1,6 +1,6 @@
 """Train tiny float64 jobs under seeded random faults, and check every step against one process.
 
-    python scripts/soak.py [--seeds 20] [--first 0] [--steps 70]
+    python scripts/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60]
 
 Each seed draws its own layout and options. It needs the `test` extra, and uses the tests' reference.
 """
@@ -120,15 +120,26 @@ def soak(nursery: Nursery, folder: Path, options: list[str], steps: int) -> Resu
     return Result(faults, len(run.events("rollback")), usage.compared, growth)
 
 
+def endure(nursery: Nursery, folder: Path, kills: int) -> Result:
+    """Random faults leave no worker alive for long. Here rank 0 outlives many generations, so a leak would show."""
+    steps, phases = 20 + 8 * kills, ("backward", "forward", "sync", "commit", "dispatch")
+    faults = [harness.fault(10 + 8 * n, 1 + n % 3, phase=phases[n % len(phases)]) for n in range(kills)]
+    options = [f"train.steps={steps}", "train.lr=1e-4", "train.schedule=constant", f"resilience.max_restarts={kills}"]
+    result = soak(nursery, folder, [*options, f"faults={json.dumps(faults)}"], steps)
+    assert result.faults == {"kill": kills} and result.compared >= 2, result
+    return result
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--steps", type=int, default=70)
+    parser.add_argument("--kills", type=int, default=60, help="that one worker must outlive, after the seeds")
     args, results, failed = parser.parse_args(), [], []
 
     def hung(*_: object) -> None:
-        raise SystemExit(f"seed {seed} hung; its run is in {folder}")
+        raise SystemExit(f"the run in {folder} hung")
 
     signal.signal(signal.SIGALRM, hung)
     with Nursery(["moe.training.trainer"]) as nursery:
@@ -143,13 +154,16 @@ def main() -> None:
                 continue
             print(f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks", flush=True)
             shutil.rmtree(folder)
+        folder = Path(tempfile.mkdtemp(prefix="soak-"))
+        signal.alarm(DEADLINE_SECONDS + 10 * args.kills)
+        endured = endure(nursery, folder, args.kills)
+        shutil.rmtree(folder)
     faults = sum((result.faults for result in results), Counter[str]())
     rejoins, rollbacks = faults.pop("rejoin", 0), sum(result.rollbacks for result in results)
-    growth = {key: max((result.growth[key] for result in results), default=0) for key in ALLOWED_GROWTH}
     print(
         f"{len(results)} seeds exact: {faults.total()} faults {dict(faults)}, {rejoins} rejoins, {rollbacks} rollbacks"
     )
-    print(f"most growth of {sum(result.compared for result in results)} processes: {growth}")
+    print(f"most growth of {endured.compared} processes that outlived {args.kills} kills: {endured.growth}")
     sys.exit(f"failed seeds: {failed}" if failed else 0)
 
 

@@ -126,7 +126,8 @@ def test_a_skewed_router_is_balanced(nursery, tmp_path, ranks):
 def test_a_slow_rank_gets_less_work_and_a_very_slow_one_leaves(nursery, tmp_path):
     layout = ["parallel={dp: 4, tp: 1}", "train.global_batch=16", "train.steps=30", "resilience.straggler_steps=3"]
     faults = [fault(2, 1, "slow", factor=3), fault(2, 2, "slow", factor=25)]
-    run = train(nursery, tmp_path, *layout, "train.micro_batch=1", faults=faults)
+    # Rebalancing more often than the monitor judges must not keep it from judging.
+    run = train(nursery, tmp_path, *layout, "train.micro_batch=1", "migration.rebalance_every=2", faults=faults)
     batch = run.events("layout")[-1]["batch"]
     assert 0 < batch[1] < min(batch[0], batch[3]) and [event["rank"] for event in run.events("left")] == [2]
     run.assert_exact()

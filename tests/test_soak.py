@@ -1,11 +1,9 @@
 """A short slice of scripts/soak.py."""
 
 import itertools
-import json
 
 import pytest
-from harness import fault
-from soak import draw_options, soak
+from soak import draw_options, endure, soak
 
 from nonuniform.settings import RandomFaults
 
@@ -17,10 +15,7 @@ def test_random_faults(nursery, tmp_path, seed):
 
 
 def test_survivors_do_not_grow_over_many_generations(nursery, tmp_path):
-    kills = [fault(step, 1 + step % 3, phase="backward") for step in range(10, 130, 8)]
-    options = ["train.steps=140", "train.lr=1e-4", "train.schedule=constant", "resilience.max_restarts=99"]
-    result = soak(nursery, tmp_path, [*options, f"faults={json.dumps(kills)}"], steps=140)
-    assert result.faults == {"kill": 15} and result.compared >= 2
+    assert endure(nursery, tmp_path, kills=10).compared >= 2
 
 
 def test_a_schedule_is_seeded_and_keeps_its_limits():

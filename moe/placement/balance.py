@@ -46,8 +46,10 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
         return holds
     goal = (_WHOLE if whole else _DAMAGED) if thorough else _QUICK
     width = min(max(effort, 2), 12) if thorough else 1
-    # Two standard errors of a rank's count. A smaller excess or gain could be an accident of the sample.
-    noise = min(2 * np.sqrt(len(duty.speeds) / loads.sum()), 0.03)
+    # Two standard errors of a rank's count in one step.
+    swing = min(2 * np.sqrt(len(duty.speeds) / loads.sum()), 0.03)
+    # The same for a mean over four steps. A smaller excess or gain could be an accident of the sample.
+    noise = swing / 2
 
     def peak(holds: Mask) -> float:
         return imbalance(loads, holds, duty.speeds)
@@ -60,7 +62,7 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
         # The search may still send the new copies elsewhere for free. It is short, so it can be wide.
         holds = min(holds, improve(previous, holds, goal.tolerance - 0.0005, 3 if thorough else 1), key=peak)
     # A damaged group moves as little as it can, unless the swings of small batches alone unbalance it.
-    swinging = goal is _DAMAGED and noise > goal.tolerance - 1
+    swinging = goal is _DAMAGED and swing > goal.tolerance - 1
     if swinging:
         holds = _fill(duty, holds, scaled)
     if thorough and not changed and peak(holds) <= goal.tolerance + noise:

@@ -40,6 +40,7 @@ class Steering:
         self._planner, self._drain = planner, drain
         self._every, self._drain_below = (settings.migration.rebalance_every, settings.resilience.drain_below_speed)
         self._monitor = PaceMonitor(settings.resilience.straggler_steps)
+        self._watched = np.zeros(0)
         self._background = ThreadPoolExecutor(1, "nonuniform.planner")
         self._refined: Future[Target] | None = None
         self._refine_due = False
@@ -73,7 +74,7 @@ class Steering:
             self.loads[name] = memory * self.loads.get(name, np.zeros_like(load)) + (1 - memory) * load
         if rank != self.leader:
             return
-        if self._refined is None and (pace := self._monitor.observe(seconds, work, self.pace)) is not None:
+        if (pace := self._monitor.observe(seconds, work, self.pace)) is not None:
             self.pace, self._refine_due = pace, True
             for slow in np.flatnonzero(self._usable & (pace < self._drain_below)).tolist():
                 self._drain(slow)
@@ -100,4 +101,7 @@ class Steering:
         self.pace, self.loads, self._refined = shared["ranks"]["pace"].copy(), shared.get("loads", {}), None
         placements = {units.name: shared["placements"][units.name] for units in self._planner.sets}
         self.target = Target(shared["ranks"]["speeds"], placements)
-        self._monitor.restart()
+        # Only new speeds make the steps so far misleading. Frequent rebalancing must not hide a straggler.
+        if not np.array_equal(self.target.speeds, self._watched):
+            self._watched = self.target.speeds
+            self._monitor.restart()

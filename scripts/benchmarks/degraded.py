@@ -1,5 +1,6 @@
 """What a job costs while a rank is missing or slow. These have more ranks than cores, so they count CPU time."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,9 @@ def lost_rank(bench: Bench) -> None:
         return float(np.mean([probe["cpu"] for probe in ranks.values() if probe["replica"] == 1]))
 
     def background(ranks: dict[int, dict[str, Any]]) -> float:
-        """All communication runs on other threads, and the training thread does the same work either way."""
-        return float(np.mean([p["cpu"] - sum(p["phases"]) for p in ranks.values() if p["replica"] == 1]))
+        """All communication runs on other threads. The training thread does the same work either way, so it
+        serves as the unit, which takes the machine's drift out."""
+        return whole(ranks) / float(np.mean([sum(p["phases"]) for p in ranks.values() if p["replica"] == 1]))
 
     # Lost in the first step, before any load is measured, so that neither side has rebalanced its experts.
     options, figures = [*EIGHT, bench.random_tokens, "train.steps=5"], []
@@ -31,9 +33,9 @@ def lost_rank(bench: Bench) -> None:
             np.array([np.median(run.series(figure)) for figure in (critical_path, busiest, whole, background)])
             for run in runs
         )
-        figures.append([*(healthy / damaged * 8 / 7)[:2], *((damaged - alike) / alike[2])[2:]])
+        figures.append([*(healthy / damaged * 8 / 7)[:2], *(damaged / alike - 1)[2:]])
         print(
-            f"  CPU s (path, busiest, replica 1, its communication): {np.round([healthy, damaged, alike], 3).tolist()}"
+            f"  CPU s (path, busiest, replica 1, it over its compute): {np.round([healthy, damaged, alike], 3).tolist()}"
         )
     by_path, by_rank, by_steps, by_timers = np.transpose(figures)
     print(f"  of 7/8: on the critical path {spread(by_path, '.1%')}, by the busiest rank {spread(by_rank, '.1%')}")
@@ -43,18 +45,32 @@ def lost_rank(bench: Bench) -> None:
 def straggler(bench: Bench) -> None:
     """the critical path with 1 rank of 4 at half speed, against the ideal for 3.5 ranks"""
     slow = faults({"step": 1, "rank": 1, "action": "slow", "factor": 2})
-    for layout in ("{dp: 1, tp: 4}", "{dp: 4, tp: 1}"):
-        options = [*MIXTRAL, f"parallel={layout}", "model.num_hidden_layers=2", "train.global_batch=28"]
-        options += ["train.micro_batch=28", "resilience.straggler_steps=3", "migration.rebalance_every=0"]
-        options.append(bench.random_tokens)
-        before, after = [], []
+
+    def excess(slowed: int | None) -> Callable[[dict[int, dict[str, Any]]], float]:
+        """The path over that step's own compute shared out perfectly, which takes the machine's drift out."""
+
+        def figure(ranks: dict[int, dict[str, Any]]) -> float:
+            speeds = {rank: 0.5 if rank == slowed else 1 for rank in ranks}
+            compute = sum(sum(ranks[rank]["phases"]) * speed for rank, speed in speeds.items())
+            return critical_path(ranks) / (compute / sum(speeds.values()))
+
+        return figure
+
+    for name, layout in {
+        "dp 4": ["parallel={dp: 4, tp: 1}"],
+        "tp 4": ["parallel={dp: 1, tp: 4}"],
+        "tp 4, 16 heads": ["parallel={dp: 1, tp: 4}", "model.num_attention_heads=16", "model.num_key_value_heads=16"],
+    }.items():
+        options = [*MIXTRAL, *layout, "model.num_hidden_layers=2", "train.global_batch=28", "train.micro_batch=28"]
+        options += ["resilience.straggler_steps=3", "migration.rebalance_every=2", "train.lr=1e-6", bench.random_tokens]
+        figures = []
         for _ in range(bench.rounds):
-            ideal = np.median(bench.train(*options, "train.steps=5").series(critical_path)) * 4 / 3.5
-            run = bench.train(*options, "train.steps=14", slow)
-            before.append(critical_path(run.probes[2]) / ideal)
-            after.append(np.median(run.series(critical_path, 11)) / ideal)
-        speeds = list(run.events("layout")[-1]["speeds"].values())
-        print(f"  {layout}: {spread(before, '.2f')} at first, then {spread(after, '.2f')} at speeds {speeds}")
+            healthy, run = bench.train(*options, "train.steps=9"), bench.train(*options, "train.steps=13", slow)
+            ideal, usual = (np.median(healthy.series(figure, 6)) for figure in (critical_path, excess(None)))
+            path, late = (np.median(run.series(figure, 10)) for figure in (critical_path, excess(1)))
+            figures.append([excess(1)(run.probes[2]) / usual, late / usual, path / (ideal * 4 / 3.5)])
+        before, after, plain = (spread(figure, ".2f") for figure in np.transpose(figures))
+        print(f"  {name}: {before} at first, then {after}; by plain CPU seconds {plain}", flush=True)
 
 
 def balance(bench: Bench) -> None:

@@ -14,6 +14,8 @@ from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
 from nonuniform import Job, Step
 from nonuniform.comm.group import Group
+from nonuniform.partition.topology import Placement
+from nonuniform.partition.units import Policy, Request
 from nonuniform.runtime.link import Generation
 
 _heap = {"peak": 0}
@@ -24,9 +26,9 @@ def probed(setup: Setup) -> Recipe:
     marks, totals, voting = [time.thread_time()], {"cpu": 0.0, "heartbeats": 0.0}, [0.0]
 
     def timed_wait(group: Group, *arguments: Any) -> None:
-        if group._foreground:
-            marks.append(time.thread_time())
         wait(group, *arguments)
+        if group._foreground:  # Afterwards, since the `slow` fault burns a phase's extra time as the wait begins.
+            marks.append(time.thread_time())
 
     def timed_vote(generation: Generation, *arguments: Any, **fields: Any) -> Any:
         start = time.perf_counter()
@@ -90,6 +92,20 @@ def taking_turns(setup: Setup) -> Recipe:
 
     Job._commit = timed_commit
     return native(setup)
+
+
+def trading(setup: Setup) -> Recipe:
+    """Each rebalancing swaps every other expert between the two ranks."""
+    recipe = probed(setup)
+
+    def trade(request: Request, usual: Policy = recipe.model.layers[0].mlp.experts.policy) -> Placement:
+        if not request.thorough:
+            return request.previous if request.previous.any() else usual(request)
+        return request.previous ^ (np.arange(len(request.previous)) % 2 == 0)[:, None]
+
+    for block in recipe.model.layers:
+        block.mlp.experts.policy = trade
+    return recipe
 
 
 def skewed(setup: Setup) -> Recipe:
