@@ -59,25 +59,30 @@ class Dispatch:
         """Rows for each of this rank's experts."""
         self._send, self._receive = outgoing.sum(axis=1).tolist(), incoming.sum(axis=1).tolist()
         self._fanout = Fanout(flat.argsort(stable=True)[transposed_blocks(outgoing.T, device)], *choices.shape)
-        self._by_expert = transposed_blocks(incoming, device)
-        self._by_source = inverse(self._by_expert)
+        # All members see the same counts, so all skip the transfers together, as while a newcomer catches up.
+        self._travels = not np.array_equal(supply, demand.T)
+        if self._travels:
+            self._by_expert = transposed_blocks(incoming, device)
+            self._by_source = inverse(self._by_expert)
 
     def send(self, hidden: Tensor) -> Callable[[], Tensor]:
         """Start sending [tokens, width]. The result waits for this rank's rows, ordered as `experts.ids`."""
-        finish = start_all_to_all(self._fanout.spread(hidden), self._send, self._receive, self._group)
-        return lambda: self._reorder(finish(), self._by_expert, self._by_source)
+        rows = self._fanout.spread(hidden)
+        if not self._travels:
+            return lambda: rows
+        finish = start_all_to_all(rows, self._send, self._receive, self._group)
+        return lambda: Reorder.apply(finish(), self._by_expert, self._by_source)
 
     def collect(self, rows: Tensor, weights: Tensor) -> Callable[[], Tensor]:
         """Start returning the experts' outputs. The result waits for their sum by `weights`: [tokens, width]."""
         if rows.requires_grad:
             # Counted in backward, which happens once however often forward is recomputed.
             rows.register_hook(self._counter())
-        rows = self._reorder(rows, self._by_source, self._by_expert)
+        if not self._travels:
+            return lambda: self._fanout.combine(rows, weights)
+        rows = Reorder.apply(rows, self._by_source, self._by_expert)
         finish = start_all_to_all(rows, self._receive, self._send, self._group)
         return lambda: self._fanout.combine(finish(), weights)
-
-    def _reorder(self, rows: Tensor, order: Tensor, back: Tensor) -> Tensor:
-        return rows if self._group.size == 1 else Reorder.apply(rows, order, back)
 
     def _counter(self) -> Callable[[Tensor], None]:
         load, counts, meter, received = (self._experts.load, self._counts, self._group.meter, int(self.sizes.sum()))

@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import degraded, goodput, healthy, layer, recovery
+from benchmarks import degraded, goodput, healthy, layer, recovery, slow_link
 from benchmarks.bench import Bench
 from nonuniform.runtime.nursery import Nursery
 
@@ -18,7 +18,8 @@ BENCHMARKS = {
         degraded.straggler,
         degraded.balance,
         recovery.stall,
-        recovery.migration,
+        slow_link.migration,
+        slow_link.trade,
         recovery.memory,
         goodput.goodput,
     )

@@ -34,9 +34,8 @@ def lost_rank(bench: Bench) -> None:
             for run in runs
         )
         figures.append([*(healthy / damaged * 8 / 7)[:2], *(damaged / alike - 1)[2:]])
-        print(
-            f"  CPU s (path, busiest, replica 1, it over its compute): {np.round([healthy, damaged, alike], 3).tolist()}"
-        )
+        rounded = np.round([healthy, damaged, alike], 3).tolist()
+        print(f"  CPU s (path, busiest, replica 1, it over its compute): {rounded}", flush=True)
     by_path, by_rank, by_steps, by_timers = np.transpose(figures)
     print(f"  of 7/8: on the critical path {spread(by_path, '.1%')}, by the busiest rank {spread(by_rank, '.1%')}")
     print(f"  the healthy replica's extra: {spread(by_timers, '.2%')} by timers, {spread(by_steps, '.2%')} by steps")

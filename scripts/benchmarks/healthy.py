@@ -44,13 +44,22 @@ def _save_model(overrides: list[str], folder: Path) -> None:
 
 def deepspeed(bench: Bench) -> None:
     """tokens a second on 2 ranks, against stock DeepSpeed AutoEP"""
-    for name, model in (("16 experts, top-2", MIXTRAL), ("64 experts, top-8", MIXTRAL + FINE_GRAINED)):
+    # A job spends its life with its experts placed by load, so ours does that early, still with one copy of each.
+    placed = ["parallel.spare_experts=0", "migration.rebalance_every=2"]
+    # Neither side has a balance loss, without which the usual rate collapses the router within ten steps.
+    steady = "train.lr=1e-6"
+    for name, model in (
+        ("16 experts, top-2", [*MIXTRAL, steady, *placed]),
+        ("64 experts, top-8", [*MIXTRAL, *FINE_GRAINED, steady, *placed]),
+        ("16 experts, not placed by load", [*MIXTRAL, steady, "migration.rebalance_every=0"]),
+        ("16 experts, a collapsing router", [*MIXTRAL, *placed]),
+    ):
         shared = replace(bench, folder=Path(tempfile.mkdtemp(dir=bench.folder)))
         _save_model(model, shared.folder / "model")
         # The same weights, samples and loss on both sides, so that their routers are as lopsided as each other.
         options = [option for option in model if not option.startswith("model")]
         options += [f"model.pretrained={shared.folder / 'model'}", "router.aux_loss_coef=0", bench.random_tokens]
-        options += [ONE_GROUP, f"train.steps={2 + 5 * bench.rounds}"]
+        options += [ONE_GROUP, f"train.steps={4 + 5 * bench.rounds}"]
         baselines = [_start_stock(shared, options, side, grouped) for side, grouped in ((1, True), (2, False))]
         try:
             shared.train(*options, recipe="taking_turns")
@@ -59,11 +68,14 @@ def deepspeed(bench: Bench) -> None:
         finally:
             for baseline in baselines:
                 baseline.terminate()
-        (ours, losses), *others = (read_turns(shared.folder, side)[:, 1:] for side in range(SIDES))
+        (ours, losses), *others = (read_turns(shared.folder, side)[:, 3:] for side in range(SIDES))
         stock, stock_losses = min(others, key=lambda figures: np.median(figures[0]))
         kernels = " and ".join(f"{np.median(seconds):.3f}" for seconds, _ in others)
         print(f"  {name}: ours {spread(ours)} s a step, stock {spread(stock)} s (grouped and looped: {kernels})")
-        print(f"    speed-up {spread(stock / ours, '.2f')}; losses within {abs(losses - stock_losses).max():.1e}", flush=True)
+        print(
+            f"    speed-up {spread(stock / ours, '.2f')}; losses within {abs(losses - stock_losses).max():.1e}",
+            flush=True,
+        )
 
 
 def supervision(bench: Bench) -> None:
