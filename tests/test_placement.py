@@ -14,6 +14,9 @@ from moe.placement.pressure import overflow
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
+from nonuniform.runtime.refiner import refine
+from nonuniform.runtime.steering import Steering
+from nonuniform.settings import Settings
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 seeds = st.integers(0, 2**32 - 1)
@@ -232,3 +235,17 @@ def test_overflow_is_that_of_the_worst_set_of_ranks(seed):
     subsets = np.array(list(itertools.product((False, True), repeat=4)))
     worst = [max(loads[~holds[:, ~s].any(axis=1)].sum() - limits[s].sum() for s in subsets) for holds in cases]
     assert overflow(loads, cases, limits).tolist() == worst
+
+
+def test_frequent_rebalancing_does_not_chase_the_noise_of_steady_loads():
+    planner = Planner(Topology.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
+    steering = Steering(planner, Settings(migration={"rebalance_every": 2}), drain=None)
+    random, placed, moved = np.random.default_rng(0), planner.home, []
+    shares = random.dirichlet(np.full(16, 2.0))
+    for step in range(1, 121):
+        # Tokens come in runs that choose alike, as those of one sequence do.
+        steering.observe(1, step, {"experts": 16.0 * random.multinomial(512, shares)}, np.ones(2), np.ones(2))
+        if step % 2 == 0:
+            before, placed = placed, refine(planner, np.ones(2), placed, steering.loads).placements
+            moved.append((placed["experts"] & ~before["experts"]).sum())
+    assert sum(moved[:20]) > 0 and sum(moved[20:]) <= 2, moved

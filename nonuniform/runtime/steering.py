@@ -15,6 +15,8 @@ from nonuniform.runtime.refiner import refine
 from nonuniform.settings import Settings
 
 Arrays = dict[str, np.ndarray]
+_LEAST_WINDOW = 20
+"""Steps that loads are averaged over. A sequence's tokens choose alike, so on fewer the experts would chase noise."""
 
 
 def share(group: Group, source: int, make: Callable[[], Mapping[str, Mapping[str, Any]]]) -> dict[str, Arrays]:
@@ -69,7 +71,7 @@ class Steering:
 
     def observe(self, rank: int, step: int, loads: Mapping[str, Floats], seconds: Floats, work: Floats) -> None:
         """Take the figures of a committed step."""
-        memory = 1 - 2 / max(self._every, 2) if self._every else 0.9
+        memory = 1 - 2 / max(self._every, _LEAST_WINDOW)
         for name, load in loads.items():
             self.loads[name] = memory * self.loads.get(name, np.zeros_like(load)) + (1 - memory) * load
         if rank != self.leader:

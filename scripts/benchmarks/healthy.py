@@ -18,6 +18,8 @@ from moe.training.config import Config
 from moe.training.setup import prepare
 from nonuniform.config_file import load_config
 
+_WARM_UP = 12
+"""Steps that neither side is judged by, in which heaps grow and our experts find their places."""
 _STOCK = "import json, sys; from benchmarks.stock import train_rank; train_rank(json.loads(sys.argv[1]))"
 
 
@@ -59,7 +61,7 @@ def deepspeed(bench: Bench) -> None:
         # The same weights, samples and loss on both sides, so that their routers are as lopsided as each other.
         options = [option for option in model if not option.startswith("model")]
         options += [f"model.pretrained={shared.folder / 'model'}", "router.aux_loss_coef=0", bench.random_tokens]
-        options += [ONE_GROUP, f"train.steps={4 + 5 * bench.rounds}"]
+        options += [ONE_GROUP, f"train.steps={1 + _WARM_UP + 5 * bench.rounds}"]
         baselines = [_start_stock(shared, options, side, grouped) for side, grouped in ((1, True), (2, False))]
         try:
             shared.train(*options, recipe="taking_turns")
@@ -68,7 +70,7 @@ def deepspeed(bench: Bench) -> None:
         finally:
             for baseline in baselines:
                 baseline.terminate()
-        (ours, losses), *others = (read_turns(shared.folder, side)[:, 3:] for side in range(SIDES))
+        (ours, losses), *others = (read_turns(shared.folder, side)[:, _WARM_UP:] for side in range(SIDES))
         stock, stock_losses = min(others, key=lambda figures: np.median(figures[0]))
         kernels = " and ".join(f"{np.median(seconds):.3f}" for seconds, _ in others)
         print(f"  {name}: ours {spread(ours)} s a step, stock {spread(stock)} s (grouped and looped: {kernels})")

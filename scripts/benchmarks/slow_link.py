@@ -1,4 +1,4 @@
-"""What a migration costs on a slow link, by the clock."""
+"""What a migration costs on a slow link."""
 
 import os
 import subprocess
@@ -52,7 +52,7 @@ def _compare(bench: Bench, name: str, run: Callable[..., Measured], receivers: i
     subprocess.run(["ip", "link", "set", "lo", "up", "mtu", "9000"], check=True)
     free = run(1)
     (event,) = _arrivals(free)
-    moved, step = event["bytes"], _usual_seconds(free, event)
+    moved, step = event["bytes"], _usual(_seconds(free), event)
     _limit_link(moved / step)
     print(f"  {moved / 1e6:.0f} MB over a link of {moved / step / 1e6:.0f} MB/s: one step of {step:.2f} s", flush=True)
 
@@ -61,11 +61,13 @@ def _compare(bench: Bench, name: str, run: Callable[..., Measured], receivers: i
     for steps in (1, 2):
         overlapped = run(2 * bench.rounds, f"migration.budget_mb={1.04 * moved / steps / receivers / 1e6}")
         events = _arrivals(overlapped)
-        logged = np.array([event["exposed_seconds"] for event in events]) / np.median(blocking)
-        longer = np.array([_added_seconds(overlapped, event) for event in events]) / np.median(blocking)
-        took = max(event["last_step"] - event["first_step"] + 1 for event in events)
-        print(f"  behind {took} step(s): {spread(logged, '.0%')} of that by exposed_seconds,", end=" ")
-        print(f"{spread(longer, '.0%')} by the clock", flush=True)
+        print(f"  behind {max(event['last_step'] - event['first_step'] + 1 for event in events)} step(s), of that:")
+        for measure, exposed in {
+            "exposed_seconds": [event["exposed_seconds"] for event in events],
+            "added time not computing": [_added(_idle_seconds(overlapped), event) for event in events],
+            "added time": [_added(_seconds(overlapped), event) for event in events],
+        }.items():
+            print(f"    {measure}: {spread(exposed / np.median(blocking), '.0%')}", flush=True)
 
 
 def _limit_link(bytes_a_second: float) -> None:
@@ -81,15 +83,28 @@ def _limit_link(bytes_a_second: float) -> None:
     subprocess.run(["tc", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-def _usual_seconds(run: Measured, migration: Event) -> float:
+def _seconds(run: Measured) -> dict[int, float]:
+    """Wall time by step."""
+    return dict(enumerate(run.step_seconds(first=2).tolist(), start=2))
+
+
+def _idle_seconds(run: Measured) -> dict[int, float]:
+    """The part of it in which the busiest training thread did not run. A drifting CPU does not change this."""
+    return {
+        step: seconds - max(sum(probe["phases"]) for probe in run.probes[step].values())
+        for step, seconds in _seconds(run).items()
+    }
+
+
+def _usual(by_step: dict[int, float], migration: Event) -> float:
     """The median of the three steps before it."""
-    return float(np.median(run.step_seconds(first=migration["first_step"] - 3)[:3]))
+    return float(np.median([by_step[migration["first_step"] - back] for back in (1, 2, 3)]))
 
 
-def _added_seconds(run: Measured, migration: Event) -> float:
+def _added(by_step: dict[int, float], migration: Event) -> float:
     """All that its steps took beyond the usual, which includes a newcomer's joining."""
-    first, last = migration["first_step"], migration["last_step"]
-    return float((run.step_seconds(first)[: last - first + 1] - _usual_seconds(run, migration)).sum())
+    steps = range(migration["first_step"], migration["last_step"] + 1)
+    return sum(by_step[step] - _usual(by_step, migration) for step in steps)
 
 
 def _arrivals(run: Measured) -> list[Event]:
