@@ -241,7 +241,7 @@ def test_frequent_rebalancing_does_not_chase_the_noise_of_steady_loads():
     planner = Planner(Topology.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
     steering = Steering(planner, Settings(migration={"rebalance_every": 2}), drain=None)
     random, placed, moved = np.random.default_rng(0), planner.home, []
-    shares = random.dirichlet(np.full(16, 2.0))
+    shares = random.dirichlet(np.where(placed["experts"][:, 0], 4, 2))
     for step in range(1, 121):
         # Tokens come in runs that choose alike, as those of one sequence do.
         steering.observe(1, step, {"experts": 16.0 * random.multinomial(512, shares)}, np.ones(2), np.ones(2))
