@@ -9,6 +9,15 @@ pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Jobs have deadlines, so only one runs at a time. The other tests run beside them."""
+    for item in items:
+        forks = {"nursery", "megatron_nursery", "ds"} & set(item.fixturenames)
+        launches = item.path.stem in ("test_commands", "test_hosts", "test_power", "test_megatron_training", "test_gpu")
+        item.add_marker(pytest.mark.xdist_group("jobs" if forks or launches else item.path.stem))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
