@@ -48,7 +48,7 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
     width = min(max(effort, 2), 12) if thorough else 1
     # Two standard errors of a rank's count in one step.
     swing = min(2 * np.sqrt(len(duty.speeds) / loads.sum()), 0.03)
-    # The same for a mean over four steps. A smaller excess or gain could be an accident of the sample.
+    # The same for a mean over four steps. A smaller gain could be an accident of the sample.
     noise = swing / 2
 
     def peak(holds: Mask) -> float:
@@ -65,7 +65,7 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
     swinging = goal is _DAMAGED and swing > goal.tolerance - 1
     if swinging:
         holds = _fill(duty, holds, scaled)
-    if thorough and not changed and peak(holds) <= goal.tolerance + noise:
+    if thorough and not changed and peak(holds) <= max(goal.tolerance, 1 + swing):
         return holds
 
     while (before := peak(holds)) > goal.tolerance:

@@ -34,7 +34,9 @@ def _adopt(duty: Duty, holds: Mask, loads: Ints, limits: Ints) -> bool:
     """Give the busiest experts that lack a copy one each, on different ranks. False if none has a place."""
     state = pressure(loads, holds, limits)
     short = np.flatnonzero(duty.missing(holds) > 0)
-    short = short[np.argsort(-loads[short], kind="stable")[: -(-len(limits) // 2)]]
+    # Half as many as there are ranks leaves each a choice. That matters only for the last ones.
+    at_once = np.clip(len(short) - len(limits), -(-len(limits) // 2), len(limits))
+    short = short[np.argsort(-loads[short], kind="stable")[:at_once]]
     slots = open_slots(state, holds, duty.spares(holds), duty.slots)
     # Squares, so that several small overloads are preferred to a large one.
     loss = state.demand**2 - np.maximum(state.demand - np.maximum(state.room, 0), 0) ** 2
