@@ -40,6 +40,7 @@ def test_train_shows_the_failure_and_knows_when_it_has_finished(tmp_path, capsys
         "[x]",
     ):
         assert line in result.stdout
+    assert "splitting 7 sequences over 2 replicas wastes 12.5%" in result.stderr
     run = Run(configure(output))
     run.assert_exact()
     assert not alive(run.pids().values())
@@ -112,6 +113,12 @@ def test_plan_replans_for_failures_and_names_what_is_lost(capsys, tmp_path):
     tokens = [sum(counts[int(e)] * shares.get(str(rank), 0) for e, shares in experts.items()) for rank in range(4)]
     assert tokens == pytest.approx([4000] * 4)
     assert main(["plan", "--failed", "3,7"]) == 0 and "layers.0.mlp.experts: [6, 7]" in capsys.readouterr().out
+
+
+def test_plan_warns_of_a_batch_that_splits_badly(capsys):
+    assert main(["plan", "train.global_batch=28"]) == 0 and "warning" not in capsys.readouterr().err
+    assert main(["plan", "train.global_batch=6"]) == 0
+    assert "if a rank is lost, splitting 6 sequences over 2 replicas wastes 14.3%" in capsys.readouterr().err
 
 
 def test_a_wheel_trains_outside_the_checkout(tmp_path):
