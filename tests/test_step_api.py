@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import os
 import time
+import weakref
 from functools import partial
 
 import numpy as np
@@ -146,3 +147,31 @@ def dawdle(_):
 def test_a_slow_start_and_a_long_step_evict_nobody(nursery):
     _, events = run_ranks(nursery, dawdle, 2)
     assert not of_kind(events, "failure") and of_kind(events, "step")[1]["seconds"] > 3
+
+
+class Saved:
+    def __init__(self, tensor):
+        self.tensor = tensor.detach()
+
+
+def train_and_look_for_leftovers(phase):
+    sizes = Architecture(hidden_size=16, num_hidden_layers=4, num_attention_heads=2, moe_intermediate_size=8)
+    model, living = LanguageModel(sizes), weakref.WeakValueDictionary()
+    job = Job(model, AdamW(), Batching(4, 4), {"parallel": {"dp": 2, "tp": 2}, "faults": [fault(2, 1, phase=phase)]})
+
+    def watch(thing):
+        living[id(thing)] = thing
+        return thing
+
+    for step in job.steps(3):
+        with step, torch.autograd.graph.saved_tensors_hooks(lambda t: watch(Saved(t)), lambda saved: saved.tensor):
+            for batch in step.micro_batches():
+                assert step.number != 2 or not living, f"{len(living)} activations or gradients are left"
+                step.backward(model(torch.zeros(len(batch.samples), 9, dtype=torch.long), batch).sum(), 1)
+                [watch(tensor.gradient) for _, tensor in job.state.tensors() if tensor.gradient is not None]
+
+
+@pytest.mark.parametrize("phase", ["backward", "sync"])
+def test_the_redo_starts_without_the_aborted_steps_tensors(nursery, phase):
+    _, events = run_ranks(nursery, train_and_look_for_leftovers, 4, phase)
+    assert [event["rank"] for event in of_kind(events, "failure")] == [1]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from nonuniform.checkpoints import checkpoint_folder
@@ -90,6 +91,7 @@ class Job:
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: link.send("power", told=told))
         boost = Boost(self._crew.planner, settings.power, link.rank, limit)
         self._course = Course(self._crew, self._state, settings, batching, annotate, boost)
+        self._free_again = False
         meter.on_phase = self._reach
         self.recover()
 
@@ -139,7 +141,8 @@ class Job:
             with contextlib.suppress(Interrupted):
                 self._crew.regroup()
                 self._course.restart()
-                gc.collect()  # An aborted step's tracebacks form cycles that hold its tensors and connections.
+                _free_aborted_work()
+                self._free_again = True
                 self._meter.reset()
 
     def begin(self, training: bool = True, samples: int | None = None) -> Step | None:
@@ -240,5 +243,15 @@ class Job:
         return verdict["verdict"] == "saved"
 
     def _reach(self, phase: str) -> None:
+        if phase == "forward" and self._free_again:
+            self._free_again = False
+            _free_aborted_work()  # Only now has the caller's loop let go of the aborted step, and so of its gradients.
         if (generation := self._crew.generation) is not None and (phase != "recovery" or generation.number > 1):
             self._injector.reach(phase, (generation.step if phase == "recovery" else self.completed) + 1)
+
+
+def _free_aborted_work() -> None:
+    # Autograd keeps the tasks of a failed backward, with their activations, until another one runs.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), requires_grad=True).neg().backward()
+    gc.collect()  # Tracebacks form cycles that hold tensors and connections.

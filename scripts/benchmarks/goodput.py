@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from benchmarks.bench import MIXTRAL, Bench
+from benchmarks.bench import MIXTRAL, Bench, spread
 from nonuniform.runtime.events import read_events
 
 SECONDS, KILLS = 60, (15, 45)
@@ -19,8 +19,11 @@ TRAIN = [sys.executable, "-m", "moe.cli", "train", *OPTIONS]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1", "--max-restarts=99"]
 
 
-def kept_steps(command: list[str], output: Path, victim: str | None) -> float:
-    """Steps kept in the `SECONDS` after the second commit. `victim` is a `worker`, or all that torchrun started."""
+def kept_steps(command: list[str], output: Path, victim: str | None) -> np.ndarray:
+    """Steps kept in the `SECONDS` after the second commit, and what they are worth in the run's own usual seconds.
+
+    The latter takes the machine's drift out. `victim` is a `worker`, or all that torchrun started.
+    """
     process = psutil.Popen([*command, f"output={output}"], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         while len(steps := list(read_events(output, "step"))) < 2:
@@ -42,16 +45,21 @@ def kept_steps(command: list[str], output: Path, victim: str | None) -> float:
     shutil.rmtree(output)
     last = [event for event in steps if event["time"] <= start + SECONDS][-1]
     following = next((event for event in steps if event["time"] > last["time"]), last)
-    return last["step"] - 2 + np.interp(start + SECONDS, [last["time"], following["time"]], [0, following is not last])
+    kept = last["step"] - 2 + np.interp(start + SECONDS, [last["time"], following["time"]], [0, following is not last])
+    return np.array([kept, kept * np.median(np.diff([event["time"] for event in steps]))])
 
 
 def goodput(bench: Bench) -> None:
     """committed tokens with a kill every 30 s, against torchrun restarts"""
     output, train = bench.folder / "goodput", [*TRAIN, bench.random_tokens]
-    unbroken = kept_steps(train, output, None)
-    live = kept_steps([*train, "resilience.max_restarts=99"], output, "worker")
-    print(f"  unbroken: {unbroken:.1f} steps in {SECONDS} s; live recovery: {live:.1f} ({live / unbroken:.1%})")
+    sides = {"live recovery": ([*train, "resilience.max_restarts=99"], "worker")}
     # The baseline is this same trainer, with its background checkpoints, so only the way of recovering differs.
     for every in (2, 5):
-        kept = kept_steps([*TORCHRUN, "--no-python", *train, f"checkpoint.every={every}"], output, "all")
-        print(f"  restarts, a checkpoint every {every} steps: {kept:.1f} ({kept / unbroken:.1%})", flush=True)
+        command = [*TORCHRUN, "--no-python", *train, f"checkpoint.every={every}"]
+        sides[f"restarts, a checkpoint every {every} steps"] = (command, "all")
+    shares = []
+    for _ in range(bench.rounds):
+        unbroken = kept_steps(train, output, None)
+        shares.append([kept_steps(command, output, victim) / unbroken for command, victim in sides.values()])
+    for name, (plain, steadied) in zip(sides, np.transpose(shares, (1, 2, 0)), strict=True):
+        print(f"  {name}: {spread(plain, '.1%')} of the unbroken run; {spread(steadied, '.1%')} at equal step times")
