@@ -135,5 +135,5 @@ def test_slurm_tasks_share_the_ranks_and_a_thawed_rank_is_fenced(tmp_path):
         run.wait_for_steps()
         store.terminate()
         assert [process.wait(60) for process in (store, tasks[0])] == [0, 0]
-    assert [event["rank"] for event in run.events("failure")] == [2]
+        assert [event["rank"] for event in run.events("failure")] == [2], tasks[1].log()
     run.assert_exact(steps=run.events("step")[-1]["step"])

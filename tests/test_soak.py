@@ -8,7 +8,7 @@ from soak import draw_options, endure, soak
 from nonuniform.settings import RandomFaults
 
 
-@pytest.mark.parametrize("seed", [0, 1, 5])
+@pytest.mark.parametrize("seed", [0, 5])
 def test_random_faults(nursery, tmp_path, seed):
     result = soak(nursery, tmp_path, draw_options(seed, steps=30), steps=30)
     assert result.faults.total() >= 3

@@ -21,7 +21,7 @@ class _Goal(NamedTuple):
 
 
 _QUICK = _Goal(1.10, 1.095)
-_DAMAGED = _Goal(1.02, 1.01)
+_DAMAGED = _Goal(1.015, 1.008)
 _WHOLE = _Goal(1.02, 1.001)
 _PAYBACK = 0.05
 """Moving as many copies as there are experts must take this share of the mean off the busiest rank."""
@@ -48,7 +48,7 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
     width = min(max(effort, 2), 12) if thorough else 1
     # Two standard errors of a rank's count in one step.
     swing = min(2 * np.sqrt(len(duty.speeds) / loads.sum()), 0.03)
-    # The same for a mean over four steps. A smaller gain could be an accident of the sample.
+    # The same for a mean over four steps. A smaller excess or gain could be an accident of the sample.
     noise = swing / 2
 
     def peak(holds: Mask) -> float:
@@ -62,10 +62,10 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
         # The search may still send the new copies elsewhere for free. It is short, so it can be wide.
         holds = min(holds, improve(previous, holds, goal.tolerance - 0.0005, 3 if thorough else 1), key=peak)
     # A damaged group moves as little as it can, unless the swings of small batches alone unbalance it.
-    swinging = goal is _DAMAGED and swing > goal.tolerance - 1
+    swinging = goal is _DAMAGED and swing > _WHOLE.tolerance - 1
     if swinging:
         holds = _fill(duty, holds, scaled)
-    if thorough and not changed and peak(holds) <= max(goal.tolerance, 1 + swing):
+    if thorough and not changed and peak(holds) <= goal.tolerance + noise:
         return holds
 
     while (before := peak(holds)) > goal.tolerance:
