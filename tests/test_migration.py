@@ -105,8 +105,7 @@ def test_a_newcomer_dies_while_it_catches_up(nursery, tmp_path):
 @pytest.mark.parametrize("ranks", [4, 3])
 def test_a_skewed_router_is_balanced(nursery, tmp_path, ranks):
     model = ["model.num_experts=8", "router={aux_loss_coef: 0}", "train.lr=1e-4", "data.seq_len=32"]
-    # Batches this small swing by more than 5%, so there must be enough copies to link all the ranks.
-    layout = ["parallel={dp: 1, tp: 4, spare_experts: 2}", "train.global_batch=8", "train.micro_batch=8"]
+    layout = ["parallel={dp: 1, tp: 4}", "train.global_batch=8", "train.micro_batch=8"]
     run = train(
         nursery,
         tmp_path,

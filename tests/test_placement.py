@@ -102,7 +102,9 @@ def test_slots_are_exceeded_only_for_redundancy(seed, measured):
         job.plan(random_speeds(rng, dp * tp), random_loads(rng, experts) if measured else None, rng.random() < 0.3)
         sizes = (job.speeds > 0).reshape(dp, tp).sum(axis=1)
         needed = experts * min(job.copies, np.count_nonzero(sizes))
-        slots = max(-(-needed // (dp * tp)) + job.spare, -(-needed // sizes.sum()))
+        slots = max(
+            -(-needed // (dp * tp)) + job.spare, -(-(2 * needed + sizes.sum() * (job.spare > 0)) // (2 * sizes.sum()))
+        )
         while np.minimum(sizes * slots, experts).sum() < needed:
             slots += 1
         assert job.held.sum(axis=0).max() <= slots
@@ -184,7 +186,22 @@ def test_small_groups_come_within_the_tolerance_of_the_optimum(seed, spare):
     job, loads = Job(8, Topology.build(1, 4), spare=spare), skewed(seed, 8) ** 1.5
     for lost in ([], [1]):
         job.plan(loads=loads, lost=lost)
-        assert job.balance(loads) <= 1.02 * best_balance(loads, 4 - len(lost), max(2 + spare, 2 + len(lost)))
+        assert job.balance(loads) <= 1.02 * best_balance(loads, 4 - len(lost), 2 + spare + len(lost))
+
+
+@pytest.mark.parametrize("loads", [[1e5] * 8, [7e5] + [1e5] * 7])
+def test_eight_experts_load_three_survivors_evenly(loads):
+    job = Job(8, Topology.build(1, 4))
+    job.plan(loads=loads, lost=[3])
+    assert job.balance(loads) <= 1.015
+
+
+def test_further_copies_give_way_to_the_memory_limit():
+    layer = UnitSet("experts", 8, Scope.GROUP, policy=ExpertPolicy(1, 1), weight_bytes=1)
+    for limit, fullest in ((4, 4), (3, 3)):
+        planner = Planner(Topology.build(1, 4), [layer], memory_limit=limit)
+        target = planner.target(np.array([1, 1, 1, 0]), loads={"experts": np.full(8, 1e5)}, thorough=True)
+        assert target.speeds.tolist() == [1, 1, 1, 0] and planner.memory(target.placements).max() == fullest
 
 
 def test_losing_a_rank_with_only_extra_copies_still_rebalances():

@@ -23,6 +23,8 @@ class _Goal(NamedTuple):
 _QUICK = _Goal(1.10, 1.095)
 _DAMAGED = _Goal(1.015, 1.008)
 _WHOLE = _Goal(1.02, 1.001)
+_WIDE_SWING = 0.02
+"""Batches whose counts swing more than this need all the copies that there are slots for."""
 _PAYBACK = 0.05
 """Moving as many copies as there are experts must take this share of the mean off the busiest rank."""
 _RESOLUTION = 2**22
@@ -62,7 +64,7 @@ def place_by_load(duty: Duty, previous: Mask, loads: Floats, whole: bool, shrunk
         # The search may still send the new copies elsewhere for free. It is short, so it can be wide.
         holds = min(holds, improve(previous, holds, goal.tolerance - 0.0005, 3 if thorough else 1), key=peak)
     # A damaged group moves as little as it can, unless the swings of small batches alone unbalance it.
-    swinging = goal is _DAMAGED and swing > _WHOLE.tolerance - 1
+    swinging = goal is _DAMAGED and swing > _WIDE_SWING
     if swinging:
         holds = _fill(duty, holds, scaled)
     if thorough and not changed and peak(holds) <= goal.tolerance + noise:

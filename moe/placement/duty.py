@@ -1,5 +1,6 @@
 """What one expert group must hold for the job to have its redundancy, and in how many slots."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,8 +59,12 @@ class Duty:
 
 
 def nominal_slots(experts: int, copies: int, width: int, live: int, spare: int) -> int:
-    """Slots per rank in a group of `width` ranks, of which `live` are left."""
-    return max(-(-experts * copies // width) + spare, -(-experts * copies // live))
+    """Slots per rank in a group of `width` ranks, of which `live` are left.
+
+    A failure may use up the spare slots, but not the half of one that lets each rank share an expert with another.
+    """
+    needed = experts * copies
+    return max(math.ceil(needed / width) + spare, math.ceil(needed / live + min(spare, 1) / 2))
 
 
 def least_slots(experts: int, copies: int, sizes: Ints, useful: Ints | int) -> int:

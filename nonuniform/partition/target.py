@@ -39,12 +39,13 @@ class Planner:
         loads: Mapping[str, Floats] | None = None,
         thorough: bool = False,
     ) -> Target:
-        """Place every set. A replica whose ranks would exceed the memory limit is parked."""
+        """Place every set. Over the memory limit, balance by load is given up first, and then a replica is parked."""
         speeds = speeds.astype(np.float64)
         while speeds.any():
-            placements = self._place(speeds, previous or self.home, self.home, loads or {}, thorough)
-            if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
-                return Target(speeds, placements)
+            for heeded in (loads, {}) if loads else ({},):
+                placements = self._place(speeds, previous or self.home, self.home, heeded, thorough)
+                if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
+                    return Target(speeds, placements)
             speeds[self.topology.neighbours(Scope.REPLICA, int(memory.argmax()))] = 0
         raise JobError("no replica has enough ranks left to hold the model within resilience.memory_limit_gb")
 

@@ -76,16 +76,10 @@ def balance(bench: Bench) -> None:
     """tokens really dispatched to the busiest rank over the mean, with a skewed router"""
     options = ["parallel={dp: 1, tp: 4}", "router.aux_loss_coef=0", "model.hidden_size=64"]
     options += ["train={global_batch: 64, micro_batch: 64, steps: 60, lr: 1e-5}", "model.num_hidden_layers=1"]
-    for ranks, spare in ((4, 1), (3, 1), (3, 2)):
+    for ranks in (4, 3):
         figures, drain = [], [(2, 3, "drain")] * (4 - ranks)
         for every in (0, 10):
-            run = bench.train(
-                *options,
-                f"migration.rebalance_every={every}",
-                f"parallel.spare_experts={spare}",
-                faults(*drain),
-                recipe="skewed",
-            )
+            run = bench.train(*options, f"migration.rebalance_every={every}", faults(*drain), recipe="skewed")
             rows = np.array([list(load["dispatched"].values()) for load in run.events("load")[1:]])
             figures.append(spread(rows.max(axis=1) / rows.mean(axis=1)))
-        print(f"  {ranks} ranks, {spare} spare: {figures[0]} without rebalancing, {figures[1]} with it")
+        print(f"  {ranks} ranks: {figures[0]} without rebalancing, {figures[1]} with it")
