@@ -16,6 +16,7 @@ from nonuniform.errors import InputError
 POLL = timedelta(milliseconds=10)
 # The store, not the backend, decides who is too slow.
 NEVER = timedelta(days=7)
+_LEAST_PATIENCE_SECONDS = 3600.0
 
 
 class Generation(Protocol):
@@ -43,21 +44,24 @@ class Backend:
     address: str
     """Where peers can reach this host."""
     connect_seconds: float
+    patience: timedelta
+    """The timeout of a collective. Only that frees a gloo thread whose connection closed in the middle of a message."""
 
     @classmethod
-    def choose(cls, device: str, address: str, connect_seconds: float) -> "Backend":
+    def choose(cls, device: str, address: str, connect_seconds: float, longest_wait: float = 0) -> "Backend":
         """CUDA with NCCL if each rank of this host has a GPU, CUDA with gloo if they share, else CPU."""
+        patience = timedelta(seconds=min(max(2 * longest_wait, _LEAST_PATIENCE_SECONDS), NEVER.total_seconds()))
         gpus = 0 if device == "cpu" else torch.cuda.device_count()
         if not gpus:
             if device == "cuda":
                 raise InputError("parallel.device is cuda, but torch sees no GPU; set it to auto or cpu")
-            return cls(torch.device("cpu"), False, address, connect_seconds)
+            return cls(torch.device("cpu"), False, address, connect_seconds, patience)
         chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
         torch.cuda.set_device(chosen)
         # The watchdog's default, and torchrun's, is to end the process on an error.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         nccl = dist.is_nccl_available() and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= gpus
-        return cls(chosen, nccl, address, connect_seconds)
+        return cls(chosen, nccl, address, connect_seconds, NEVER if nccl else patience)
 
 
 class _Mailbox(dist.Store):
@@ -89,6 +93,7 @@ class Communicator:
 
     def __init__(self, backend: Backend, generation: Generation, name: str, ranks: Sequence[int], index: int):
         self._nccl, self._index, self._size = backend.nccl, index, len(ranks)
+        self._patience = backend.patience
         self._store = _Mailbox(generation, f"{name}/", ranks)
         self._group: Any
         if backend.nccl:
@@ -107,12 +112,12 @@ class Communicator:
 
     def all_to_all(self, output: torch.Tensor, values: torch.Tensor, receive: list[int], send: list[int]) -> Any:
         options = dist.AllToAllOptions()
-        options.timeout = NEVER
+        options.timeout = self._patience
         return self._group.alltoall_base(output, values, receive, send, options)
 
     def all_reduce(self, values: torch.Tensor) -> Any:
         options = dist.AllreduceOptions()
-        options.timeout = NEVER
+        options.timeout = self._patience
         return self._group.allreduce([values], options)
 
     def finished(self, work: Any) -> bool:

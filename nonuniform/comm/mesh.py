@@ -65,8 +65,8 @@ class Mesh:
         self._generation.broken.wait()
         Communicator.abort(self._communicators)
         self._closed.wait()
-        for communicator in self._communicators:
-            communicator.destroy()
+        for communicator in self._communicators:  # Side by side, since one may have to wait out its timeout.
+            threading.Thread(target=communicator.destroy, name="nonuniform.teardown", daemon=True).start()
 
     def _build(self) -> None:
         topology, everyone = self.topology, range(self.topology.world)

@@ -72,8 +72,10 @@ class Job:
         shared = settings.shared()
         self.rank, self._optimizer, self._batching = link.rank, optimizer, batching
         self._output = None if shared["output"] is None else Path(shared["output"])
-        connect_seconds = max(settings.resilience.heartbeat_seconds, 3)
-        backend = Backend.choose(settings.parallel.device, link.local_address, connect_seconds)
+        limits = settings.resilience
+        longest_wait = max(limits.startup_seconds, limits.storage_seconds, limits.progress_seconds or 0)
+        connect_seconds = max(limits.heartbeat_seconds, 3)
+        backend = Backend.choose(settings.parallel.device, link.local_address, connect_seconds, longest_wait)
         self.device = backend.device
         self._meter = meter = Meter(self.device, int(os.environ["LOCAL_WORLD_SIZE"]) > usable_cores())
         self._state = ModelState(model, optimizer.moments, link.rank, self.device)

@@ -59,7 +59,9 @@ def silent(slots: Sequence[Slot], limits: Resilience, now: float) -> Iterator[tu
         if slot.status in ("empty", "wanted"):
             continue
         if slot.closed is not None:
-            if slot.agent is None or now - slot.closed > _NOTICE_SECONDS:
+            if slot.agent is None:
+                yield slot, "its connection closed, and its agent is gone"
+            elif now - slot.closed > _NOTICE_SECONDS:
                 yield slot, "its connection closed"
         elif slot.worker is not None and now - slot.heard > limit:
             yield slot, f"no heartbeat for {limit:g} s"

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import faulthandler
 import gc
 import os
 import pkgutil
@@ -48,6 +49,7 @@ def main(request: Message) -> NoReturn:
     if "OMP_NUM_THREADS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         torch.set_num_threads(max(usable_cores() // local_world, 1))
     keep_freed_memory()
+    faulthandler.enable(2)  # A native crash is survived, so this is the only trace that it leaves.
     try:
         link = Link(
             tuple(request["store"]), request["run"], rank, request["child"]["incarnation"], world, launch["hosts"]
