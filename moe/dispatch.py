@@ -60,15 +60,15 @@ class Dispatch:
         self._send, self._receive = outgoing.sum(axis=1).tolist(), incoming.sum(axis=1).tolist()
         self._fanout = Fanout(flat.argsort(stable=True)[transposed_blocks(outgoing.T, device)], *choices.shape)
         # All members see the same counts, so all skip the transfers together, as while a newcomer catches up.
-        self._travels = not np.array_equal(supply, demand.T)
-        if self._travels:
+        self.travels = not np.array_equal(supply, demand.T)
+        if self.travels:
             self._by_expert = transposed_blocks(incoming, device)
             self._by_source = inverse(self._by_expert)
 
     def send(self, hidden: Tensor) -> Callable[[], Tensor]:
         """Start sending [tokens, width]. The result waits for this rank's rows, ordered as `experts.ids`."""
         rows = self._fanout.spread(hidden)
-        if not self._travels:
+        if not self.travels:
             return lambda: rows
         finish = start_all_to_all(rows, self._send, self._receive, self._group)
         return lambda: Reorder.apply(finish(), self._by_expert, self._by_source)
@@ -78,7 +78,7 @@ class Dispatch:
         if rows.requires_grad:
             # Counted in backward, which happens once however often forward is recomputed.
             rows.register_hook(self._counter())
-        if not self._travels:
+        if not self.travels:
             return lambda: self._fanout.combine(rows, weights)
         rows = Reorder.apply(rows, self._by_source, self._by_expert)
         finish = start_all_to_all(rows, self._receive, self._send, self._group)

@@ -21,16 +21,16 @@ class MoELayer(nn.Module):
         choices = self.router(hidden, tokens)
         dispatch = Dispatch(choices.experts, self.experts, tokens.batch)
         arrived = dispatch.send(hidden)
-        _note_transfer(tokens)
+        _note_transfer(dispatch, tokens)
         # What needs no expert is computed while the tokens travel.
         weights = with_loss(choices.weights, self.router.loss(choices, tokens))
         # In backward, one weight's gradient hides this transfer, and the other's the last one of the layer before.
         returned = dispatch.collect(self.experts(arrived(), dispatch.sizes, tokens.turns[-2:]), weights)
-        _note_transfer(tokens)
+        _note_transfer(dispatch, tokens)
         tokens.count_work(int(dispatch.sizes.sum()) * self.experts.work_per_row)
         return returned() if self.shared is None else self.shared(hidden, tokens) + returned()
 
 
-def _note_transfer(tokens: TokenSlice) -> None:
-    if tokens.mesh.group.size > 1:
+def _note_transfer(dispatch: Dispatch, tokens: TokenSlice) -> None:
+    if dispatch.travels:
         tokens.turns.append(reserve_turn())

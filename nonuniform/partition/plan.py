@@ -133,14 +133,17 @@ def _arrivals(
     """The units, or their state for `heirs`, that move behind this step: lost redundancy first."""
     arriving = {name: np.zeros_like(goal) for name, goal in target.placements.items()}
     spent = np.zeros(planner.topology.world)
+    waiting = []
+    # A unit that has arrived needs its gradient in each step, and backward hides the last layers' best.
+    for units in reversed(planner.sets):
+        held, goal = committed.holders[units.name], target.placements[units.name]
+        stateless = heirs[units.name] & held & ~committed.owners[units.name]
+        if (missing := goal & ~held & ~workers[units.name] | stateless).any():
+            waiting.append((units, missing, _short_of_copies(planner, units, held & (target.speeds > 0), goal)))
     for redundancy in (True, False):
         complete = True
-        # A unit that has arrived needs its gradient in each step, and backward hides the last layers' best.
-        for units in reversed(planner.sets):
-            held, goal = committed.holders[units.name], target.placements[units.name]
-            exposed = _short_of_copies(planner, units, held & (target.speeds > 0), goal)
-            stateless = heirs[units.name] & held & ~committed.owners[units.name]
-            due = (goal & ~held & ~workers[units.name] | stateless) & (exposed == redundancy)[:, None]
+        for units, missing, exposed in waiting:
+            due = missing & (exposed == redundancy)[:, None]
             cost = spent + due.cumsum(axis=0) * units.bytes
             # A rank's first unit always fits, or a unit larger than the budget would never move.
             fits = due & ((cost <= budget) | (cost == units.bytes))

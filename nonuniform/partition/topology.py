@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,5 +61,8 @@ class Topology:
 
     def domain_counts(self, placement: Placement) -> Ints:
         """[units]: how many failure domains have each unit."""
-        starts = np.flatnonzero(np.diff(self.domains, prepend=-1))
-        return np.logical_or.reduceat(placement, starts, axis=1).sum(axis=1)
+        return np.logical_or.reduceat(placement, self._domain_starts, axis=1).sum(axis=1)
+
+    @cached_property
+    def _domain_starts(self) -> Ints:
+        return np.flatnonzero(np.diff(self.domains, prepend=-1))

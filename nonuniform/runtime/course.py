@@ -77,7 +77,8 @@ class Course:
             plan, transfer = self._next_plan(leaving)
         self._boost.aim(plan, mesh.world.ranks)
         if self._sync is None or self._sync[0] != plan.digest:
-            self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
+            with mesh.meter.doing("migration"):
+                self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
         self._sync[1].begin()
         state.clear_gradients()
         state.clear_tallies()

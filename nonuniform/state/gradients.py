@@ -77,13 +77,18 @@ class GradientSync:
 
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
         self._mesh = mesh
+        self._members = np.isin(np.arange(mesh.topology.world), mesh.world.ranks)
         self._buckets: list[_Bucket] = []
         self._counted: list[tuple[ShardedTensor, Ints]] = []
         filling: dict[tuple[Scope, torch.dtype], _Bucket] = {}
+        known: dict[tuple[Scope, bytes, bytes], _Homes | None] = {}  # Most layers are placed alike.
         for index, shard in reversed(list(enumerate(state.shards))):
             holders, width = plan.holders[shard.name], mesh.topology.width(shard.scope)
             counted = np.flatnonzero(one_holder(holders, index)[:, mesh.rank])
-            homes = self._homes(shard, plan)
+            placed = shard.scope, holders.tobytes(), plan.workers[shard.name].tobytes()
+            if placed not in known:
+                known[placed] = self._homes(shard, plan)
+            homes = known[placed]
             for tensor in (tensor for tensor in shard.tensors.values() if tensor.trainable):
                 tensor.on_gradient = self._arrived
                 self._counted.append((tensor, counted))
@@ -127,8 +132,8 @@ class GradientSync:
     def _homes(self, shard: Shard, plan: Plan) -> _Homes | None:
         topology, rank = self._mesh.topology, self._mesh.rank
         holders, width = plan.holders[shard.name], topology.width(shard.scope)
-        members, workers = np.isin(np.arange(topology.world), self._mesh.world.ranks), plan.workers[shard.name]
-        homes, away = sync_homes(holders, members, width, workers)
+        workers = plan.workers[shard.name]
+        homes, away = sync_homes(holders, self._members, width, workers)
         if (homes < 0).all():
             return None
         summed = np.flatnonzero(homes == rank % width)

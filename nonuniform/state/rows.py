@@ -55,7 +55,7 @@ class Rows(NamedTuple):
             self.values.index_add_(0, index, rows)
 
     def rearranged(self, ids: Ints) -> "Rows":
-        """Rows for exactly `ids`, in that order, with zeros for units that are new."""
+        """Rows for exactly `ids`, in that order. Those of new units are left for their sender to fill."""
         row_of = row_lookup(ids, len(self.row_of))
         if np.array_equal(row_of, self.row_of):
             return self
@@ -64,8 +64,6 @@ class Rows(NamedTuple):
         for start, end in pairwise(edges) if len(ids) else ():
             if kept[start]:
                 self.read_into(ids[start:end], values[start:end])
-            else:
-                values[start:end].zero_()
         return Rows(values, row_of)
 
     def _index(self, units: Ints) -> slice | Tensor:

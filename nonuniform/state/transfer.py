@@ -94,20 +94,21 @@ def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
     later = []
     for shard in sorted(state.shards, key=lambda shard: shard.scope is not Scope.RANK):
         have = committed.owners[shard.name] & plan.owners[shard.name]
+        if not (plan.holders[shard.name] & ~have).any():
+            continue
         weights = moves_between(have, plan.holders[shard.name])
         awaited = plan.workers[shard.name][weights.units, weights.destinations]
         optimizer_state = moves_between(have, plan.owners[shard.name])
+        urgent, unhurried = weights.select(awaited), weights.select(~awaited)
         for tensor in shard.tensors.values():
-            yield _Piece(shard, tensor.fields[WEIGHT], weights.select(awaited), True)
+            yield _Piece(shard, tensor.fields[WEIGHT], urgent, True)
             for field, rows in tensor.fields.items():
-                later.append(
-                    _Piece(shard, rows, weights.select(~awaited) if field == WEIGHT else optimizer_state, False)
-                )
+                later.append(_Piece(shard, rows, unhurried if field == WEIGHT else optimizer_state, False))
     yield from later
 
 
 def _split(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
-    for piece in pieces:
+    for piece in (piece for piece in pieces if len(piece.moves.units)):
         parts = min(-(-piece.moves.heaviest() * piece.rows.row_bytes // CHUNK_BYTES), len(piece.moves.units))
         for part in range(parts):
             yield piece._replace(moves=piece.moves.select(slice(part, None, parts)))

@@ -20,12 +20,14 @@ BENCHMARKS = {
         recovery.stall,
         slow_link.migration,
         slow_link.trade,
+        slow_link.migration_device,
+        slow_link.trade_device,
         recovery.memory,
         goodput.goodput,
     )
 }
 
-listing = "\n".join(f"  {name:12} {function.__doc__}" for name, function in BENCHMARKS.items())
+listing = "\n".join(f"  {name:17} {function.__doc__}" for name, function in BENCHMARKS.items())
 parser = argparse.ArgumentParser("scripts/benchmark", epilog=listing, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("names", nargs="*", metavar="NAME", help="default: all")
 parser.add_argument("--rounds", type=int, default=3, help="how often the two sides take turns")

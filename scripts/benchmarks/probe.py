@@ -5,9 +5,12 @@ import json
 import os
 import threading
 import time
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from torch import Tensor, nn
 
 from benchmarks.turns import Turns
 from moe.training.recipe import Recipe, native
@@ -18,7 +21,8 @@ from nonuniform.partition.topology import Placement
 from nonuniform.partition.units import Policy, Request
 from nonuniform.runtime.link import Generation
 
-_heap = {"peak": 0}
+_SECONDS_A_TOKEN = 0.0015
+_heap: deque[int] = deque()
 
 
 def probed(setup: Setup) -> Recipe:
@@ -42,19 +46,20 @@ def probed(setup: Setup) -> Recipe:
         link = next(thread for thread in threading.enumerate() if thread.name == "nonuniform.link")
         now = {"cpu": time.process_time(), "heartbeats": time.clock_gettime(time.pthread_getcpuclockid(link.ident))}
         fields = [field for _, tensor in job.state.tensors() for field in tensor.fields.items()]
+        heap = [_heap.popleft() for _ in range(len(_heap))]
         record = {key: now[key] - totals[key] for key in now} | {
             "step": step.number,
             "rank": job.rank,
             "replica": job.rank // setup.config.parallel.tp,
             "phases": np.diff(marks).tolist(),
             "vote": voting[0],
-            "heap": _heap["peak"],
+            "heap": max(heap, default=0),
             "optimizer": sum(rows.values.nbytes for name, rows in fields if name != "weight"),
         }
         with (setup.config.output / f"probe-{job.rank}.jsonl").open("a") as log:
             print(json.dumps(record), file=log)
         totals.update(now)
-        marks[:], _heap["peak"] = [time.thread_time()], 0
+        marks[:] = [time.thread_time()]
 
     Job._commit, Group._wait, Generation.vote = logged_commit, timed_wait, timed_vote
     return native(setup)
@@ -74,7 +79,7 @@ def weighed(setup: Setup) -> Recipe:
 
     def sample(before: int) -> None:
         while True:
-            _heap["peak"] = max(_heap["peak"], in_use() - before)
+            _heap.append(in_use() - before)
             time.sleep(0.002)
 
     threading.Thread(target=sample, args=(in_use(),), daemon=True).start()
@@ -106,6 +111,25 @@ def trading(setup: Setup) -> Recipe:
     for block in recipe.model.layers:
         block.mlp.experts.policy = trade
     return recipe
+
+
+def on_device(setup: Setup, build: Callable[[Setup], Recipe] = probed) -> Recipe:
+    """Each attention and MoE layer also sleeps for a fixed time a token, as a host waits for its GPU."""
+    recipe = build(setup)
+
+    def wait(_layer: nn.Module, _inputs: Any, output: Tensor) -> None:
+        if len(output):
+            time.sleep(seconds := _SECONDS_A_TOKEN * len(output))
+            output.register_hook(lambda _: time.sleep(2 * seconds))
+
+    for block in recipe.model.layers:
+        block.attention.register_forward_hook(wait)
+        block.mlp.register_forward_hook(wait)
+    return recipe
+
+
+def trading_on_device(setup: Setup) -> Recipe:
+    return on_device(setup, trading)
 
 
 def skewed(setup: Setup) -> Recipe:
