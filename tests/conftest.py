@@ -7,6 +7,7 @@ from nonuniform.runtime.nursery import Nursery
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
+LAUNCHING = ("commands", "hosts", "power", "megatron_training", "deepspeed_scripts", "gpu")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -14,7 +15,7 @@ def pytest_collection_modifyitems(items):
     """Jobs have deadlines, so only one runs at a time. The other tests run beside them."""
     for item in items:
         forks = {"nursery", "megatron_nursery", "ds"} & set(item.fixturenames)
-        launches = item.path.stem in ("test_commands", "test_hosts", "test_power", "test_megatron_training", "test_gpu")
+        launches = item.path.stem.removeprefix("test_") in LAUNCHING
         item.add_marker(pytest.mark.xdist_group("jobs" if forks or launches else item.path.stem))
 
 

@@ -5,6 +5,7 @@ import signal
 
 import numpy as np
 import pytest
+import torch
 from harness import fault, train
 
 from moe import ExpertPolicy
@@ -24,6 +25,12 @@ def skewed(setup):
     return recipe
 
 
+def poisoned(setup):
+    torch.use_deterministic_algorithms(True)  # Which fills uninitialised memory with NaN.
+    assert torch.empty(1).isnan()
+    return native(setup)
+
+
 def imbalance(load):
     rows = list(load["dispatched"].values())
     return max(rows) * len(rows) / sum(rows)
@@ -36,6 +43,15 @@ def test_a_killed_rank_rejoins_during_warm_up(nursery, tmp_path, overlap):
     assert run.degrees() == [[2, 2], [1, 2], [2, 2]]
     assert run.events("layout")[-1]["batch"] == [3, 3]
     assert [event["rank"] for event in run.events("worker")].count(0) == 2
+    run.assert_exact()
+
+
+@pytest.mark.parametrize("sharded", ["false", "true"])
+def test_no_row_is_read_before_it_has_arrived(nursery, tmp_path, sharded):
+    options = [LONG, "parallel={dp: 3, tp: 2}", f"parallel.shard_optimizer={sharded}", "migration.budget_mb=0.03"]
+    faults = [fault(2, 0), fault(3, 0, "rejoin"), fault(4, 3, "drain")]
+    run = train(nursery, tmp_path, *options, faults=faults, recipe="test_migration:poisoned")
+    assert run.degrees()[-1] == [2, 1, 2] and not run.events("rollback")
     run.assert_exact()
 
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial, wraps
+from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import sem
@@ -16,6 +17,14 @@ _IN_NAMESPACE = "BENCHMARK_HAS_OWN_NETWORK"
 _JOB = [*MIXTRAL, ONE_GROUP, "model.hidden_size=128", "model.num_hidden_layers=8", "train.lr=1e-6"]
 _JOB += ["parallel.bucket_mb=0.5"]  # The last bucket starts when backward ends, so a slow link wants small ones.
 _QUEUES = 128
+
+
+class _Migration(NamedTuple):
+    event: Event
+    usual: float
+    """The median wall time of the three steps before it."""
+    added: float
+    """All that its steps took beyond that."""
 
 
 def _in_own_network(benchmark: Callable[[Bench], None]) -> Callable[[Bench], None]:
@@ -35,7 +44,9 @@ def _in_own_network(benchmark: Callable[[Bench], None]) -> Callable[[Bench], Non
 @_in_own_network
 def migration(bench: Bench) -> None:
     """the time that growing back exposes on a slow link, overlapped against blocking"""
-    _compare(bench, partial(_grow_back, bench, "probed", []), receivers=1)
+    for sequences in (16, 48):
+        batch = [f"train.global_batch={sequences}", f"train.micro_batch={sequences}"]
+        _compare(bench, partial(_grow_back, bench, "probed", batch), receivers=1)
 
 
 @_in_own_network
@@ -60,39 +71,47 @@ def trade_device(bench: Bench) -> None:
         _compare(bench, partial(_trade, bench, "trading_on_device", batch), receivers=2)
 
 
-def _grow_back(bench: Bench, recipe: str, batch: list[str], times: int, *overrides: str) -> Measured:
-    """A rank leaves and returns, again and again. While it catches up, it has a core to copy with."""
-    period, turns = 11, []
-    for start in range(0, times * period, period):
-        turns += [(start + 1, 1, "drain"), (start + 8, 1, "rejoin")]
-    options = ["model.moe_intermediate_size=256", "train.micro_batch=16", "migration.rebalance_every=0"]
-    options += [bench.random_tokens, f"train.steps={times * period}", faults(*turns)]
-    return bench.train(*_JOB, *options, *batch, *overrides, recipe=recipe)
+def _grow_back(bench: Bench, recipe: str, batch: list[str], times: int, *overrides: str) -> list[_Migration]:
+    """A rank is lost at the start, and returns. Its joining counts too. While it catches up, its core is free."""
+    options = ["model.moe_intermediate_size=256", "migration.rebalance_every=0", "train.steps=6"]
+    options += [bench.random_tokens, faults((1, 1, "kill"), (4, 1, "rejoin"))]
+    runs = (bench.train(*_JOB, *options, *batch, *overrides, recipe=recipe) for _ in range(times))
+    return [migration for run in runs for migration in _migrations(run, steps_after=0)]
 
 
-def _trade(bench: Bench, recipe: str, batch: list[str], times: int, *overrides: str) -> Measured:
+def _trade(bench: Bench, recipe: str, batch: list[str], times: int, *overrides: str) -> list[_Migration]:
     """Two busy ranks swap experts. Those are few and wide, so that the tokens take little of the link."""
     period = 6
     options = ["model.num_experts=4", "model.moe_intermediate_size=2048", "train.global_batch=4"]
     options += [bench.random_tokens, f"migration.rebalance_every={period}", f"train.steps={period * (times + 1)}"]
-    return bench.train(*_JOB, *options, *batch, *overrides, recipe=recipe)
+    # The sources let go in the step after.
+    return _migrations(bench.train(*_JOB, *options, *batch, *overrides, recipe=recipe), steps_after=1)
 
 
-def _compare(bench: Bench, run: Callable[..., Measured], receivers: int) -> None:
-    events = _arrivals(free := run(2))
-    moved, step = events[0]["bytes"], float(np.mean([_usual(_seconds(free), event) for event in events]))
+def _migrations(run: Measured, steps_after: int) -> list[_Migration]:
+    seconds, found = dict(enumerate(run.step_seconds(first=2).tolist(), start=2)), []
+    for event in run.events("migration"):
+        first, last = event["first_step"], event["last_step"] + steps_after
+        usual = float(np.median([seconds[first - back] for back in (1, 2, 3)]))
+        found.append(_Migration(event, usual, sum(seconds[step] - usual for step in range(first, last + 1))))
+    return found
+
+
+def _compare(bench: Bench, run: Callable[..., list[_Migration]], receivers: int) -> None:
+    free = run(2)
+    moved, step = free[0].event["bytes"], float(np.mean([each.usual for each in free]))
     _limit_link(moved / step)
     print(f"  {moved / 1e6:.0f} MB over a link of {moved / step / 1e6:.0f} MB/s: one step of {step:.2f} s", flush=True)
 
-    blocking = [event["exposed_seconds"] for event in _arrivals(run(2, "migration.overlap=false"))]
+    blocking = [each.event["exposed_seconds"] for each in run(2, "migration.overlap=false")]
     print(f"  blocking: training waits {spread(blocking, '.2f')} s", flush=True)
-    for steps, times in ((1, bench.rounds), (2, 2 * bench.rounds)):
+    for steps, times in ((1, 2), (2, 2 * bench.rounds)):
         overlapped = run(times, f"migration.budget_mb={1.04 * moved / steps / receivers / 1e6}")
-        events = _arrivals(overlapped)
-        print(f"  behind {max(event['last_step'] - event['first_step'] + 1 for event in events)} step(s), of that:")
+        assert all(each.event["bytes"] == moved for each in overlapped), "a run ended before its migration did"
+        print(f"  behind {steps} step(s) of {spread([each.usual for each in overlapped], '.2f')} s, of that:")
         for measure, exposed in {
-            "exposed_seconds": [event["exposed_seconds"] for event in events],
-            "added time": [_added(overlapped, event) for event in events],
+            "exposed_seconds": [each.event["exposed_seconds"] for each in overlapped],
+            "added time": [each.added for each in overlapped],
         }.items():
             shares = np.array(exposed) / np.median(blocking)
             mean = f"mean of {len(shares)}: {shares.mean():.0%}, standard error {sem(shares):.0%}"
@@ -115,28 +134,3 @@ def _limit_link(bytes_a_second: float) -> None:
             f"filter add dev lo parent 1: protocol ip prio 1 u32 match {match} flowid {name}",
         ]
     subprocess.run(["tc", "-batch", "-"], input="\n".join(commands), text=True, check=True)
-
-
-def _seconds(run: Measured) -> dict[int, float]:
-    """Wall time by step."""
-    return dict(enumerate(run.step_seconds(first=2).tolist(), start=2))
-
-
-def _usual(by_step: dict[int, float], migration: Event) -> float:
-    """The median of the three steps before it."""
-    return float(np.median([by_step[migration["first_step"] - back] for back in (1, 2, 3)]))
-
-
-def _added(run: Measured, migration: Event) -> float:
-    """All that its steps took beyond the usual, which includes a newcomer's joining.
-
-    The next step, in which the sources let go, counts too, unless a newcomer shares its work.
-    """
-    by_step, last = _seconds(run), migration["last_step"] + (not run.events("left"))
-    return sum(by_step[step] - _usual(by_step, migration) for step in range(migration["first_step"], last + 1))
-
-
-def _arrivals(run: Measured) -> list[Event]:
-    """The migrations that are not a leaving rank's."""
-    migrations, drains = run.events("migration"), run.events("left")
-    return migrations[1::2] if drains else migrations
