@@ -19,6 +19,7 @@ BENCHMARKS = {
         degraded.balance,
         recovery.stall,
         slow_link.migration,
+        slow_link.migration_pinned,
         slow_link.trade,
         slow_link.migration_device,
         slow_link.trade_device,

@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -111,6 +112,21 @@ def trading(setup: Setup) -> Recipe:
     for block in recipe.model.layers:
         block.mlp.experts.policy = trade
     return recipe
+
+
+def pinned(setup: Setup) -> Recipe:
+    """Rank 0's training thread has the first core to itself. Every other thread runs on the rest."""
+    begin, (first, *rest) = Job.begin, sorted(os.sched_getaffinity(0))
+
+    def pinning_begin(job: Job, *arguments: Any, **options: Any) -> Step | None:
+        step = begin(job, *arguments, **options)
+        for thread in map(int, os.listdir("/proc/self/task")):
+            with suppress(ProcessLookupError):
+                os.sched_setaffinity(thread, [first] if (job.rank, thread) == (0, os.getpid()) else rest)
+        return step
+
+    Job.begin = pinning_begin
+    return probed(setup)
 
 
 def on_device(setup: Setup, build: Callable[[Setup], Recipe] = probed) -> Recipe:

@@ -50,6 +50,13 @@ def migration(bench: Bench) -> None:
 
 
 @_in_own_network
+def migration_pinned(bench: Bench) -> None:
+    """`migration`, with the copying and the kernel's TCP kept off the computing core"""
+    batch = ["train.global_batch=48", "train.micro_batch=48"]
+    _compare(bench, partial(_grow_back, bench, "pinned", batch), receivers=1)
+
+
+@_in_own_network
 def trade(bench: Bench) -> None:
     """the same for a swap of experts, where the copying takes its time from the computing cores"""
     _compare(bench, partial(_trade, bench, "trading", []), receivers=2)
