@@ -9,6 +9,7 @@ from torch import Tensor
 from moe.adjustment import split_tokens
 from moe.permutation import Fanout, Reorder, inverse, transposed_blocks
 from nonuniform.comm.collectives import start_all_to_all
+from nonuniform.comm.group import COUNT_LIMIT
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import PlanMismatchError
 from nonuniform.partition.topology import Ints
@@ -45,9 +46,10 @@ class Dispatch:
         flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.
         header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
         self._counts = header[:-1]
-        header[-1:].fill_(batch.plan.digest)
-        headers = group.to_host(group.stack(header))
-        if (stale := headers[:, -1] != batch.plan.digest).any():
+        digest = batch.plan.digest % COUNT_LIMIT
+        header[-1:].fill_(digest)
+        headers = group.stack_counts(header)
+        if (stale := headers[:, -1] != digest).any():
             raise PlanMismatchError(f"rank {group.rank} and ranks {group.ranks[stale].tolist()} have different plans")
 
         supply, speeds = headers[:, :-1], batch.plan.speeds[group.ranks]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,8 +25,27 @@ def grouped_linear(rows: Tensor, weights: Tensor, sizes: Ints) -> Tensor:
         return F.linear(rows, weights.sum(0))  # Empty, but backward still passes through both.
     if _has_grouped_kernel(weights):
         ends = torch.from_numpy(sizes.cumsum()).to(rows.device, torch.int32, non_blocking=True)
-        return F.grouped_mm(rows, weights.transpose(1, 2), offs=ends)
+        return F.grouped_mm(rows, zero_idle_gradients(weights, sizes).transpose(1, 2), offs=ends)
     return torch.cat(list(map(F.linear, rows.split(sizes.tolist()), weights.unbind())))
+
+
+def zero_idle_gradients(weights: Tensor, sizes: Ints) -> Tensor:
+    """`weights` [experts, ...], whose gradient will be zero for each expert with no rows.
+
+    Some GPUs' grouped products leave that part of the gradient unwritten (pytorch/pytorch 172439).
+    """
+    return weights if sizes.all() else _ZeroIdleGradients.apply(weights, sizes)
+
+
+class _ZeroIdleGradients(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weights: Tensor, sizes: Ints) -> Tensor:
+        ctx.idle = torch.from_numpy(np.flatnonzero(sizes == 0)).to(weights.device, non_blocking=True)
+        return weights.view_as(weights)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.index_fill_(0, ctx.idle, 0), None  # The product made it, and nothing else has it.
 
 
 def _has_grouped_kernel(weights: Tensor) -> bool:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonuniform.torch_private import backward_priority, set_backward_priority
+
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -15,7 +17,7 @@ def reserve_turn() -> int:
     Reserved between the start and the end of a transfer, it comes while that transfer's gradient travels.
     """
     node = torch.empty(0, requires_grad=True).clone().grad_fn
-    return 0 if node is None else node._sequence_nr()
+    return 0 if node is None else backward_priority(node)
 
 
 def with_late_weight_gradient(product: Product, rows: Tensor, weights: Tensor, turn: int) -> Tensor:
@@ -24,7 +26,7 @@ def with_late_weight_gradient(product: Product, rows: Tensor, weights: Tensor, t
         return product(rows, weights)
     postponed: list[Callable[[], Tensor]] = []
     ticket = _ToWeights.apply(weights, postponed)
-    ticket.grad_fn._set_sequence_nr(turn)
+    set_backward_priority(ticket.grad_fn, turn)
     return _ToRows.apply(rows, ticket, product, weights.detach().requires_grad_(), postponed)
 
 

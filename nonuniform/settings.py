@@ -77,6 +77,7 @@ class Parallel(Section):
     failure_domain: Literal["auto", "replica", "host"] = "auto"
     shard_optimizer: bool = False
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    backend: Literal["auto", "nccl", "gloo"] = "auto"
     bucket_mb: PositiveFloat = 16
 
     @property
@@ -91,6 +92,8 @@ class Parallel(Section):
             raise ValueError(
                 f"parallel.ep is {self.ep}; it must be a multiple of tp ({self.tp}) that divides dp x tp ({self.world})"
             )
+        if self.backend == "nccl" and self.device == "cpu":
+            raise ValueError("parallel.backend is nccl, which needs GPUs, but parallel.device is cpu; set one to auto")
         return self
 
     def topology(self, hosts: int = 1) -> Topology:
@@ -112,6 +115,8 @@ class Resilience(Section):
     startup_seconds: PositiveFloat = 600
     storage_seconds: PositiveFloat = 1800
     """How long peers wait for a rank that is reading or writing a checkpoint."""
+    abort_seconds: float = Field(default=30, gt=0, le=86_400)
+    """How long a rank may take to abort its communicators before it exits."""
     max_restarts: NonNegativeInt = 0
     memory_limit_gb: PositiveFloat | None = None
     straggler_steps: NonNegativeInt = 10

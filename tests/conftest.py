@@ -1,20 +1,32 @@
 import os
 
 import pytest
+import stand_in
 import torch
 
 from nonuniform.runtime.nursery import Nursery
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
-LAUNCHING = ("commands", "hosts", "power", "megatron_training", "deepspeed_scripts", "gpu")
+LAUNCHING = ("commands", "hosts", "power", "megatron_training", "deepspeed_scripts", "gpu", "launchers")
+ON_BOTH_BACKENDS = (
+    *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface"),
+    *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
+)
+FORKING = {"nursery", "megatron_nursery", "ds"}
+
+
+def pytest_generate_tests(metafunc):
+    """The jobs of these files run again on the stand-in for NCCL, as slow tests."""
+    if metafunc.definition.path.stem.removeprefix("test_") in ON_BOTH_BACKENDS and FORKING & {*metafunc.fixturenames}:
+        metafunc.parametrize("backend", ["gloo", pytest.param("stand_in", marks=pytest.mark.slow)], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Jobs have deadlines, so only one runs at a time. The other tests run beside them."""
     for item in items:
-        forks = {"nursery", "megatron_nursery", "ds"} & set(item.fixturenames)
+        forks = FORKING & set(item.fixturenames)
         launches = item.path.stem.removeprefix("test_") in LAUNCHING
         item.add_marker(pytest.mark.xdist_group("jobs" if forks or launches else item.path.stem))
 
@@ -24,15 +36,32 @@ def private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
+@pytest.fixture(autouse=True)
+def backend(request):
+    if getattr(request, "param", "gloo") == "stand_in":
+        request.getfixturevalue("on_stand_in")
+
+
+@pytest.fixture
+def on_stand_in(tmp_path_factory, monkeypatch):
+    """Puts the test's jobs on the stand-in for NCCL, and fails it if they break NCCL's rules."""
+    folder = tmp_path_factory.mktemp("stand-in")
+    for name, value in stand_in.environment(folder).items():
+        monkeypatch.setenv(name, value)
+    yield folder
+    stand_in.check(folder)
+
+
 @pytest.fixture(scope="session")
 def nursery(private_cache):
-    with Nursery(["moe.training.trainer", "harness"]) as shared:
+    with Nursery(["moe.training.trainer", "harness", "stand_in"]) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
 def megatron_nursery(private_cache):
-    with Nursery(["moe.training.trainer", "moe.integrations.megatron.recipe", "harness", "stock_megatron"]) as shared:
+    modules = ["moe.training.trainer", "moe.integrations.megatron.recipe", "harness", "stock_megatron", "stand_in"]
+    with Nursery(modules) as shared:
         yield shared
 
 

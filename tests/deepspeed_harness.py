@@ -69,7 +69,9 @@ class Run:
 class Runner:
     def __init__(self, root):
         self.root = root
-        self.nursery = Nursery(["moe.integrations.deepspeed", "transformers.models.mixtral.modeling_mixtral"])
+        self.nursery = Nursery(
+            ["moe.integrations.deepspeed", "transformers.models.mixtral.modeling_mixtral", "stand_in"]
+        )
 
     def script(self, path, world, *arguments, status="done"):
         log = []

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import stand_in
 import torch
 from reference import Reference
 
@@ -51,7 +52,8 @@ def fault(step, rank, action="kill", phase="forward", **more):
 
 def words(output, *overrides, faults=()):
     """Arguments for a tiny run."""
-    return [*TINY, f"output={output}", f"faults={json.dumps(list(faults))}", *overrides]
+    device = ["parallel.device=auto"] if stand_in.is_on() else []
+    return [*TINY, *device, f"output={output}", f"faults={json.dumps(list(faults))}", *overrides]
 
 
 def configure(output, *overrides, faults=(), recipe=NATIVE, hosts=1):

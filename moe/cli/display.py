@@ -74,6 +74,8 @@ class Display:
             case "start":
                 self._last_step = event.get("steps", 0)
                 self._bar.update(self._task, total=event.get("steps"))
+            case "backend" if event["device"] == "cuda":
+                self._say(f"training on GPUs, over {event['backend']}", "cyan")
             case "step":
                 self._show_step(event)
             case "layout":

@@ -75,12 +75,12 @@ def _grouped_linear(rows: "Tensor", weights: "Tensor", sizes: Ints, fp8: bool) -
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling
 
-    from moe.experts import grouped_linear
+    from moe.experts import grouped_linear, zero_idle_gradients
 
     if len(rows) == 0:
         return grouped_linear(rows, weights, sizes)
     module = _weightless_module(*weights.shape, weights.dtype)
-    lent = {f"weight{expert}": weight for expert, weight in enumerate(weights.unbind())}
+    lent = {f"weight{expert}": weight for expert, weight in enumerate(zero_idle_gradients(weights, sizes).unbind())}
     lent |= {f"bias{expert}": weights.new_empty(0) for expert in range(len(weights))}
     if not fp8:
         return torch.func.functional_call(module, lent, (rows, sizes.tolist()))

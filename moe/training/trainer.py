@@ -70,8 +70,7 @@ def _profiled(steps: Iterator[Step], config: Config, rank: int) -> Iterator[Step
             if step.number in wanted and not tracing:
                 tracing, path = True, config.output / "traces" / f"rank-{rank}.json"
                 path.parent.mkdir(exist_ok=True)
-                every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
-                profiler = torch.profiler.profile(experimental_config=every_thread)
+                profiler = torch.profiler.profile()
                 trace.callback(profiler.export_chrome_trace, str(path))
                 trace.enter_context(profiler)
             yield step

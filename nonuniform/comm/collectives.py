@@ -37,10 +37,10 @@ def reduce_scatter(values: Tensor, rows: list[int], group: Group) -> Tensor:
 
 
 def all_sum(values: Tensor, group: Group) -> Tensor:
-    """The sum over the members of a small tensor, in one round."""
+    """The sum over the members of a small tensor."""
 
     def total(part: Tensor) -> Tensor:
-        return group.stack(part).sum(0)
+        return group.all_reduce(part.clone(memory_format=torch.contiguous_format))
 
     return _apply(group, values, total, total)
 

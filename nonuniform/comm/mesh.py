@@ -1,94 +1,111 @@
 """The few groups of one membership."""
 
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from nonuniform.comm.backend import POLL, Backend, Communicator, Generation
+from nonuniform.comm.backend import Backend
+from nonuniform.comm.communicator import Generation
 from nonuniform.comm.group import Group
-from nonuniform.comm.lane import Lane
 from nonuniform.comm.meter import Meter
 from nonuniform.errors import Interrupted
 from nonuniform.partition.topology import Scope, Topology
 
-_TRAINING = "training"
+_WATCH_SECONDS = 0.1
 
 
 class Mesh:
-    """Built and torn down by a thread of its own, since either can block on a dead peer.
+    """The training thread connects and uses the groups. A thread of the mesh's own watches them, and aborts them.
 
-    The training thread issues on `world`, `replica` and `group`. Each other group has a lane.
+    No rank aborts before the store has ended the generation. So while the store says that it stands, no result is junk.
     """
 
     world: Group
     replica: Group
     group: Group
+    """The expert group. These three carry what the step waits for: tokens and small messages."""
     slots: dict[Scope, Group]
     fold: Group
-    unfold: Group
+    """These carry gradients, behind backward."""
     migration: Group
 
     def __init__(self, topology: Topology, rank: int, generation: Generation, backend: Backend, meter: Meter):
         self.topology, self.rank, self.meter, self.device = topology, rank, meter, backend.device
-        self._generation, self._backend = generation, backend
+        self._generation, self._abort_seconds = generation, backend.abort_seconds
         self._groups: dict[str, Group] = {}
-        self._communicators: list[Communicator] = []
-        self._closed = threading.Event()
-        self.lanes = {name: Lane(name, backend.device) for name in ("fold", "reduce", "unfold", "migration")}
-
-        built: Future[None] = Future()
-        threading.Thread(target=self._keep, args=(built,), name="nonuniform.mesh", daemon=True).start()
-        with meter.doing("communication"):
-            while not wait([built], POLL.total_seconds()).done and not generation.broken.is_set():
-                pass
-        if generation.broken.is_set():
+        self._communicators = backend.open(generation)
+        self._watcher = threading.Thread(target=self._watch, name="nonuniform.mesh", daemon=True)
+        self._watcher.start()
+        try:
+            self._build()
+        except Interrupted:
             self.close()
-            raise Interrupted
+            raise
 
     @property
     def broken(self) -> bool:
         return self._generation.broken.is_set()
 
-    def close(self) -> None:
-        """After this, nothing of the generation touches the caller's tensors."""
-        self._generation.broken.set()
-        for lane in self.lanes.values():
-            lane.close()
-        self._closed.set()
+    def synchronize(self) -> None:
+        """Wait until the device has ended all collectives. Raises `Interrupted` if this rank's abort ended any."""
+        with self.meter.doing("communication"):
+            self._communicators.synchronize()
+        self._generation.check()
 
-    def _keep(self, built: Future[None]) -> None:
+    @contextmanager
+    def excusing_junk(self) -> Iterator[None]:
+        """Turn an error into `Interrupted` if junk may have caused it. A real one comes back in the redo."""
         try:
-            self._build()
-            built.set_result(None)
+            yield
         except Exception as error:
-            self._generation.fail(f"could not connect the ranks: {error}")
-        self._generation.broken.wait()
-        Communicator.abort(self._communicators)
-        self._closed.wait()
-        for communicator in self._communicators:  # Side by side, since one may have to wait out its timeout.
-            threading.Thread(target=communicator.destroy, name="nonuniform.teardown", daemon=True).start()
+            if self.may_be_junk(error):
+                raise Interrupted from None
+            raise
+
+    def may_be_junk(self, error: BaseException) -> bool:
+        """Whether an abort, here or at a peer, may be the cause of `error`. If so, the generation is now broken."""
+        return isinstance(error, Interrupted) or (isinstance(error, Exception) and not self._generation.stands())
+
+    def close(self) -> None:
+        """Wait for the generation's end and its abort. After this, nothing of it touches the caller's tensors."""
+        self._generation.fail(f"rank {self.rank} has closed its groups")
+        with self.meter.doing("communication"):
+            self._watcher.join()
+
+    def _watch(self) -> None:
+        generation = self._generation
+        complaint = f"its communicators were not aborted within {self._abort_seconds:g} s"
+        deadline = threading.Timer(self._abort_seconds, generation.give_up, [complaint])
+        deadline.daemon = True
+        try:
+            while not generation.over.wait(_WATCH_SECONDS):
+                self.meter.device_waits = self._communicators.watch()
+            self.meter.device_waits = False
+            deadline.start()
+            self._communicators.abort()
+            deadline.cancel()
+        except Exception as error:
+            generation.give_up(f"its device failed: {error}")
 
     def _build(self) -> None:
         topology, everyone = self.topology, range(self.topology.world)
-        self.world = self._connect(_TRAINING, everyone)
+        # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
+        self.replica = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), all_pairs=True)
+        self.group = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), all_pairs=True)
+        self.world = self._connect("tokens", everyone)
         self.meter.on_phase("recovery")
-        self.replica = self._connect(_TRAINING, topology.neighbours(Scope.REPLICA, self.rank))
-        self.group = self._connect(_TRAINING, topology.neighbours(Scope.GROUP, self.rank))
-        self.slots = {scope: self._connect("reduce", topology.counterparts(scope, self.rank)) for scope in Scope}
-        self.fold = self._connect("fold", everyone)
-        self.unfold = self._connect("unfold", everyone)
+        self.slots = {scope: self._connect("gradients", topology.counterparts(scope, self.rank)) for scope in Scope}
+        self.fold = self._connect("gradients", everyone)
         self.migration = self._connect("migration", everyone)
 
-    def _connect(self, thread: str, slots: Sequence[int]) -> Group:
-        """The live ranks among `slots`. One thread's groups with the same ranks share a communicator."""
+    def _connect(self, purpose: str, slots: Sequence[int], all_pairs: bool = False) -> Group:
+        """The live ranks among `slots`. Groups with the same purpose and ranks share a communicator."""
         ranks = [rank for rank in self._generation.members if rank in slots]
-        name = f"{thread}/{hash(tuple(ranks)):x}"
+        name = f"{purpose}/{hash(tuple(ranks)):x}"
         if name not in self._groups:
             communicator = None
             if len(ranks) > 1:
-                communicator = Communicator(self._backend, self._generation, name, ranks, ranks.index(self.rank))
-                self._communicators.append(communicator)
-            self._groups[name] = Group(
-                ranks, self.rank, self.device, self._generation, communicator, self.meter, thread == _TRAINING
-            )
+                with self.meter.doing("communication"):
+                    communicator = self._communicators.connect(name, ranks, ranks.index(self.rank), all_pairs)
+            self._groups[name] = Group(name, ranks, self.rank, self.device, self._generation, communicator, self.meter)
         return self._groups[name]

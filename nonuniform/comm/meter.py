@@ -3,21 +3,30 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
 import torch
 
+from nonuniform.torch_private import is_profiling
+
 Activity = Literal["compute", "communication", "migration", "data", "optimizer", "storage", "verdict"]
 
 
+def label(name: str) -> AbstractContextManager[Any]:
+    """Name a block in the profiler's trace. Only while it runs, since that costs as much as a small collective."""
+    return torch.profiler.record_function(f"nonuniform.{name}") if is_profiling() else nullcontext()
+
+
 class Meter:
-    """Heartbeats report its `activity` and `ticks`; each step reads and resets its totals."""
+    """Heartbeats report its `pulse`; each step reads and resets its totals."""
 
     def __init__(self, device: torch.device, shared_cores: bool = False) -> None:
         self.activity: Activity = "compute"
         self.ticks = 0
         """Rises with every sign of progress."""
+        self.device_waits = False
+        """Whether a collective on the GPU has yet to end."""
         self.slowdown = 1.0
         """Set by the `slow` fault."""
         self.on_phase: Callable[[str], None] = lambda phase: None
@@ -38,16 +47,21 @@ class Meter:
         self._stretches: list[tuple[Any, Any]] = []
         self._resume()
 
+    def pulse(self) -> tuple[Activity, int]:
+        """The activity and the ticks. A host that is ahead of its GPU waits for peers in any call, such as a copy."""
+        waits = self.device_waits and self.activity in ("compute", "data")
+        return "communication" if waits else self.activity, self.ticks
+
     @contextmanager
-    def doing(self, activity: Activity) -> Iterator[None]:
-        if self.activity != "compute":
+    def doing(self, activity: Activity, condition: bool = True) -> Iterator[None]:
+        """Book the block's time as `activity`, if `condition` holds and no outer block has booked it."""
+        if self.activity != "compute" or not condition:
             yield
             return
         self._pause()
         self.activity, self.ticks, began = activity, self.ticks + 1, time.perf_counter()
         try:
-            profiling = torch.autograd.profiler._is_profiler_enabled  # A label costs as much as a small collective.
-            with torch.profiler.record_function(f"nonuniform.{activity}") if profiling else nullcontext():
+            with label(activity):
                 yield
         finally:
             self.seconds[activity] += time.perf_counter() - began

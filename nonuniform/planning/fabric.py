@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.comm.backend import Backend
 from nonuniform.comm.group import Group
 from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.meter import Meter
@@ -22,22 +21,24 @@ from nonuniform.partition.splits import apportion
 from nonuniform.partition.topology import Scope
 from nonuniform.planning.curves import DIP, VALUE_BYTES, Point, Sweep, dips, format_curve
 from nonuniform.planning.hardware import COLLECTIVES, Collective, Tier
+from nonuniform.runtime.arrival import await_backend, claim_device
 from nonuniform.runtime.link import Link
 from nonuniform.settings import Settings, parse
 
-_CONNECT_SECONDS = 60
 _WARM_UP = 2
 
 
 def measure(request: dict[str, Any]) -> None:
     """What each worker of `nonuniform fabric` runs. Rank 0 prints and writes."""
-    link, layout = Link.current(), parse(Settings, request["settings"]).parallel
-    backend = Backend.choose(layout.device, link.local_address, _CONNECT_SECONDS)
-    meter = Meter(backend.device)
-    link.pulse = lambda: (meter.activity, meter.ticks)
+    link, settings = Link.current(), parse(Settings, request["settings"])
+    layout = settings.parallel
+    claimed = claim_device(link, layout)
+    meter = Meter(claimed)
+    link.pulse = meter.pulse
     link.ask("join", settings=request["settings"], by_invitation=False)
+    backend = await_backend(link, claimed, settings.resilience)
     generation = link.next_generation(None)
-    device, library = _device_name(backend.device), "NCCL" if backend.nccl else "gloo"
+    device, library = _device_name(backend.device), "NCCL" if backend.name == "nccl" else "gloo"
     flops, memory_bandwidth = _device_speeds(backend.device)
 
     def say(text: str) -> None:
@@ -58,6 +59,7 @@ def measure(request: dict[str, Any]) -> None:
                 points += curve
                 say(format_curve(curve))
         # Like a step, the sweep ends in a vote, so that no rank leaves while another still receives.
+        mesh.synchronize()
         generation.vote(digest=0, idle=False, report={"kind": "regroup", "step": 0})
     except Interrupted:
         raise JobError("a rank was lost, or the ranks could not reach each other; the sweep is void") from None

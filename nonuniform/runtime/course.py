@@ -53,6 +53,7 @@ class Course:
         self._crew, self._state, self._batching, self._annotate = crew, state, batching, annotate
         self._boost = boost
         self._budget = settings.migration.budget_mb * 1e6 if settings.migration.overlap else None
+        self._staging_bytes = 2 * (self._budget or 0)  # For what a rank receives, and as much that it sends.
         self._bucket_bytes = settings.parallel.bucket_mb * 1e6
         self.restart()
 
@@ -61,6 +62,8 @@ class Course:
         self._steady: Transfer | None = None
         self._sync: tuple[int, GradientSync] | None = None
         self._refined = self._published = False
+        self._overlap: bool | None = None
+        """Whether gradients may be summed during backward. None until a step has shown that; see `GradientSync`."""
         self._reported: Plan | None = None
         self._last: Plan | None = None
         self._boost.restart()
@@ -72,14 +75,14 @@ class Course:
         mesh.world.check()
         if size == 0 and (plan := self._last) is not None and plan is crew.committed:
             # With no work to hide behind, optional moves wait for the next step.
-            transfer = self._steady or Transfer(state, plan, plan, mesh)
+            transfer = self._steady or Transfer(state, plan, plan, mesh, self._staging_bytes)
         else:
             plan, transfer = self._next_plan(leaving)
         self._boost.aim(plan, mesh.world.ranks)
         if self._sync is None or self._sync[0] != plan.digest:
             with mesh.meter.doing("migration"):
                 self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
-        self._sync[1].begin()
+        self._sync[1].begin(overlap=bool(self._overlap))
         state.clear_gradients()
         state.clear_tallies()
         if not (self._published and transfer is self._steady):
@@ -124,9 +127,19 @@ class Course:
         self._refined = totals.refined
         self._published = not step.training  # No update has followed its transfer.
         if step.training:
+            self._judge_overlap(step, totals)
             reshared = self._boost.observe(totals.seconds, totals.work)
             self._reported = None if reshared else step.plan
             self._crew.steering.observe(step.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work)
+
+    def _judge_overlap(self, step: Step, totals: Totals) -> None:
+        if self._overlap is False:
+            return
+        self._overlap = totals.filled_alike
+        if not self._overlap and step.mesh.rank == self._crew.steering.leader:
+            self._crew.warn(
+                "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
+            )
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:
         crew, steering, committed = self._crew, self._crew.steering, self._crew.committed
@@ -144,7 +157,7 @@ class Course:
             # What this rank drops now is gone even if the step aborts.
             crew.committed = committed.within(plan)
             self._state.rearrange(plan)
-            transfer = Transfer(self._state, committed, plan, crew.mesh)
+            transfer = Transfer(self._state, committed, plan, crew.mesh, self._staging_bytes)
         self._steady = transfer if plan is committed else None
         return plan, transfer
 

@@ -59,6 +59,7 @@ class Crew:
         """Returns once the transaction has committed; raises `Interrupted` if it never will."""
         assert self.generation is not None
         stepping = report["kind"] == "step"
+        self.mesh.synchronize()
         with self._meter.doing("communication"):
             self.orders = self.generation.vote(
                 lambda: self._meter.on_phase("commit") if stepping else None,
@@ -69,11 +70,14 @@ class Crew:
             )
         self.commits += 1
 
-    def regroup(self) -> None:
-        """Join the next generation and agree with it on the state to go on from."""
+    def close_mesh(self) -> None:
+        """Leave the current generation, if there is one."""
         self.orders = {}
         if hasattr(self, "mesh"):
             self.mesh.close()
+
+    def regroup(self) -> None:
+        """Join the next generation and agree with it on the state to go on from. Call `close_mesh` first."""
         with self._meter.doing("communication"):
             self.generation = generation = self._link.next_generation(after=self.generation)
         self.commits = 0
@@ -118,11 +122,12 @@ class Crew:
         self._state.rearrange(plan)
         with self._meter.doing("storage"):
             self._state.load(source)
-        if checkpoint is None:
-            self._state.copy_replicated(world, int(plan.speeds.argmax()))
+        # In case the ranks built their ordinary tensors from other seeds.
+        copies = self._state.fetch_replicated(world, int(plan.speeds.argmax())) if checkpoint is None else []
         progress = Progress() if checkpoint is None else checkpoint[1].progress
         if checkpoint is not None and not own:
             progress.fallback = (progress.step, str(checkpoint[0]))
         report = {"kind": "beginning" if checkpoint is None else event, "step": progress.step}
         self.vote(plan.digest, report | {"saved": own and checkpoint is not None})
+        self._state.adopt_replicated(copies)  # Only the commit shows that they are not junk.
         self.committed, self.progress = plan, progress

@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from nonuniform.checkpoints import checkpoint_folder
-from nonuniform.comm.backend import Backend
 from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.meter import Meter
 from nonuniform.errors import InputError, Interrupted, JobError
+from nonuniform.runtime.arrival import await_backend, claim_device
 from nonuniform.runtime.course import Batching, Course
 from nonuniform.runtime.crew import Crew
 from nonuniform.runtime.faults import Injector
@@ -72,15 +72,11 @@ class Job:
         shared = settings.shared()
         self.rank, self._optimizer, self._batching = link.rank, optimizer, batching
         self._output = None if shared["output"] is None else Path(shared["output"])
-        limits = settings.resilience
-        longest_wait = max(limits.startup_seconds, limits.storage_seconds, limits.progress_seconds or 0)
-        connect_seconds = max(limits.heartbeat_seconds, 3)
-        backend = Backend.choose(settings.parallel.device, link.local_address, connect_seconds, longest_wait)
-        self.device = backend.device
+        self.device = claim_device(link, settings.parallel)
         self._meter = meter = Meter(self.device, int(os.environ["LOCAL_WORLD_SIZE"]) > usable_cores())
         self._state = ModelState(model, optimizer.moments, link.rank, self.device)
 
-        link.pulse = lambda: (meter.activity, meter.ticks)
+        link.pulse = meter.pulse
         answer = link.ask("join", settings=shared, by_invitation=by_invitation)
         faults = {int(i): Fault(**fault) for i, fault in answer["faults"].items()}
         self._injector = Injector(
@@ -89,6 +85,7 @@ class Job:
             slow_down=lambda factor: setattr(meter, "slowdown", factor),
         )
         self._saver = Saver(link, self._state, meter, dict(metadata or {}), self._injector)
+        backend = await_backend(link, self.device, settings.resilience)
         self._crew = Crew(link, settings, backend, meter, self._state, initial or SeededWeights(0), self._saver)
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: link.send("power", told=told))
         boost = Boost(self._crew.planner, settings.power, link.rank, limit)
@@ -140,10 +137,12 @@ class Job:
     def recover(self) -> None:
         """Regroup if the last attempt was aborted or the membership is changing. It may roll back."""
         while not self._crew.intact:
+            self._crew.close_mesh()
+            # Before the new communicators are made, which need memory of their own.
+            self._course.restart()
+            _free_aborted_work()
             with contextlib.suppress(Interrupted):
                 self._crew.regroup()
-                self._course.restart()
-                _free_aborted_work()
                 self._free_again = True
                 self._meter.reset()
 
@@ -163,7 +162,8 @@ class Job:
         while True:
             with contextlib.suppress(Interrupted):
                 self.mesh.world.check()
-                result = work(self.mesh)
+                with self.mesh.excusing_junk():
+                    result = work(self.mesh)
                 self._crew.vote(0, {"kind": "interlude", "step": self.completed, "invite": invite})
                 return result
             self._crew.orders = {}
@@ -187,12 +187,18 @@ class Job:
 
     def close(self) -> None:
         """Leave the job, so that this process can go on alone. Returning from the script does the same."""
+        generation = self._crew.generation
+        assert generation is not None
+        if not self._crew.orders:
+            self._crew.close_mesh()  # Collectives may be in flight, so the store has to end the generation first.
         self._link.finish()
-        self._crew.mesh.close()
+        generation.end()
+        self._crew.close_mesh()
 
     def _commit(self, step: Step) -> None:
         crew, steering = self._crew, self._crew.steering
-        totals = step.total_up(steering.has_refinement)
+        with step.mesh.excusing_junk():
+            totals = step.total_up(steering.has_refinement)
         report = self._course.report(step) | self._record(step, totals)
         idle = self.rank in steering.leaving and not step.plan.uses(self.rank) and not self._saver.busy
         crew.vote(step.plan.digest, report, idle, **step.own_figures())

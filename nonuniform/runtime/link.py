@@ -27,7 +27,9 @@ class Generation:
         """The members that joined by invitation, with the generation in which they did."""
         self.step: int = message["step"]
         """The last committed step when the generation began."""
-        self.broken, self.over = threading.Event(), False
+        self.choice: Message = message["choice"]
+        """The job's backend and kind of device."""
+        self.broken, self.over = threading.Event(), threading.Event()
         self.mail: dict[str, bytes] = {}
         self.commit: Message | None = None
 
@@ -35,25 +37,42 @@ class Generation:
         self._link.send("post", generation=self.number, key=key, value=base64.b64encode(value).decode(), ranks=ranks)
 
     def fetch(self, key: str) -> bytes:
-        self._link.wait_until(lambda: key in self.mail or self.over)
-        if self.over:
+        self._link.wait_until(lambda: key in self.mail or self.over.is_set())
+        if self.over.is_set():
             raise Interrupted
         return self.mail[key]
 
     def has(self, key: str) -> bool:
         return key in self.mail
 
+    def check(self) -> None:
+        if self.broken.is_set():
+            raise Interrupted
+
     def fail(self, reason: str) -> None:
         if not self.broken.is_set():
             self.broken.set()
             self._link.send("broken", generation=self.number, reason=reason)
+
+    def stands(self) -> bool:
+        if not self.broken.is_set() and not self._link.ask("stands", generation=self.number)["stands"]:
+            self.broken.set()
+        return not self.broken.is_set()
+
+    def give_up(self, reason: str) -> None:
+        if not self._link.finished:
+            self._link.give_up(reason)
+
+    def end(self) -> None:
+        self.broken.set()
+        self.over.set()
 
     def vote(self, sent: Callable[[], None] = lambda: None, **fields: Any) -> Message:
         """Returns the commit, which must be obeyed even if the generation has ended since."""
         self.commit = None
         self._link.send("vote", generation=self.number, **fields)
         sent()
-        self._link.wait_until(lambda: self.commit is not None or self.over)
+        self._link.wait_until(lambda: self.commit is not None or self.over.is_set())
         if self.commit is None:
             raise Interrupted
         return self.commit
@@ -113,6 +132,12 @@ class Link:
                 self.finished = True
                 self._connection.send("done")
 
+    def give_up(self, reason: str) -> NoReturn:
+        """Have this rank evicted, and end its process."""
+        self.send("unfit", message=reason)
+        while True:
+            time.sleep(60)  # The store's answer ends the process, and so does the loss of the store.
+
     def wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
             self._changed.wait_for(condition)
@@ -149,8 +174,7 @@ class Link:
         match message["kind"]:
             case "generation":
                 if generation is not None:
-                    generation.over = True
-                    generation.broken.set()
+                    generation.end()
                 self.generation = Generation(self, message)
             case "post" if generation is not None:
                 generation.mail[message["key"]] = base64.b64decode(message["value"])

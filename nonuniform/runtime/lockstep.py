@@ -93,8 +93,7 @@ class Lockstep:
         try:
             yield
         except Exception as error:
-            # Aborted NCCL operations leave garbage that can raise anything. A real bug comes back in the next step.
-            if self.step is not None and not isinstance(error, Interrupted):
+            if (step := self.step) is not None and not step.mesh.may_be_junk(error):
                 raise
         finally:
             self.unwinding = False
@@ -139,7 +138,8 @@ class Lockstep:
             try:
                 self._compare(self.job.mesh, what, {})
                 if (step := self.job.begin(training=False, samples=None if moving else 0)) is not None:
-                    result = work(step)
+                    with step.mesh.excusing_junk():
+                        result = work(step)
                     if step.commit():
                         return result
             except Interrupted:
@@ -163,9 +163,8 @@ class Lockstep:
 
     def _compare(self, mesh: Mesh, what: str, same: Mapping[str, int]) -> None:
         text = json.dumps([what[:64], *same.values()]).encode().ljust(_HEADER_BYTES)
-        mine = torch.frombuffer(bytearray(text), dtype=torch.uint8).to(mesh.device)
-        while not ((headers := mesh.world.to_host(mesh.world.stack(mine))) == headers[0]).all():
-            ranks, told = mesh.world.ranks.tolist(), [json.loads(header.tobytes()) for header in headers]
+        while len(set(headers := mesh.world.stack_bytes(text))) > 1:
+            ranks, told = mesh.world.ranks.tolist(), [json.loads(header) for header in headers]
             assert self._link.generation is not None
             joined = [self._link.generation.invited.get(rank, 0) for rank in ranks]
             elders = [index for index, generation in enumerate(joined) if generation == min(joined)]
@@ -180,7 +179,7 @@ class Lockstep:
             elif told[own] != told[eldest]:
                 if told[eldest][0] == _END:
                     raise SystemExit(0)  # A newcomer that counts its steps from 0 has more to go than the job.
-                self._link.ask("unfit", message=_disagreement(ranks, told, eldest, own, list(same)))
+                self._link.give_up(_disagreement(ranks, told, eldest, own, list(same)))
 
 
 def _disagreement(ranks: list[int], told: list[list[object]], one: int, other: int, complaints: list[str]) -> str:

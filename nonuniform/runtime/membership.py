@@ -5,6 +5,8 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from nonuniform.errors import InputError
+from nonuniform.runtime.devices import Choice, Devices
 from nonuniform.runtime.events import EventLog, read_events
 from nonuniform.runtime.faults import fault_event, unfired
 from nonuniform.runtime.journal import Journal
@@ -24,6 +26,7 @@ class Membership:
     def __init__(self, world: int, log: EventLog, end: Callable[[str, str], None]) -> None:
         self.log, self.journal, self._end = log, Journal(log), end
         self.slots = [Slot(rank, time.monotonic()) for rank in range(world)]
+        self.devices = Devices()
         self.generation = self.step = 0
         self.stopping = False
         self.by_invitation = False
@@ -79,6 +82,10 @@ class Membership:
     def report_broken(self, generation: int, reason: str) -> None:
         if generation == self.generation and self._broken is None:
             self._broken = (time.monotonic(), reason)
+
+    def stands(self, generation: int) -> bool:
+        """Whether `generation` is the current one, and no rank has reported it broken."""
+        return generation == self.generation and self._broken is None
 
     def fired(self, index: int, step: int) -> None:
         if (fault := self.faults.pop(index, None)) is not None:
@@ -215,6 +222,10 @@ class Membership:
             if self._finishing:
                 return self._end("stopped" if self.stopping else "done", "")
             return self._end("error", f"no rank is left; the last was {self._last_loss}")
+        try:
+            choice = self.devices.choice or self._choose_backend()
+        except InputError as error:
+            return self._end("refused", str(error))
         leaving = [slot.rank for slot in members if slot.leaving]
         self.announce(
             "generation",
@@ -223,7 +234,15 @@ class Membership:
             leaving=leaving if len(leaving) < len(members) else [],
             invited={slot.rank: slot.admitted for slot in members if slot.invited},
             step=self.step,
+            choice=choice._asdict(),
         )
+
+    def _choose_backend(self) -> Choice:
+        choice = self.devices.choose(self.settings.parallel.backend)
+        self.log.emit("backend", **choice._asdict())
+        if choice.shared:
+            self.log.emit("warning", message=f"ranks share GPUs, over {choice.backend}: that suits tests, not speed")
+        return choice
 
     def _member_since(self, rank: int, generation: int) -> bool:
         return self.slots[rank].status == "member" and self.slots[rank].admitted <= generation

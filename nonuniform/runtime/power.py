@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
+from nonuniform.comm import gpu
 from nonuniform.partition.boost import allot_power, needed_speed, sustained_speed
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import replica_speeds
@@ -23,7 +24,7 @@ _NOISE = 0.02
 
 def gpu_uuid(device: torch.device) -> str | None:
     """NVML numbers GPUs without regard to CUDA_VISIBLE_DEVICES, so only the UUID is safe."""
-    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+    return gpu.visible()[device.index] if device.type == "cuda" else None
 
 
 class PowerLimit:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from nonuniform.checkpoints import (
     DamagedCheckpointError,
@@ -44,7 +43,7 @@ def take_inventory(world: Group, planner: Planner, committed: Plan | None, progr
     if committed is not None:
         columns = [p[s.name][:, world.rank] for p in (committed.holders, committed.owners) for s in planner.sets]
         mine = np.concatenate([[True], *columns])
-    packed = world.to_host(world.stack(torch.tensor(np.packbits(mine), device=world.device)))
+    packed = np.stack([np.frombuffer(row, np.uint8) for row in world.stack_bytes(np.packbits(mine).tobytes())])
     table = np.zeros((len(mine), planner.topology.world), bool)
     table[:, world.ranks] = np.unpackbits(packed, axis=1, count=len(mine)).T
     current = table[0]
@@ -77,7 +76,7 @@ def intact(world: Group, folder: Path) -> Manifest:
             verify(folder, manifest := read_manifest(folder), world.index, world.size)
     except DamagedCheckpointError as error:
         damage = str(error)
-    damaged = world.to_host(world.stack(torch.tensor(len(damage), device=world.device))) > 0
+    damaged = np.frombuffer(b"".join(world.stack_bytes(bytes([bool(damage)]))), bool)
     if manifest is None or damaged.any():
         raise DamagedCheckpointError(world.broadcast(damage.encode(), int(world.ranks[damaged.argmax()])).decode())
     return manifest

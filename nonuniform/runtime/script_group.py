@@ -19,6 +19,7 @@ from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import InputError, JobError
 from nonuniform.runtime.link import Link
 from nonuniform.runtime.lockstep import Lockstep
+from nonuniform.torch_private import ALL_GATHER_SINGLE, TENSOR_TO_OBJECT, finished_work
 
 _BACKEND = "nonuniform"
 _real_init = dist.init_process_group
@@ -49,7 +50,7 @@ class ScriptGroup(dist.ProcessGroup):
 
     def barrier(self, *_: Any, **__: Any) -> Any:
         self._parts("barrier", torch.zeros(1), warn=False)
-        return _finished([])
+        return finished_work([])
 
     def allreduce(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
         return self._reduce("all_reduce", tensors, options, keep=True)
@@ -64,15 +65,13 @@ class ScriptGroup(dist.ProcessGroup):
             tensor.detach().copy_(parts[root])
         elif not self.alone():
             raise JobError(f"the script broadcasts from rank {root}, which is gone; use engine.live_ranks[0]")
-        return _finished(tensors)
+        return finished_work(tensors)
 
     def allgather(self, outputs: Any, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
         return _fill(outputs[0], self._parts("all_gather", tensors[0]))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, options: Any = None) -> Any:
         return _fill(list(output.view(self.size(), *tensor.shape)), self._parts("all_gather", tensor))
-
-    _allgather_base = all_gather_single  # type: ignore[assignment]
 
     def gather(self, outputs: Any, tensors: Any, options: Any) -> Any:  # type: ignore[override]
         return _fill(outputs[0] if outputs else [], self._parts("gather", tensors[0]))
@@ -93,7 +92,7 @@ class ScriptGroup(dist.ProcessGroup):
         parts = self._parts(what, tensors[0], warn=name == "SUM")
         if keep:
             tensors[0].detach().copy_(_REDUCTIONS[name](torch.stack(list(parts.values()))))
-        return _finished(tensors)
+        return finished_work(tensors)
 
     def _parts(self, what: str, tensor: Tensor, source: int | None = None, warn: bool = True) -> dict[int, Tensor]:
         """The `tensor` of each live rank, or only that of `source`."""
@@ -103,12 +102,13 @@ class ScriptGroup(dist.ProcessGroup):
             return {self.rank(): tensor.detach()}
 
         def exchange(mesh: Mesh) -> dict[int, Tensor]:
-            rows = [int(source in (None, rank)) for rank in mesh.world.ranks.tolist()]
-            mine = tensor.detach().to(mesh.device).flatten().contiguous().view(torch.uint8)[None]
-            everyone = mesh.world.to_host(mesh.world.gather(mine[: rows[mesh.world.index]], rows))
-            senders = [rank for rank, row in zip(mesh.world.ranks.tolist(), rows, strict=True) if row]
-            values = (torch.tensor(row).view(tensor.dtype).view(tensor.shape) for row in everyone)
-            return dict(zip(senders, values, strict=True))
+            world = mesh.world
+            mine = tensor.detach().to(mesh.device).flatten().contiguous().view(torch.uint8)
+            if source is None:
+                rows = dict(zip(world.ranks.tolist(), world.to_host(world.stack(mine)), strict=True))
+            else:
+                rows = {source: world.to_host(world.copy_from(source, mine))} if source in world.ranks else {}
+            return {rank: torch.tensor(row).view(tensor.dtype).view(tensor.shape) for rank, row in rows.items()}
 
         parts = lockstep.together(f"{what} of {tensor.nbytes} bytes", exchange)
         if warn and len(parts) < self.size() and not ScriptGroup._warned:
@@ -121,16 +121,13 @@ class ScriptGroup(dist.ProcessGroup):
         return parts
 
 
+setattr(ScriptGroup, ALL_GATHER_SINGLE, ScriptGroup.all_gather_single)
+
+
 def _fill(outputs: list[Tensor], parts: dict[int, Tensor]) -> Any:
     for rank, output in enumerate(outputs):
         output.detach().copy_(parts[rank].view_as(output)) if rank in parts else output.detach().zero_()
-    return _finished(outputs)
-
-
-def _finished(result: list[Tensor]) -> Any:
-    future: Any = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+    return finished_work(outputs)
 
 
 def install() -> None:
@@ -156,7 +153,7 @@ def intercept() -> None:
         "init_process_group": _init_process_group,
         "new_group": _new_group,
         "broadcast_object_list": _broadcast_object_list,
-        "_tensor_to_object": _tensor_to_object,
+        TENSOR_TO_OBJECT: _tensor_to_object,
     }.items():
         real = getattr(c10d, name)
         for home in (module for module in (dist, c10d) if hasattr(module, name)):

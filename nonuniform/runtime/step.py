@@ -16,7 +16,7 @@ from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import Interrupted, JobError
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Floats, Ints
+from nonuniform.partition.topology import Floats, Ints, Scope
 from nonuniform.runtime.wire import Message
 from nonuniform.state.gradients import GradientSync
 from nonuniform.state.model import ModelState
@@ -32,6 +32,8 @@ class Totals:
     grad_norm: float
     refined: bool
     """Whether the leader has a new target ready."""
+    filled_alike: bool
+    """Whether the ranks of each replica and expert group filled their gradient buckets at the same points."""
     seconds: Floats
     work: Floats
     tallies: list[Floats]
@@ -115,8 +117,7 @@ class Step:
         if error is None:
             self.commit()
             return False
-        # Aborted NCCL operations leave garbage that can raise anything. A real bug comes back in the redo.
-        return isinstance(error, Interrupted) or (self.mesh.broken and isinstance(error, Exception))
+        return self.mesh.may_be_junk(error)
 
     def total_up(self, refined: bool) -> Totals:
         """Finish all that the update needs from other ranks."""
@@ -125,18 +126,21 @@ class Step:
             self._sync.launch_rest()
         self.transfer.finish()  # First, so that sums which queue behind it count as its cost.
         squares = self._sync.finish() if self._sync is not None else self._sums.new_zeros(())
-        own = np.zeros(1 + 2 * world)
+        fill_order = self._sync.fill_order() if self._sync is not None else [0, 0]
+        by_rank = np.zeros((4, world))
         with meter.doing("communication"):
-            own[[0, 1 + mesh.rank, 1 + world + mesh.rank]] = refined, sum(meter.stretches()), meter.work
-            parts = [self._sums, squares[None], torch.from_numpy(own).to(mesh.device)]
+            by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
+            parts = [self._sums, squares[None], torch.from_numpy(np.append(refined, by_rank)).to(mesh.device)]
             summed = mesh.world.to_host(
                 mesh.world.all_reduce(torch.cat(parts + [t.partial for t in self._state.tallies]))
             )
-        sizes = [4, world, world, *(tally.size for tally in self._state.tallies)]
-        (loss, count, squared, ready), seconds, work, *tallies = np.split(summed, np.cumsum(sizes)[:-1])
+        sizes = [4, *[world] * len(by_rank), *(tally.size for tally in self._state.tallies)]
+        sums, seconds, work, in_replica, in_group, *tallies = np.split(summed, np.cumsum(sizes)[:-1])
+        loss, count, squared, ready = sums
         terms = count or 1.0
+        alike = _alike(mesh, Scope.REPLICA, in_replica) and _alike(mesh, Scope.GROUP, in_group)
         totals = Totals(
-            float(count), float(loss / terms), float(squared**0.5 / terms), ready > 0, seconds, work, tallies
+            float(count), float(loss / terms), float(squared**0.5 / terms), ready > 0, alike, seconds, work, tallies
         )
         if not np.isfinite([totals.loss, totals.grad_norm]).all():
             raise JobError(
@@ -162,3 +166,10 @@ class Step:
             "exposed": spent["migration"] * bool(self.plan.speeds[self.mesh.rank]),
             "routed": meter.routed,
         }
+
+
+def _alike(mesh: Mesh, scope: Scope, values: Floats) -> bool:
+    """Whether the live ranks of each replica, or of each group, have equal `values` [world]."""
+    ranks = mesh.world.ranks
+    neighbours = np.diff(ranks // mesh.topology.width(scope)) == 0
+    return bool((values[ranks[1:]] == values[ranks[:-1]])[neighbours].all())

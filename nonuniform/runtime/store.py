@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nonuniform.errors import InputError
+from nonuniform.runtime.devices import NoGpuError
 from nonuniform.runtime.events import Event, EventLog
 from nonuniform.runtime.membership import Membership
 from nonuniform.runtime.slots import Slot
@@ -248,6 +249,10 @@ class Store:
                 job.vote(slot, message)
             case "broken":
                 job.report_broken(message["generation"], message["reason"])
+            case "stands":
+                peer.send("answer", stands=job.stands(message["generation"]))
+            case "device":
+                self._bind(job, slot, peer, message)
             case "join":
                 self._configure(job, message["settings"])
                 job.by_invitation = message["by_invitation"]
@@ -282,6 +287,15 @@ class Store:
                 self.end(message["status"], message["message"])
             case "done":
                 job.finish(slot)
+
+    def _bind(self, job: Membership, slot: Slot, peer: Peer, message: Message) -> None:
+        try:
+            gpu = job.devices.bind(slot.rank, message["local_rank"], message["visible"])
+        except NoGpuError as error:
+            return job.evict(slot, str(error))
+        if gpu is not None:
+            self._log.emit("gpu", rank=slot.rank, host=slot.host, uuid=gpu)
+        peer.send("answer", gpu=gpu)
 
     def _answer(self, job: Membership, request: Message) -> dict[str, Any]:
         """An operator's `status`, `drain` or `join`."""

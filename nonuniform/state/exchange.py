@@ -43,26 +43,27 @@ class Parcel(NamedTuple):
 Deliver = Callable[[Rows, Ints, Tensor], None]
 
 
-def exchange(group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> None:
-    """Carry out the parcels' moves. Every member calls this with the same list, even one with no part."""
-    start_exchange(group, parcels, deliver)()
+class Exchange:
+    """Sends the parcels. Every member makes one with the same list, even a member with no part in it."""
 
+    def __init__(self, group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> None:
+        group.check()
+        outgoing = _Packing(group, [(parcel.route.outgoing, parcel.source) for parcel in parcels])
+        self._incoming = _Packing(group, [(parcel.route.incoming, parcel.destination) for parcel in parcels])
+        self._deliver = deliver
+        buffer = torch.empty(sum(outgoing.sizes), dtype=torch.uint8, device=group.device)
+        for rows, units, part in outgoing.parts(buffer):
+            rows.read_into(units, part)
+        self._arrival = group.start_all_to_all(buffer, outgoing.sizes, self._incoming.sizes)
 
-def start_exchange(group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> Callable[[], None]:
-    """Send the parcels. Call the result to wait for them and deliver them."""
-    group.check()
-    outgoing = _Packing(group, [(parcel.route.outgoing, parcel.source) for parcel in parcels])
-    incoming = _Packing(group, [(parcel.route.incoming, parcel.destination) for parcel in parcels])
-    buffer = torch.empty(sum(outgoing.sizes), dtype=torch.uint8, device=group.device)
-    for rows, units, part in outgoing.parts(buffer):
-        rows.read_into(units, part)
-    arrived = group.start_all_to_all(buffer, outgoing.sizes, incoming.sizes)
+    def done(self) -> bool:
+        """Whether `finish` would not have to wait."""
+        return self._arrival.done()
 
-    def finish() -> None:
-        for rows, units, part in incoming.parts(arrived()):
-            deliver(rows, units, part)
-
-    return finish
+    def finish(self) -> None:
+        """Wait for the parcels and deliver them. Call it once."""
+        for rows, units, part in self._incoming.parts(self._arrival()):
+            self._deliver(rows, units, part)
 
 
 class _Packing:

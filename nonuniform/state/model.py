@@ -8,12 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from nonuniform.comm.group import Group
-from nonuniform.partition.moves import Moves
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.topology import Floats, Ints, Scope
 from nonuniform.partition.units import UnitSet
-from nonuniform.state.exchange import Parcel, Route, exchange
 from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor, Tally, replicated
+from nonuniform.torch_private import persistent_buffers
+
+Copy = tuple[Shard, ShardedTensor, Tensor]
+"""Another rank's values of an ordinary tensor."""
 
 
 class Source(Protocol):
@@ -30,10 +32,7 @@ def find_shards(model: nn.Module) -> list[Shard]:
         if isinstance(module, Shard):
             module.name = prefix
             shards[id(module)] = module
-        buffers = [
-            item for item in module.named_buffers(recurse=False) if item[0] not in module._non_persistent_buffers_set
-        ]
-        for name, tensor in (*module.named_parameters(recurse=False), *buffers):
+        for name, tensor in (*module.named_parameters(recurse=False), *persistent_buffers(module)):
             if id(tensor) not in shards and tensor.numel():
                 shards[id(tensor)] = replicated(tensor)
                 shards[id(tensor)].name = f"{prefix}.{name}".lstrip(".")
@@ -106,17 +105,22 @@ class ModelState:
                 else:
                     tensor.fields[field].write(shard.owned, moment)
 
-    def copy_replicated(self, world: Group, source: int) -> None:
-        """Give all ranks the ordinary tensors of rank `source`, in case they were built with other seeds."""
-        tensors = [(shard, tensor) for shard, tensor in self.tensors() if shard.scope is Scope.RANK]
-        others = world.ranks[world.ranks != source]
-        for shard, tensor in tensors:
-            units, ranks = np.repeat(np.arange(shard.count), len(others)), np.tile(others, shard.count)
+    def fetch_replicated(self, world: Group, source: int) -> list[Copy]:
+        """Copies of the ordinary tensors of rank `source`. It gets none itself."""
+        copies = []
+        for shard, tensor in self.tensors():
+            if shard.scope is Scope.RANK:
+                values = world.copy_from(source, tensor.fields[WEIGHT].values)
+                if self.rank != source:
+                    copies.append((shard, tensor, values))
+        return copies
+
+    def adopt_replicated(self, copies: Sequence[Copy]) -> None:
+        """Overwrite this rank's ordinary tensors."""
+        for shard, tensor, values in copies:
             weight = tensor.fields[WEIGHT]
-            exchange(
-                world, [Parcel(Route.of(Moves(units, np.full_like(units, source), ranks), self.rank), weight, weight)]
-            )
-            if MASTER in tensor.fields and self.rank != source:
+            weight.values.copy_(values)
+            if MASTER in tensor.fields:
                 tensor.fields[MASTER].write(shard.owned, weight.read(shard.owned))
 
     def commit_tallies(self, totals: Sequence[Floats]) -> None:

@@ -10,6 +10,7 @@ from torch.optim.adamw import adamw
 
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
+from nonuniform.torch_private import divide_all, is_view
 
 
 class Owned(NamedTuple):
@@ -59,7 +60,7 @@ class AdamW:
             gradients, device = [owned.gradient for owned in group], group[0].weight.device
             # The kernel can divide on its way, but only by a float32.
             if dtype == torch.float64:
-                torch._foreach_div_(gradients, divisor)
+                divide_all(gradients, divisor)
             adamw(
                 [owned.weight for owned in group],
                 gradients,
@@ -95,5 +96,5 @@ def apply_update(state: ModelState, optimizer: Optimizer, step: int, count: floa
     ]
     optimizer.update(rows, step, count * clipping)
     for (units, tensor), owned in zip(owning, rows, strict=True):
-        if MASTER in tensor.fields or not owned.weight._is_view():
+        if MASTER in tensor.fields or not is_view(owned.weight):
             tensor.fields[WEIGHT].write(units, owned.weight)

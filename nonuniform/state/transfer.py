@@ -1,22 +1,23 @@
 """Weights and optimizer state on their way to the ranks that one step's plan gives them to."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from contextlib import nullcontext
+from collections import deque
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
+
+import numpy as np
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.partition.moves import Moves, moves_between
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.topology import Scope
-from nonuniform.state.exchange import Parcel, Route, start_exchange
+from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, Shard
 
 CHUNK_BYTES = 4 << 20
-"""Most bytes that a rank sends or receives in one chunk, unless one unit's tensor is larger. Two are in flight."""
+"""Most bytes that a rank sends or receives in one chunk, unless one unit's tensor is larger."""
 
 
 class _Piece(NamedTuple):
@@ -31,9 +32,12 @@ class Transfer:
     """Streams behind the step. Weights that the step computes with go first, in the model's order.
 
     With a sharded optimizer the same moves publish the last update from owners to the other holders.
+
+    Chunks start only in `start` and `finish`, which all ranks reach at the same point of their other collectives.
+    `start` sends the weights that the step needs, and as much else as fits into `staging_bytes` on every rank.
     """
 
-    def __init__(self, state: ModelState, committed: Plan, plan: Plan, mesh: Mesh) -> None:
+    def __init__(self, state: ModelState, committed: Plan, plan: Plan, mesh: Mesh, staging_bytes: float) -> None:
         self._mesh, self._shards = mesh, state.shards
         self.bytes = sum(
             int((plan.holders[s.name] & ~committed.holders[s.name]).sum()) * s.weight_bytes
@@ -42,10 +46,14 @@ class Transfer:
         )
         """Over the whole job, without what a sharded optimizer publishes on every step."""
         self._chunks: list[list[Parcel]] = []
-        self._last_needed: dict[Shard, int] = {}
-        self._futures: list[Future[None]] = []
-        self._in_flight: list[Callable[[], None]] = []
+        self._needed: dict[Shard, int] = {}
+        """How many chunks must have arrived before this rank computes with a set."""
+        self._early = 0
+        """The number of chunks that `start` sends."""
+        self._in_flight: deque[Exchange] = deque()
+        self._started = 0
         room, awaited = 0, True
+        staged = np.zeros(mesh.topology.world)
         for piece in _split(_pieces(state, committed, plan)):
             size = piece.moves.heaviest() * piece.rows.row_bytes
             if size > room or piece.awaited != awaited:
@@ -55,39 +63,44 @@ class Transfer:
             route = Route.of(piece.moves, mesh.rank)
             self._chunks[-1].append(Parcel(route, piece.rows, piece.rows))
             if piece.awaited and route.incoming:
-                self._last_needed[piece.shard] = len(self._chunks) - 1
+                self._needed[piece.shard] = len(self._chunks)
+            if not piece.awaited:
+                np.add.at(staged, np.concatenate([piece.moves.sources, piece.moves.destinations]), piece.rows.row_bytes)
+            if staged.max() <= staging_bytes:
+                self._early = len(self._chunks)
 
     def start(self) -> None:
         """Returns once the ordinary parameters are here, since nothing tells when those are used."""
-        lane = self._mesh.lanes["migration"]
-        self._futures = []
-        for index in range(len(self._chunks)):
-            # Chained, so that a chunk's success vouches for all before it.
-            before = self._futures[-1] if index else None
-            self._futures.append(lane.submit(partial(self._carry, index), after=before))
+        self._started = 0
+        with self._mesh.meter.doing("migration", self._early > 0):
+            while self._started < self._early:
+                self._start_chunk()
         for shard in self._shards:
-            shard.await_arrival = partial(self._await, self._last_needed.get(shard))
+            shard.await_arrival = partial(self._deliver, self._needed.get(shard, 0))
             if shard.scope is Scope.RANK:
                 shard.await_arrival()
 
     def finish(self) -> None:
-        """Wait until all of this rank's sends and receives are done."""
-        self._await(-1 if self._futures else None)
+        """Send the rest, and wait until all of this rank's sends and receives are done."""
+        while self._started < len(self._chunks):
+            # The next chunk is sent before the last is unpacked, so that the link does not wait for the copying.
+            with self._mesh.meter.doing("migration"):
+                self._start_chunk()
+            self._deliver(self._started - 1)
+        self._deliver(self._started)
 
-    def _await(self, index: int | None) -> None:
-        if index is None:
-            return
-        future = self._futures[index]
-        with nullcontext() if future.done() else self._mesh.meter.doing("migration"):
-            future.result()
-
-    def _carry(self, index: int) -> None:
-        # The next chunk is sent before this one is unpacked, so that the link does not wait for the copying.
-        for chunk in self._chunks[index + len(self._in_flight) : index + 2]:
-            self._in_flight.append(start_exchange(self._mesh.migration, chunk))
-        if self.bytes > 0 and index == len(self._chunks) // 2:
+    def _start_chunk(self) -> None:
+        self._in_flight.append(Exchange(self._mesh.migration, self._chunks[self._started]))
+        if self.bytes > 0 and self._started == len(self._chunks) // 2:
             self._mesh.meter.on_phase("migration")
-        self._in_flight.pop(0)()
+        self._started += 1
+
+    def _deliver(self, needed: int) -> None:
+        """Unpack the first `needed` chunks. Others that have arrived are unpacked too, which frees their buffers."""
+        in_flight = self._in_flight
+        while in_flight and (self._started - len(in_flight) < needed or in_flight[0].done()):
+            with self._mesh.meter.doing("migration"):
+                in_flight.popleft().finish()
 
 
 def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
@@ -95,7 +108,7 @@ def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
     for shard in sorted(state.shards, key=lambda shard: shard.scope is not Scope.RANK):
         have = committed.owners[shard.name] & plan.owners[shard.name]
         if not (plan.holders[shard.name] & ~have).any():
-            continue
+            continue  # The usual case, which the search for moves would slow down.
         weights = moves_between(have, plan.holders[shard.name])
         awaited = plan.workers[shard.name][weights.units, weights.destinations]
         optimizer_state = moves_between(have, plan.owners[shard.name])

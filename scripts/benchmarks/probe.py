@@ -27,12 +27,13 @@ _heap: deque[int] = deque()
 
 
 def probed(setup: Setup) -> Recipe:
-    commit, wait, vote = Job._commit, Group._wait, Generation.vote
+    commit, wait, vote = Job._commit, Group.wait, Generation.vote
     marks, totals, voting = [time.thread_time()], {"cpu": 0.0, "heartbeats": 0.0}, [0.0]
 
     def timed_wait(group: Group, *arguments: Any) -> None:
         wait(group, *arguments)
-        if group._foreground:  # Afterwards, since the `slow` fault burns a phase's extra time as the wait begins.
+        # Afterwards, since the `slow` fault burns a phase's extra time as the wait begins.
+        if group.name.startswith("tokens"):
             marks.append(time.thread_time())
 
     def timed_vote(generation: Generation, *arguments: Any, **fields: Any) -> Any:
@@ -62,7 +63,7 @@ def probed(setup: Setup) -> Recipe:
         totals.update(now)
         marks[:] = [time.thread_time()]
 
-    Job._commit, Group._wait, Generation.vote = logged_commit, timed_wait, timed_vote
+    Job._commit, Group.wait, Generation.vote = logged_commit, timed_wait, timed_vote
     return native(setup)
 
 

@@ -107,6 +107,7 @@ class Engine(LocalEngine):
         built, batching = BuiltWeights(layers), Batching(self.train_batch_size(), self.train_micro_batch_size_per_gpu())
 
         job = Job(model, rule, batching, settings, initial=built, annotate=describe_experts, by_invitation=True)
+        model.to(job.device)  # The job moves what it trains. A slot's GPU need not be the one of LOCAL_RANK.
         lockstep = Lockstep(job)
         if not job.extra:  # Neither resumed nor joined late.
             lockstep.interlude("initialize", built.deal)

@@ -11,7 +11,7 @@ from nonuniform.errors import JobError
 from nonuniform.partition.moves import Moves
 from nonuniform.partition.topology import Ints
 from nonuniform.runtime.step import Step
-from nonuniform.state.exchange import Parcel, Route, exchange
+from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
 
@@ -41,7 +41,7 @@ class BuiltWeights:
                 route = Route.of(Moves(units, world.ranks[builds.argmax(axis=1)], holders), world.rank)
                 rows = torch.stack(list(built)).view(local, *tensor.unit_shape).to(world.device)
                 weight = tensor.fields[WEIGHT]
-                exchange(world, [Parcel(route, Rows(rows, np.arange(experts.count) % local), weight)])
+                Exchange(world, [Parcel(route, Rows(rows, np.arange(experts.count) % local), weight)]).finish()
                 if MASTER in tensor.fields:
                     tensor.fields[MASTER].write(experts.owned, weight.read(experts.owned))
 

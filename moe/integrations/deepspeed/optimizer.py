@@ -13,6 +13,7 @@ from moe.integrations.deepspeed.experts import AdoptedExperts
 from nonuniform.errors import InputError
 from nonuniform.state.optimizer import Owned
 from nonuniform.state.sharded import ShardedTensor
+from nonuniform.torch_private import divide_all
 
 _Group = dict[str, Any]
 
@@ -54,7 +55,7 @@ class ClientOptimizer:
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         if rows:
-            torch._foreach_div_([owned.gradient for owned in rows], divisor)
+            divide_all([owned.gradient for owned in rows], divisor)
         groups: list[_Group] = [group | {"params": []} for group in self.optimizer.param_groups]
         state = {}
         for tensor, weight, gradient, moments in rows:

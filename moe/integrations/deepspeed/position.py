@@ -10,6 +10,7 @@ from deepspeed import DeepSpeedEngine
 
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.plain import from_plain, to_plain
+from nonuniform.torch_private import set_last_rates
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
 
@@ -36,8 +37,8 @@ def restore(engine: DeepSpeedEngine, rule: ClientOptimizer, position: Mapping[st
     if len(saved := position.get("groups", ())) == len(groups := rule.optimizer.param_groups):
         for group, settings in zip(groups, saved, strict=True):
             group.update(_revived(settings))
-        if hasattr(engine.lr_scheduler, "_last_lr"):  # DeepSpeed's schedulers leave it out of their state.
-            engine.lr_scheduler._last_lr = [group["lr"] for group in groups]
+        # DeepSpeed's schedulers leave these out of their state.
+        set_last_rates(engine.lr_scheduler, [group["lr"] for group in groups])
     if engine.training_dataloader is not None and position.get("loader") is not None:
         engine.training_dataloader.seek(*position["loader"])
 

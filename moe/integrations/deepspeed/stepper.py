@@ -149,7 +149,8 @@ class Stepper:
         if lockstep.is_open:
             try:
                 if (step := lockstep.step) is not None:
-                    return through(step)
+                    with step.mesh.excusing_junk():
+                        return through(step)
             except Interrupted:
                 pass
             if lockstep.unwinding:

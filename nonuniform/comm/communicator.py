@@ -1,0 +1,95 @@
+"""What gloo and NCCL both provide, and what they need from a generation."""
+
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+POLL_SECONDS = 0.01
+"""How long a wait may last before it looks whether the generation has broken."""
+
+
+class Generation(Protocol):
+    """One membership, as its groups see it."""
+
+    number: int
+    members: tuple[int, ...]
+    broken: threading.Event
+    """Set once this rank knows that no more steps will commit in it."""
+    over: threading.Event
+    """Set once the store has ended it."""
+
+    def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
+        """Leave a small message for `ranks`."""
+
+    def fetch(self, key: str) -> bytes:
+        """Wait for a message, or raise `Interrupted`."""
+
+    def has(self, key: str) -> bool: ...
+
+    def check(self) -> None:
+        """Raise `Interrupted` if it is broken."""
+
+    def fail(self, reason: str) -> None:
+        """Mark it broken without blaming a rank. The store then ends it."""
+
+    def stands(self) -> bool:
+        """Ask the store whether it is still unbroken."""
+
+    def give_up(self, reason: str) -> None:
+        """Have this rank evicted. Its process ends."""
+
+
+class Work(Protocol):
+    """A collective that has been started."""
+
+    def done(self) -> bool:
+        """Whether `wait` would hold up neither the host nor the device."""
+
+    def wait(self) -> None:
+        """Let the caller's later operations see the result. Raises `Interrupted` if there will be none.
+
+        On a GPU this orders the stream and returns at once.
+        """
+
+
+class Communicator(Protocol):
+    """Collectives among some ranks, on contiguous tensors. Each call starts one, or raises `Interrupted`."""
+
+    def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> Work:
+        """Send `send[i]` rows of `values` to member i, and get `receive[i]` rows of `output` from it."""
+
+    def all_gather(self, output: Tensor, values: Tensor) -> Work:
+        """[...] -> [size, ...]"""
+
+    def reduce_scatter(self, output: Tensor, values: Tensor) -> Work:
+        """[size, ...] -> [...], summed over the members."""
+
+    def all_reduce(self, values: Tensor) -> Work:
+        """Sum in place. Every member gets the same bits."""
+
+    def broadcast(self, values: Tensor, source: int) -> Work:
+        """Overwrite `values` with those of member `source`."""
+
+
+class Communicators(Protocol):
+    """All of one rank's communicators in one generation.
+
+    The training thread calls `connect` and `synchronize`. The mesh's own thread calls the rest.
+    """
+
+    def connect(self, name: str, ranks: Sequence[int], index: int, all_pairs: bool) -> Communicator:
+        """A communicator of `ranks` that is ready for use, in which this rank is member `index`.
+
+        With `all_pairs`, every two members are connected for an all-to-all. Otherwise its first use may do that.
+        """
+
+    def synchronize(self) -> None:
+        """Block until the device has ended all that was started."""
+
+    def watch(self) -> bool:
+        """Report errors that no call has raised. True if the device is waiting for a peer."""
+
+    def abort(self) -> None:
+        """End the operations in flight. Afterwards none of them writes to memory that the caller can reach."""

@@ -1,0 +1,188 @@
+"""Communicators over torch's gloo."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nonuniform import torch_private
+from nonuniform.comm.communicator import POLL_SECONDS, Generation
+from nonuniform.errors import Interrupted
+
+_POLL = timedelta(seconds=POLL_SECONDS)
+_ONE_ROUND_BYTES = 1 << 20
+"""Below this, a ring's many rounds cost more than sending everything to everyone."""
+
+
+class GlooCommunicators:
+    """See `Communicators`.
+
+    `address` is where peers can reach this host. `patience` is the timeout of a collective: only that frees a gloo
+    thread whose connection closed in the middle of a message.
+    """
+
+    def __init__(self, generation: Generation, address: str, connect_seconds: float, patience: float) -> None:
+        self._generation = generation
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
+        self._where = {"interface": interface} if interface else {"hostname": address}
+        self._connect_timeout = timedelta(seconds=connect_seconds)
+        self._patience = timedelta(seconds=patience)
+        self._communicators: list[GlooCommunicator] = []
+        self._changing = threading.Lock()
+
+    def connect(self, name: str, ranks: Sequence[int], index: int, all_pairs: bool) -> "GlooCommunicator":
+        generation = self._generation
+        connected: Future[GlooCommunicator] = Future()
+
+        def construct() -> None:
+            mailbox = _Mailbox(generation, f"{name}/", ranks)
+            try:
+                group = torch_private.gloo_group(mailbox, index, len(ranks), self._where, self._connect_timeout)
+            except Exception as error:
+                return generation.fail(f"could not connect the ranks: {error}")
+            with self._changing:
+                if not generation.broken.is_set():
+                    self._communicators.append(GlooCommunicator(group, mailbox, generation, self._patience))
+                    connected.set_result(self._communicators[-1])
+
+        # The constructor blocks on a dead peer, and nothing can interrupt it.
+        threading.Thread(target=construct, name="nonuniform.connect", daemon=True).start()
+        while not wait([connected], POLL_SECONDS).done:
+            generation.check()
+        return connected.result()
+
+    def synchronize(self) -> None:
+        """A wait already blocks the host."""
+
+    def watch(self) -> bool:
+        """A wait raises gloo's errors, and the meter knows of it."""
+        return False
+
+    def abort(self) -> None:
+        with self._changing:
+            for communicator in self._communicators:
+                communicator.disconnect()
+            for communicator in self._communicators:  # Side by side, since one may have to wait out its timeout.
+                threading.Thread(target=communicator.destroy, name="nonuniform.teardown", daemon=True).start()
+
+
+class GlooCommunicator:
+    """See `Communicator`. Only this object keeps the process group, so that one thread decides its end."""
+
+    def __init__(self, group: Any, mailbox: dist.Store, generation: Generation, patience: timedelta) -> None:
+        self._group, self._generation, self._patience = group, generation, patience
+        self._mailbox = mailbox  # The group does not keep its Python half alive.
+        self._index, self._size = group.rank(), group.size()
+        self._calling = threading.Lock()
+
+    def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "GlooWork":
+        return self._start("alltoall_base", dist.AllToAllOptions(), output, values, receive, send)
+
+    def all_gather(self, output: Tensor, values: Tensor) -> "GlooWork":
+        if values.nbytes <= _ONE_ROUND_BYTES:
+            return self.all_to_all(output, values.expand_as(output).contiguous(), [], [])
+        options = torch_private.all_gather_options()
+        return self._start(torch_private.ALL_GATHER_SINGLE, options, output.view(-1), values.view(-1))
+
+    def reduce_scatter(self, output: Tensor, values: Tensor) -> "GlooWork":
+        # gloo's own is an all-reduce, which sends twice as much.
+        parts = torch.empty_like(values)
+        return self.all_to_all(parts, values, [], []).then(lambda: torch.sum(parts, 0, out=output))
+
+    def all_reduce(self, values: Tensor) -> "GlooWork":
+        if values.nbytes * self._size <= _ONE_ROUND_BYTES:
+            parts = values.new_empty(self._size, *values.shape)
+            return self.all_gather(parts, values).then(lambda: torch.sum(parts, 0, out=values))
+        return self._start("allreduce", dist.AllreduceOptions(), [values])
+
+    def broadcast(self, values: Tensor, source: int) -> "GlooWork":
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        return self._start("broadcast", options, [values])
+
+    def disconnect(self) -> None:
+        """gloo's own abort does nothing, but a receive that times out closes the connections."""
+        with self._calling:
+            for peer in set(range(self._size)) - {self._index}:
+                with contextlib.suppress(RuntimeError):
+                    self._group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+
+    def destroy(self) -> None:
+        """May block until gloo's threads have ended."""
+        self._group = None
+
+    def _start(self, method: str, options: Any, *arguments: Any) -> "GlooWork":
+        options.timeout = self._patience
+        with self._calling:
+            self._generation.check()
+            try:
+                return GlooWork(getattr(self._group, method)(*arguments, options), self._generation)
+            except RuntimeError as error:
+                _interrupt(self._generation, error)
+
+
+class GlooWork:
+    """See `Work`."""
+
+    def __init__(self, work: Any, generation: Generation) -> None:
+        self._work, self._generation = work, generation
+        self._afterwards: Callable[[], object] = lambda: None
+
+    def then(self, afterwards: Callable[[], object]) -> "GlooWork":
+        """Have `wait` end with `afterwards`."""
+        self._afterwards = afterwards
+        return self
+
+    def done(self) -> bool:
+        return bool(self._work.is_completed())
+
+    def wait(self) -> None:
+        while not self._ends_soon():
+            self._generation.check()
+        self._afterwards()
+
+    def _ends_soon(self) -> bool:
+        with contextlib.suppress(RuntimeError):  # A timeout and a failure look alike.
+            return bool(self._work.wait(_POLL))
+        try:
+            return self.done() and bool(self._work.wait())
+        except RuntimeError as error:
+            _interrupt(self._generation, error)
+
+
+def _interrupt(generation: Generation, error: RuntimeError) -> NoReturn:
+    if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+        raise error
+    generation.fail(str(error))
+    raise Interrupted from None
+
+
+class _Mailbox(dist.Store):
+    """The store through which one group's members swap addresses. Its waits end with the generation."""
+
+    def __init__(self, generation: Generation, prefix: str, ranks: Sequence[int]) -> None:
+        super().__init__()
+        self._generation, self._prefix, self._ranks = generation, prefix, ranks
+
+    def set(self, key: str, value: bytes | str) -> None:
+        self._generation.post(self._prefix + key, value.encode() if isinstance(value, str) else value, self._ranks)
+
+    def get(self, key: str) -> bytes:
+        return self._generation.fetch(self._prefix + key)
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def check(self, keys: list[str]) -> bool:
+        return all(self._generation.has(self._prefix + key) for key in keys)
+
+    def clone(self) -> "_Mailbox":
+        return self

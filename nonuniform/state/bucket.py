@@ -1,0 +1,126 @@
+"""The sum of one bucket of gradients over their holders: fold, all-reduce, unfold."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nonuniform.comm.mesh import Mesh
+from nonuniform.partition.moves import sync_homes
+from nonuniform.partition.plan import Plan
+from nonuniform.partition.topology import Ints, Scope
+from nonuniform.state.exchange import Exchange, Parcel, Route
+from nonuniform.state.rows import Rows, row_lookup
+from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor
+
+
+class Homes(NamedTuple):
+    """How one set's gradients reach their all-reduce, as seen from this rank."""
+
+    summed: Ints
+    """The units that this rank's slot sums."""
+    row_of: Ints
+    own: Ints
+    """Those of them that this rank holds."""
+    others: Ints
+    """The other units that it holds. Another slot sums them, or they have no second holder."""
+    folds: Route | None
+    """None if no rank of the job folds. A holder that does not work on a unit has only zeros, and sends none."""
+    unfolds: Route | None
+
+    @classmethod
+    def find(cls, shard: Shard, plan: Plan, mesh: Mesh) -> "Homes | None":
+        """None if no unit of the set has a second holder."""
+        topology, rank = mesh.topology, mesh.rank
+        holders, workers, width = plan.holders[shard.name], plan.workers[shard.name], topology.width(shard.scope)
+        members = np.isin(np.arange(topology.world), mesh.world.ranks)
+        homes, away = sync_homes(holders, members, width, workers)
+        if (homes < 0).all():
+            return None
+        here, held = homes == rank % width, holders[:, rank]
+        summed = np.flatnonzero(here)
+        folds, unfolds = (
+            Route.of(moves, rank) if len(moves.units) else None
+            for moves in (away.select(workers[away.units, away.sources]), away.reverse())
+        )
+        own, others = np.flatnonzero(held & here), np.flatnonzero(held & ~here)
+        return cls(summed, row_lookup(summed, shard.count), own, others, folds, unfolds)
+
+
+class Bucket:
+    """Gradients of one scope and precision that are summed together."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.bytes = scope, 0
+        self.members: list[tuple[ShardedTensor, Homes]] = []
+
+
+class _Part:
+    """One tensor's gradient while it is summed. The tensor gives it up meanwhile, so that it is not in memory twice."""
+
+    def __init__(self, tensor: ShardedTensor, homes: Homes, space: Tensor) -> None:
+        self._tensor, self.homes = tensor, homes
+        gradient = tensor.gradient_rows()
+        self.summed = Rows(space.view(len(homes.summed), *tensor.unit_shape), homes.row_of)
+        if len(homes.own) < len(homes.summed):
+            self.summed.values.zero_()
+            self.summed.write(homes.own, gradient.read(homes.own))
+        else:
+            gradient.read_into(homes.own, self.summed.values)
+        self.others = gradient.rearranged(homes.others)
+        tensor.gradient = None
+
+    def give_back(self) -> None:
+        tensor, homes = self._tensor, self.homes
+        if np.array_equal(homes.row_of, tensor.fields[WEIGHT].row_of):
+            tensor.gradient = self.summed.values
+            return
+        gradient = tensor.gradient_rows()
+        gradient.write(homes.own, self.summed.read(homes.own))
+        gradient.write(homes.others, self.others.values)
+
+
+class BucketSum:
+    """Making it starts the first stage, and `advance` the next. A stage that no rank of the job needs is left out."""
+
+    STAGES = 3
+
+    def __init__(self, bucket: Bucket, mesh: Mesh) -> None:
+        self._mesh, self._slot = mesh, mesh.slots[bucket.scope]
+        sizes = [len(homes.summed) * tensor.unit_size for tensor, homes in bucket.members]
+        self._flat = torch.empty(sum(sizes), dtype=bucket.members[0][0].state_dtype, device=mesh.device)
+        spaces = self._flat.split(sizes)
+        self._parts = [_Part(*member, space) for member, space in zip(bucket.members, spaces, strict=True)]
+        self._folds = [Parcel(p.homes.folds, p.others, p.summed) for p in self._parts if p.homes.folds]
+        self._unfolds = [Parcel(p.homes.unfolds, p.summed, p.others) for p in self._parts if p.homes.unfolds]
+        self._waits: list[Callable[[], object]] = []
+        self._stages = deque([self._fold] * bool(self._folds) + [self._reduce] + [self._unfold] * bool(self._unfolds))
+        self.advance()
+
+    def advance(self) -> None:
+        """Start the next stage, if one is left. It waits for the last only on a rank that needs its result."""
+        if self._stages:
+            self._stages.popleft()()
+
+    def finish(self) -> None:
+        """Wait for all stages, and give the tensors their summed gradients."""
+        for wait in self._waits:
+            wait()
+        for part in self._parts:
+            part.give_back()
+
+    def _fold(self) -> None:
+        self._waits.append(Exchange(self._mesh.fold, self._folds, Rows.add).finish)
+
+    def _reduce(self) -> None:
+        if any(parcel.route.incoming for parcel in self._folds):
+            self._waits.pop()()
+        self._waits.append(self._slot.start_all_reduce(self._flat))
+
+    def _unfold(self) -> None:
+        if any(parcel.route.outgoing for parcel in self._unfolds):
+            self._waits.pop()()
+        self._waits.append(Exchange(self._mesh.fold, self._unfolds).finish)

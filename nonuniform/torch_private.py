@@ -1,0 +1,74 @@
+"""Every use of a name that torch keeps private. tests/test_torch_private.py checks each, and that there is no other."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+TENSOR_TO_OBJECT = "_tensor_to_object"
+"""The function of `distributed_c10d` that unpickles what an object collective has received."""
+ALL_GATHER_SINGLE = "_allgather_base"
+"""The method of a process group that gathers into one tensor."""
+
+
+def gloo_group(
+    store: dist.Store, index: int, size: int, where: dict[str, str], connect_timeout: timedelta
+) -> dist.ProcessGroup:
+    """A connected gloo group with one thread, which torch's registry of groups does not know.
+
+    `where` names the `interface` or the `hostname` to listen on.
+    """
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(**where, lazy_init=False)]
+    options._threads = 1
+    options._timeout = connect_timeout
+    return gloo(store, index, size, options)
+
+
+def all_gather_options() -> Any:
+    return torch._C._distributed_c10d.AllgatherOptions()
+
+
+def finished_work(result: list[Tensor]) -> dist.Work:
+    """The handle of a collective that has already ended with `result`."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
+
+
+def backward_priority(node: Any) -> int:
+    """Of the autograd nodes that are ready, backward runs the one with the highest priority first."""
+    return node._sequence_nr()
+
+
+def set_backward_priority(node: Any, priority: int) -> None:
+    node._set_sequence_nr(priority)
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own buffers that belong in its state dict."""
+    buffers = module.named_buffers(recurse=False)
+    return [(name, buffer) for name, buffer in buffers if name not in module._non_persistent_buffers_set]
+
+
+def divide_all(tensors: Sequence[Tensor], divisor: float) -> None:
+    """Divide in place, with few kernels."""
+    torch._foreach_div_(list(tensors), divisor)
+
+
+def set_last_rates(scheduler: Any, rates: list[float]) -> None:
+    """Set what a scheduler's `get_last_lr` returns, if it keeps that as torch's do."""
+    if hasattr(scheduler, "_last_lr"):
+        scheduler._last_lr = rates

@@ -1,0 +1,82 @@
+"""A stand-in for NCCL and CUDA's streams, on CPUs. It carries real data between real processes.
+
+Preload this package in a nursery. A worker then sees the stand-in's GPUs if its environment has the variables of
+`environment`, and the real ones otherwise. `check` raises if the job broke one of NCCL's rules.
+
+`library` has the rules, each with its source. Sources are files of NCCL 2.28.9 and its user guide.
+"""
+
+import os
+import time
+from functools import cache
+
+import torch
+from nccl.bindings import nccl
+
+from nonuniform.comm import gpu
+from nonuniform.runtime.link import Generation, Link
+from stand_in import library
+from stand_in.record import FOLDER, check, violate
+from stand_in.streams import Cuda
+
+__all__ = ["activate", "check", "environment", "is_on"]
+
+GPUS = "STAND_IN_GPUS"
+LATE_SECONDS = 0.1
+"""How much later the odd ranks hear of a new generation. Meanwhile they read the junk of the others' aborts."""
+
+
+def environment(folder, gpus=8):
+    """The variables that put a job on the stand-in. Its workers keep their records in `folder`."""
+    return {FOLDER: str(folder), GPUS: ",".join(f"card-{index}" for index in range(gpus))}
+
+
+def is_on():
+    return FOLDER in os.environ
+
+
+@cache
+def activate():
+    """Replace the functions of the real bindings, whose types stay, and `torch.cuda`. Returns the library."""
+    cuda = Cuda(lambda: [name for name in os.environ[GPUS].split(",") if name])
+    stand_in = library.Library(cuda)
+    for name in library.FUNCTIONS:
+        assert hasattr(nccl, name), name
+        setattr(nccl, name, getattr(stand_in, name))
+    gpu.cuda = cuda
+    gpu.device = lambda index: torch.device("cpu")
+    _watch_votes(cuda)
+    _delay_news()
+    return stand_in
+
+
+def _watch_votes(cuda):
+    vote = Generation.vote
+
+    def watched(generation, *arguments, **fields):
+        # On a GPU the host runs ahead of every wait. Only a synchronisation tells it that the work has ended.
+        if not cuda.synchronized:
+            violate("a rank voted without synchronising with its device")
+        return vote(generation, *arguments, **fields)
+
+    Generation.vote = watched
+
+
+def _delay_news():
+    handle = Link._handle
+
+    def late(link, message):
+        if message["kind"] == "generation" and message["number"] > 1 and link.rank % 2:
+            time.sleep(LATE_SECONDS)
+        handle(link, message)
+
+    Link._handle = late
+
+
+def _visible(real=gpu.visible):
+    if is_on():
+        activate()
+    return real()
+
+
+gpu.visible = _visible

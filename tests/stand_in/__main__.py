@@ -1,0 +1,17 @@
+"""`PYTHONPATH=tests python -m stand_in ARGUMENTS` is `nonuniform ARGUMENTS` on the stand-in, with its checks."""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import stand_in
+from moe.cli import main
+from nonuniform.runtime import nursery
+
+nursery._PRELOADED += ("stand_in",)
+with tempfile.TemporaryDirectory() as folder:
+    os.environ.update(stand_in.environment(folder) | os.environ)
+    status = main()
+    print(f"the stand-in carried {stand_in.check(Path(folder))} launches, all by NCCL's rules", file=sys.stderr)
+sys.exit(status)
