@@ -8,12 +8,19 @@ from nonuniform.runtime.nursery import Nursery
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
-LAUNCHING = ("commands", "hosts", "power", "megatron_training", "deepspeed_scripts", "gpu", "launchers")
+LAUNCHING = (
+    *("commands", "hosts", "launchers", "power", "megatron_training", "deepspeed_scripts"),
+    *("gpu", "gpu_parts", "nccl"),
+)
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
 FORKING = {"nursery", "megatron_nursery", "ds"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run tests/test_gpu.py on the stand-in for NCCL")
 
 
 def pytest_generate_tests(metafunc):

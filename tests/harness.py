@@ -24,6 +24,7 @@ from nonuniform.config_file import read_config
 from nonuniform.runtime.agent import Launch, run_job
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.events import read_events
+from nonuniform.runtime.link import Link
 from nonuniform.runtime.store import Outcome
 from nonuniform.settings import parse
 from nonuniform.state.files import CheckpointReader
@@ -44,6 +45,15 @@ TINY = [
     "train={steps: 6, global_batch: 7, micro_batch: 4, lr: 0.01, warmup_steps: 2, grad_clip: 0.5, dtype: float64}",
     "parallel={dp: 2, tp: 2, device: cpu}",
 ]
+
+
+def of_kind(events, kind):
+    return [event for event in events if event["event"] == kind]
+
+
+def first_of(rank):
+    """Whether this is the first worker of that rank."""
+    return Link.exists() and (Link.current().rank, Link.current().incarnation) == (rank, 1)
 
 
 def fault(step, rank, action="kill", phase="forward", **more):

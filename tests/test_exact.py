@@ -109,20 +109,26 @@ def test_bfloat16_keeps_float32_state_and_follows_the_reference(nursery, tmp_pat
     assert torch.allclose(bias / 0.01, (bias / 0.01).round(), atol=1e-5)
 
 
+def within(inner, outer):
+    return outer["ts"] <= inner["ts"] <= outer["ts"] + outer["dur"]
+
+
 def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(nursery, tmp_path):
     options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
     run = train(nursery, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
     spans = json.loads((tmp_path / "traces/rank-2.json").read_text())["traceEvents"]
     backward = [span for span in spans if span["name"].startswith("autograd::engine")]
-    for lane in ("fold", "reduce", "unfold"):
-        behind = [span for span in spans if span["name"] == f"nonuniform.{lane}"]
-        assert behind and behind[0]["tid"] != backward[0]["tid"]
+    # Buckets start from the hooks of backward, on its thread.
+    hooks = [span for span in backward if "AccumulateGrad" in span["name"]]
+    sends = [span for span in spans if span["name"] == "nonuniform.send"]
+    buckets = [span for span in sends if any(within(span, hook) for hook in hooks)]
+    assert len(buckets) > 10 and {span["tid"] for span in sends} == {backward[0]["tid"]}
     # The tokens' gradients start back, the weights' gradient is computed, and only then does the rank wait.
     order = [
         span["name"]
         for span in sorted(spans, key=lambda span: span.get("ts", 0))
-        if span.get("tid") == backward[0]["tid"]
+        if span.get("tid") == backward[0]["tid"] and not any(within(span, hook) for hook in hooks)
     ]
     order = [name for name in order if name in ("nonuniform.send", "nonuniform.communication", "_ToWeightsBackward")]
     # The first layer's two weights have no layer before them, so they share a transfer.

@@ -10,16 +10,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from harness import distance, fault, run_ranks
+from harness import distance, fault, of_kind, run_ranks
 from torch import nn
 
 from moe import Architecture, LanguageModel
 from moe.dispatch import Dispatch
 from nonuniform import AdamW, Batching, Init, Job, Scope, Shard
-
-
-def of_kind(events, kind):
-    return [event for event in events if event["event"] == kind]
 
 
 def regression(seed):

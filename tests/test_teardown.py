@@ -28,7 +28,7 @@ def freeze_in_a_large_message(_):
     size, limits = 64 << 20, {"heartbeat_seconds": 1}
     job = Job(nn.Linear(1, 1), AdamW(), Batching(2, 1), {"resilience": limits, "parallel": {"dp": 2, "device": "cpu"}})
     group = job.mesh.migration
-    assert gloo_workers() == 5
+    assert gloo_workers() == 3
     assert group._communicator._patience == timedelta(hours=1)
     group._communicator._patience = timedelta(seconds=4)
     if job.rank == 1:

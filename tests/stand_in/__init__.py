@@ -16,10 +16,10 @@ from nccl.bindings import nccl
 from nonuniform.comm import gpu
 from nonuniform.runtime.link import Generation, Link
 from stand_in import library
-from stand_in.record import FOLDER, check, violate
+from stand_in.record import FOLDER, check, count_junk, violate
 from stand_in.streams import Cuda
 
-__all__ = ["activate", "check", "environment", "is_on"]
+__all__ = ["activate", "check", "count_junk", "environment", "is_on"]
 
 GPUS = "STAND_IN_GPUS"
 LATE_SECONDS = 0.1
@@ -43,6 +43,7 @@ def activate():
     for name in library.FUNCTIONS:
         assert hasattr(nccl, name), name
         setattr(nccl, name, getattr(stand_in, name))
+    nccl.NCCLError = library.NCCLError
     gpu.cuda = cuda
     gpu.device = lambda index: torch.device("cpu")
     _watch_votes(cuda)

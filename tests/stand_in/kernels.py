@@ -93,4 +93,4 @@ def stale(size):
     return _stale.get(size) or zeros(size)
 
 
-JUNK = [ones, stale, noise, zeros]
+JUNK = {junk.__name__: junk for junk in (ones, stale, noise, zeros)}

@@ -41,14 +41,19 @@ from nccl.bindings.nccl import Result
 from stand_in import kernels
 from stand_in.kernels import DTYPES, Kernel
 from stand_in.network import Network
-from stand_in.record import launched, violate
+from stand_in.record import got_junk, launched, violate
 
 FUNCTIONS = (
-    *("get_version", "get_error_string", "get_last_error", "get_unique_id", "comm_init_rank_config"),
+    *("get_version", "get_unique_id", "comm_init_rank_config"),
     *("comm_get_async_error", "comm_abort", "group_start", "group_end"),
     *("send", "recv", "all_gather", "reduce_scatter", "all_reduce", "broadcast"),
 )
+JUNK = "STAND_IN_JUNK"
 _ABORTED = "aborted"
+
+
+class NCCLError(Exception):
+    """The real one asks the library for its text."""
 
 
 class Communicator:
@@ -109,6 +114,8 @@ class Communicator:
             if parts is None:  # Rule 6.
                 for peer, number in numbers.items():
                     self._network.send(self._pids[peer], (self.name, _ABORTED, self.rank, number), None)
+                if not self.flagged:
+                    got_junk()
                 kernel.end_with_junk(self._library.junk())
             else:
                 kernel.end(parts)
@@ -138,7 +145,7 @@ class Communicator:
 
 
 def _call(function):
-    """Book the thread as inside a call on its communicator, the last argument but for a stream."""
+    """Book the thread as inside a call on its communicator."""
 
     @functools.wraps(function)
     def call(library, *arguments):
@@ -159,21 +166,18 @@ class Library:
     def __init__(self, cuda):
         self.cuda, self.network = cuda, Network()
         self.communicators = []
+        self.kinds = Counter()
+        """The launches so far."""
         self._group = threading.local()
         self._launcher = None
         self._random = random.Random(os.getpid())
 
     def junk(self):
-        return self._random.choice(kernels.JUNK)
+        """The kind that the environment names, or else any."""
+        return kernels.JUNK[os.environ.get(JUNK) or self._random.choice(list(kernels.JUNK))]
 
     def get_version(self):
         return 22809
-
-    def get_error_string(self, result):
-        return Result(result).name
-
-    def get_last_error(self, communicator):
-        return ""
 
     def get_unique_id(self):
         return nccl.UniqueId.from_buffer(bytearray(os.getpid().to_bytes(8) + os.urandom(120)))
@@ -304,6 +308,7 @@ class Library:
         if not any(size for places in (*kernel.sends.values(), *kernel.receives.values()) for _, size in places):
             return  # src/enqueue.cc, taskAppend: "Empty collectives can be discarded."
         stream.caught_up = self.cuda.synchronized = False
+        self.kinds[kernel.kind] += 1
         numbers = communicator.number(kernel)
         _spoil_outputs(kernel)
 

@@ -23,6 +23,15 @@ def launched(names):
     os.write(_file("launches"), f"{' '.join(names)}\n".encode())
 
 
+def got_junk():
+    """Record that a peer's abort ended a kernel of this rank, which has not aborted yet."""
+    os.write(_file("junk"), b"\n")
+
+
+def count_junk(folder):
+    return sum(path.stat().st_size for path in folder.glob("*.junk"))
+
+
 def check(folder):
     """Raise if a rule was broken, or if the launches have no one order. Returns their number."""
     broken = sorted({line for path in folder.glob("*.violations") for line in path.read_text().splitlines()})
