@@ -3,46 +3,21 @@
 import os
 import re
 import signal
-import subprocess
 import sys
 from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 from harness import Run, alive, configure, environment, started, train, wait_for, words
+from namespaces import HEAD, two_hosts
 
-HEAD = "10.77.0.1"
 OPTIONS = ["train.steps=1000000", "train.schedule=constant", "train.lr=1e-4", "resilience.heartbeat_seconds=2"]
-
-
-class Namespace:
-    """Lives as long as its one idle process, so nothing is left behind on the machine."""
-
-    def __init__(self, stack):
-        holder = stack.enter_context(subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE))
-        wait_for(lambda: os.readlink(f"/proc/{holder.pid}/ns/net") != os.readlink("/proc/self/ns/net"))
-        self.pid, self.enter = holder.pid, ["nsenter", f"--net=/proc/{holder.pid}/ns/net"]
-        self.ip("link set lo up")
-
-    def ip(self, line):
-        subprocess.run([*self.enter, "ip", *line.split()], check=True, timeout=20)
 
 
 @pytest.fixture
 def network():
-    """A head node with a bridge, and two hosts on it."""
-    if subprocess.run("unshare --net ip link add probe type bridge", shell=True, capture_output=True).returncode:
-        pytest.skip("this user cannot make network namespaces")
-    with ExitStack() as stack:
-        head, *hosts = (Namespace(stack) for _ in range(3))
-        for line in ("link add switch type bridge", f"addr add {HEAD}/24 dev switch", "link set switch up"):
-            head.ip(line)
-        for index, host in enumerate(hosts):
-            head.ip(f"link add port{index} type veth peer name wire netns {host.pid}")
-            head.ip(f"link set port{index} master switch up")
-            host.ip(f"addr add 10.77.0.1{index}/24 dev wire")
-            host.ip("link set wire up")
-        yield head, hosts
+    with two_hosts() as made:
+        yield made
 
 
 @contextmanager
