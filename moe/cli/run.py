@@ -10,6 +10,7 @@ from nonuniform.errors import InputError
 from nonuniform.runtime.agent import Launch, run_job
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.script import rendezvous
+from nonuniform.runtime.torchrun import leave_torchrun_group
 from nonuniform.settings import MAX_RANKS, Resilience, parse
 
 _PLUGIN = "moe.integrations.deepspeed"
@@ -34,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    leave_torchrun_group()
     if not 1 <= args.nproc <= MAX_RANKS:
         raise InputError(f"--nproc must be from 1 to {MAX_RANKS}, not {args.nproc}")
     if not args.module and not os.path.isfile(args.script):

@@ -10,6 +10,7 @@ from moe.training.launch import launch
 from moe.training.setup import NATIVE, finished_at, prepare, rounding_warnings
 from nonuniform.config_file import load_config, split_arguments
 from nonuniform.runtime.cluster import Cluster
+from nonuniform.runtime.torchrun import leave_torchrun_group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +23,7 @@ def run(args: argparse.Namespace) -> int:
 
 def train(words: Sequence[str], recipe: str = NATIVE) -> int:
     """Train what `recipe` builds, as `[CONFIG] [key=value ...]` say."""
+    leave_torchrun_group()
     config, cluster = load_config(Config, *split_arguments(words)), Cluster.detect()
     cluster.ranks(config.parallel.world)
     setup = prepare(config, cluster.hosts, recipe)

@@ -12,7 +12,7 @@ from typing import Any
 
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.events import Event
-from nonuniform.runtime.nursery import Nursery
+from nonuniform.runtime.nursery import Nursery, outlive_parent
 from nonuniform.runtime.store import Outcome, Store
 from nonuniform.runtime.wire import MAX_MESSAGE_BYTES, Address, Message, Peer, beat_seconds, store_patience
 from nonuniform.settings import Settings, parse
@@ -80,7 +80,7 @@ class Agent:
             address = (address[0], (await own_store.listen(listen))[1])
             serving = asyncio.create_task(own_store.run())
         if threading.current_thread() is threading.main_thread():
-            loop.add_signal_handler(signal.SIGTERM, own_store.stop if own_store else self._terminate)
+            loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_store)
         self._address = address
         loop.add_reader(self._nursery.connection.socket, self._from_nursery)
         talking = asyncio.create_task(self._stay_connected())
@@ -99,6 +99,13 @@ class Agent:
     def _end(self, status: str, message: str) -> None:
         if not self._ended.done():
             self._ended.set_result(Outcome(status, message))
+
+    def _on_sigterm(self, own_store: Store | None) -> None:
+        outlive_parent()  # torchrun may kill it before the save or the handover is over.
+        if own_store is not None:
+            own_store.stop()
+        else:
+            self._terminate()
 
     def _terminate(self) -> None:
         """This host is going away: its ranks hand over their units first."""
