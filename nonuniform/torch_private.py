@@ -12,6 +12,9 @@ TENSOR_TO_OBJECT = "_tensor_to_object"
 """The function of `distributed_c10d` that unpickles what an object collective has received."""
 ALL_GATHER_SINGLE = "_allgather_base"
 """The method of a process group that gathers into one tensor."""
+BatchNorm = nn.modules.batchnorm._BatchNorm
+Dropout = nn.modules.dropout._DropoutNd
+"""The base classes of all batch norms, and of the dropout modules."""
 
 
 def gloo_group(

@@ -25,31 +25,41 @@ MODULES = (
 DUMP_SECONDS = 1
 
 
+class Budget(NamedTuple):
+    """In seconds. The total leaves a little of 8 minutes for starting up and for the last dump of stacks."""
+
+    total: float = 460
+    least: float = 30
+    """What each part gets, whatever the earlier ones took."""
+    most: float = 100
+
+    def deadline(self, spent: float, parts_after: int) -> float:
+        return min(self.most, self.total - spent - parts_after * (self.least + DUMP_SECONDS))
+
+
 class Part(NamedTuple):
     name: str
-    seconds: float
-    """Its deadline. Together, with the time to dump stacks, they stay under 8 minutes."""
     arguments: list[str]
     """For Python."""
 
 
-def pytest_part(name: str, seconds: float, *tests: str) -> Part:
+def pytest_part(name: str, *tests: str) -> Part:
     chosen = [test if test.endswith(".py") else f"tests/test_gpu.py::test_{test}" for test in tests]
-    return Part(name, seconds, ["-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", *chosen])
+    return Part(name, ["-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", *chosen])
 
 
 PARTS = [
-    pytest_part("bfloat16", 55, "bfloat16_follows_transformers"),
-    pytest_part("empty_expert", 35, "an_empty_expert_gets_a_zero_gradient"),
-    pytest_part("kill_in_dispatch", 45, "a_kill_over_nccl[dispatch]"),
-    pytest_part("kill_in_backward", 45, "a_kill_over_nccl[backward]"),
-    pytest_part("kill_in_recovery", 45, "a_kill_over_nccl[recovery]"),
-    pytest_part("rejoin", 55, "a_rejoin_over_nccl"),
-    pytest_part("freeze", 45, "a_freeze_over_nccl"),
-    pytest_part("gloo", 45, "a_kill_over_gloo", "a_moe_layer_synchronises_with_the_host_once"),
-    Part("timings", 45, ["-m", "benchmarks", "moe_layer"]),
+    pytest_part("bfloat16", "bfloat16_follows_transformers"),
+    pytest_part("empty_expert", "an_empty_expert_gets_a_zero_gradient"),
+    pytest_part("kill_in_dispatch", "a_kill_over_nccl[dispatch]"),
+    pytest_part("kill_in_backward", "a_kill_over_nccl[backward]"),
+    pytest_part("kill_in_recovery", "a_kill_over_nccl[recovery]"),
+    pytest_part("rejoin", "a_rejoin_over_nccl"),
+    pytest_part("freeze", "a_freeze_over_nccl"),
+    pytest_part("gloo", "a_kill_over_gloo", "a_moe_layer_synchronises_with_the_host_once"),
+    Part("timings", ["-m", "benchmarks", "moe_layer"]),
 ]
-ENGINE = pytest_part("transformer_engine", 45, "tests/test_transformer_engine.py")
+ENGINE = pytest_part("transformer_engine", "tests/test_transformer_engine.py")
 DESCRIBE = """
 import torch
 gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
@@ -57,14 +67,14 @@ print(f"torch {torch.__version__}, {len(gpus)} x {gpus[0]}, NCCL {torch.cuda.ncc
 """
 
 
-def run_part(part: Part) -> tuple[str, str]:
+def run_part(part: Part, seconds: float) -> tuple[str, str]:
     """Its verdict, and all that it printed."""
     paths = [str(ROOT), str(ROOT / "scripts"), *filter(None, [os.environ.get("PYTHONPATH")])]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "PYTHONFAULTHANDLER": "1", "PYTHONUNBUFFERED": "1"}
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen([sys.executable, *part.arguments], cwd=ROOT, env=variables, stdout=log, stderr=log)
         try:
-            verdict = "passed" if process.wait(part.seconds) == 0 else "FAILED"
+            verdict = "passed" if process.wait(seconds) == 0 else "FAILED"
         except subprocess.TimeoutExpired:
             verdict = "HUNG"
             dump_and_end(process)
@@ -88,13 +98,14 @@ def dump_and_end(process: subprocess.Popen[bytes]) -> None:
     process.wait()
 
 
-def run_parts(parts: list[Part], heading: str, result: Path) -> bool:
+def run_parts(parts: list[Part], budget: Budget, heading: str, result: Path) -> bool:
     """Write `result` anew after each part, so that it is there whatever happens. True if all passed."""
     lines, passed = [heading], True
     print(heading, flush=True)
-    for part in parts:
+    start = time.monotonic()
+    for number, part in enumerate(parts, 1):
         began = time.monotonic()
-        verdict, printed = run_part(part)
+        verdict, printed = run_part(part, budget.deadline(began - start, len(parts) - number))
         said = [f"{part.name}: {verdict} in {time.monotonic() - began:.0f} s"]
         if verdict == "passed":
             pattern = r"^figure: (.*)|^\d+ passed, (\d+ skipped)" if "pytest" in part.arguments else r"^ +(\S.*)"
@@ -131,14 +142,15 @@ def main() -> int:
         parser.error(f"--output: cannot write {args.output}: {error.strerror}")
 
     parts = [part for part in everything if part.name in (args.names or names)]
+    budget = Budget()
     if args.rehearse:
         os.environ |= {"CUDA_VISIBLE_DEVICES": "", "PYTEST_ADDOPTS": "--rehearse"}
         heading = "A rehearsal on CPUs, with the stand-in for NCCL. No figure here is a GPU's."
-        parts = [part._replace(seconds=3 * part.seconds) for part in parts]  # CPUs may be few and busy.
+        budget = Budget(*(3 * seconds for seconds in budget))  # CPUs may be few and busy.
     elif not (heading := subprocess.check_output([sys.executable, "-c", DESCRIBE], text=True, timeout=60).strip()):
         parser.error("torch sees no GPU; to try the parts without one, pass --rehearse")
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    passed = run_parts(parts, heading, args.output)
+    passed = run_parts(parts, budget, heading, args.output)
     print(f"wrote {args.output}")
     return 0 if passed else 1
 

@@ -1,6 +1,6 @@
 """Train tiny float64 jobs under seeded random faults, and check every step against one process.
 
-    python scripts/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60]
+    python scripts/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--stand-in]
 
 Each seed draws its own layout and options. It needs the `test` extra, and uses the tests' reference.
 """
@@ -8,6 +8,7 @@ Each seed draws its own layout and options. It needs the `test` extra, and uses 
 import argparse
 import contextlib
 import json
+import os
 import random
 import shutil
 import signal
@@ -24,6 +25,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
 import harness
+import stand_in
 
 from nonuniform.runtime.events import Event
 from nonuniform.runtime.nursery import Nursery
@@ -108,10 +110,14 @@ class Usage:
 
 def soak(nursery: Nursery, folder: Path, options: list[str], steps: int) -> Result:
     """Raises if the job fails, takes a wrong step, leaves a process behind or grows."""
+    if stand_in.is_on():
+        (records := folder / "stand-in").mkdir()
+        os.environ.update(stand_in.environment(records))
     # One clean step first, so that there is a checkpoint to roll back to.
     harness.train(nursery, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
     run = harness.train(nursery, folder, *options, on_event=(usage := Usage()), unfired=steps)
     run.assert_exact()
+    assert not stand_in.is_on() or stand_in.check(records)
     assert not harness.alive(event["pid"] for event in run.events("worker"))
     faults = Counter(event["action"] for event in run.events("fault"))
     assert len(run.events("failure")) <= faults["kill"] + faults["hang"] + faults["stall"], "a live rank was evicted"
@@ -136,13 +142,16 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--steps", type=int, default=70)
     parser.add_argument("--kills", type=int, default=60, help="that one worker must outlive, after the seeds")
+    parser.add_argument("--stand-in", action="store_true", help="over the tests' stand-in for NCCL, not gloo")
     args, results, failed = parser.parse_args(), [], []
+    if args.stand_in:
+        os.environ.update(stand_in.environment(""))  # Each run names its own folder.
 
     def hung(*_: object) -> None:
         raise SystemExit(f"the run in {folder} hung")
 
     signal.signal(signal.SIGALRM, hung)
-    with Nursery(["moe.training.trainer"]) as nursery:
+    with Nursery(["moe.training.trainer", "stand_in"]) as nursery:
         for seed in range(args.first, args.first + args.seeds):
             folder = Path(tempfile.mkdtemp(prefix=f"soak-{seed}-"))
             signal.alarm(DEADLINE_SECONDS)

@@ -5,7 +5,7 @@ import sys
 
 import gpu_parts
 import pytest
-from gpu_parts import Part
+from gpu_parts import Budget, Part
 from harness import ROOT, alive, environment
 
 HANG = """
@@ -19,20 +19,21 @@ os.wait()
 
 
 def test_a_hang_shows_its_stacks_and_hides_nothing(tmp_path, capsys):
-    parts = [
-        Part("one", 2, ["-c", HANG]),
-        Part("two", 20, ["-c", "1 / 0"]),
-        Part("three", 20, ["-c", "print(' 5 ms')"]),
-    ]
-    assert not gpu_parts.run_parts(parts, "heading", tmp_path / "result")
+    parts = [Part("one", ["-c", HANG]), Part("two", ["-c", "1 / 0"]), Part("three", ["-c", "print(' 5 ms')"])]
+    assert not gpu_parts.run_parts(parts, Budget(total=45, least=20), "heading", tmp_path / "result")
     lines = [line.partition(" in ")[0] for line in (tmp_path / "result").read_text().splitlines()]
     assert lines == ["heading", "one: HUNG", "two: FAILED", "three: passed", "  5 ms"]
     printed = capsys.readouterr().err
     assert "in wait_in_a_child" in printed and not alive([int(printed.split()[1])])
 
 
-def test_the_deadlines_add_up_to_under_8_minutes():
-    assert sum(part.seconds + gpu_parts.DUMP_SECONDS for part in [*gpu_parts.PARTS, gpu_parts.ENGINE]) < 475
+def test_if_every_part_hangs_each_gets_its_turn_within_8_minutes():
+    budget, spent = Budget(), 0
+    for parts_after in reversed(range(len([*gpu_parts.PARTS, gpu_parts.ENGINE]))):
+        seconds = budget.deadline(spent, parts_after)
+        assert seconds >= budget.least
+        spent += seconds + gpu_parts.DUMP_SECONDS
+    assert spent < 470
 
 
 def test_without_a_gpu_it_says_so(tmp_path):

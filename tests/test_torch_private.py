@@ -85,6 +85,11 @@ def test_persistent_buffers_are_those_of_the_state_dict():
     assert [name for name, _ in torch_private.persistent_buffers(module)] == list(module.state_dict()) == ["kept"]
 
 
+def test_the_base_classes_cover_their_families():
+    assert all(issubclass(kind, torch_private.BatchNorm) for kind in (nn.BatchNorm1d, nn.SyncBatchNorm))
+    assert all(issubclass(kind, torch_private.Dropout) for kind in (nn.Dropout, nn.Dropout2d, nn.AlphaDropout))
+
+
 def test_tensors_are_divided_in_place():
     tensors = [torch.tensor([2.0]), torch.tensor([4.0], dtype=torch.float64)]
     torch_private.divide_all(tensors, 2)

@@ -1,5 +1,6 @@
 """What each worker launched and which rules it broke, and the verdict on a whole job."""
 
+import contextlib
 import graphlib
 import itertools
 import os
@@ -20,7 +21,8 @@ def violate(rule):
 
 def launched(names):
     """Record a launch by its names. It shares one with each peer's launch that it waits for."""
-    os.write(_file("launches"), f"{' '.join(names)}\n".encode())
+    with contextlib.suppress(OSError):  # A test of a full disk cuts the record short.
+        os.write(_file("launches"), f"{' '.join(names)}\n".encode())
 
 
 def got_junk():
@@ -36,7 +38,8 @@ def check(folder):
     """Raise if a rule was broken, or if the launches have no one order. Returns their number."""
     broken = sorted({line for path in folder.glob("*.violations") for line in path.read_text().splitlines()})
     assert not broken, "\n".join(broken)
-    workers = [[line.split() for line in path.read_text().splitlines()] for path in folder.glob("*.launches")]
+    whole_lines = (path.read_text().split("\n")[:-1] for path in folder.glob("*.launches"))
+    workers = [[line.split() for line in lines] for lines in whole_lines]
     assert_one_order(workers)
     return sum(map(len, workers))
 

@@ -6,6 +6,7 @@ from torch import nn
 from moe.architecture import ExpertParallel
 from moe.integrations.deepspeed.config import SECTION, PluginSettings
 from moe.integrations.deepspeed.layers import RoutedLayer
+from nonuniform import torch_private
 
 NO_OPTIMIZER_STATE = "optimizer.state_dict() has no moments, since the job holds them; use engine.save_checkpoint"
 
@@ -40,9 +41,9 @@ def layout_notice(model: nn.Module) -> str | None:
             found += ["gate sampling (top2_2nd_expert_sampling)"] * (module.k == 2 and module.top2_2nd_expert_sampling)
         elif isinstance(module, RoutedLayer) and module.balance_loss_used:
             found.append("the per-rank balance loss (l_aux)")
-        elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+        elif isinstance(module, torch_private.BatchNorm):
             found.append("batch normalisation")
-        names = ["p"] if isinstance(module, nn.modules.dropout._DropoutNd) else ["dropout", "attention_dropout"]
+        names = ["p"] if isinstance(module, torch_private.Dropout) else ["dropout", "attention_dropout"]
         rates = [getattr(module, name, None) for name in names]
         found += ["dropout"] * (module.training and any(isinstance(rate, float) and rate > 0 for rate in rates))
     if getattr(getattr(model, "config", None), "output_router_logits", False):
