@@ -1,6 +1,6 @@
 """Every use of a name that torch keeps private. tests/test_torch_private.py checks each, and that there is no other."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -50,6 +50,11 @@ def backward_priority(node: Any) -> int:
 
 def set_backward_priority(node: Any, priority: int) -> None:
     node._set_sequence_nr(priority)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:
+    """`nested` with `function` applied to each tensor in its tuples, lists, dicts and registered classes."""
+    return torch.utils._pytree.tree_map_only(Tensor, function, nested)
 
 
 def is_profiling() -> bool:

@@ -25,7 +25,8 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     """The jobs of these files run again on the stand-in for NCCL, as slow tests."""
-    if metafunc.definition.path.stem.removeprefix("test_") in ON_BOTH_BACKENDS and FORKING & {*metafunc.fixturenames}:
+    listed = metafunc.definition.path.stem.removeprefix("test_") in ON_BOTH_BACKENDS
+    if listed and FORKING & set(metafunc.fixturenames) and "on_stand_in" not in metafunc.fixturenames:
         metafunc.parametrize("backend", ["gloo", pytest.param("stand_in", marks=pytest.mark.slow)], indirect=True)
 
 

@@ -9,6 +9,7 @@ from harness import run_ranks
 from torch import nn
 
 from nonuniform import AdamW, Batching, Interrupted, Job
+from nonuniform.comm import collectives
 from nonuniform.comm.group import Group
 from nonuniform.comm.meter import Meter
 
@@ -34,6 +35,10 @@ def compare_with_plain_torch(_):
             assert torch.equal(world.all_reduce(numbers(rank, sum(rows), dtype)), total)
             assert torch.equal(world.copy_from(1, numbers(rank, sum(rows), dtype)), numbers(1, sum(rows), dtype))
     assert torch.equal(world.stack(numbers(rank, 4).T), torch.stack([numbers(peer, 4).T for peer in ranks]))
+    for collective, count in ((collectives.gather, 2), (collectives.reduce_scatter, 6)):
+        values = torch.ones(count, requires_grad=True)
+        collective(values, [2, 2, 2], world).mul_(2).sum().backward()  # A caller may change the result in place.
+        assert values.grad.tolist() == [12 // count] * count
     assert world.all_reduce(torch.tensor(rank + 1.0)) == 6
     assert world.stack_counts(torch.tensor([rank, 2**32 - 1])).tolist() == [[peer, 2**32 - 1] for peer in ranks]
     assert world.stack_bytes(b"%d" % rank) == [b"0", b"1", b"2"]

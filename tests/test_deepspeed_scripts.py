@@ -7,6 +7,7 @@ import sys
 import textwrap
 
 import pytest
+import stand_in
 from harness import ROOT, command, environment, fault
 
 from nonuniform.runtime.events import read_events
@@ -268,3 +269,29 @@ def test_the_example_under_both_launchers(tmp_path):
 def test_run_without_a_script_exits_2():
     done = command("run", "--nproc", 2, "missing.py")
     assert done.returncode == 2 and "missing.py" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_the_usual_loop_never_sees_junk_that_is_not_finite(script, on_stand_in, monkeypatch):
+    """Rank 2 dies before the experts' outputs return, and rank 1 hears of it only after its forward."""
+    monkeypatch.setenv("STAND_IN_JUNK", "ones")
+    text = """
+        from moe.dispatch import Dispatch
+
+        def die(*_):
+            time.sleep(0.2)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        model = Model()
+        model.moe = MoE(4, torch.nn.Linear(4, 4), 3, ep_size=3, k=1, drop_tokens=False)
+        engine = start(model=model)
+        for index in range(4):
+            if (index, rank) == (2, 2):
+                Dispatch.collect = die
+            loss = engine(torch.randn(32, 4, generator=torch.Generator().manual_seed(rank)))
+            assert loss.isfinite()
+            engine.backward(loss)
+            engine.step()
+        assert engine.skipped_steps == 1
+    """
+    assert [event["rank"] for event in script(3, text).events("failure")] == [2]
+    assert stand_in.count_junk(on_stand_in)

@@ -44,19 +44,21 @@ def test_folds_sums_tokens_and_migration_keep_one_order(nursery, tmp_path, on_st
 
 
 def use_other_weights(_):
-    """Rank 1 leaves out the last layer, so it cannot tell when the first bucket is full."""
+    """At times rank 1 leaves out the last layer, so it cannot tell when the first bucket is full."""
     torch.manual_seed(0)
     model = nn.ModuleList(nn.Linear(3, 3, bias=False) for _ in range(2))
-    job = Job(model, AdamW(), Batching(1, 1), {"parallel": {"dp": 1, "tp": 2, "bucket_mb": 1e-6}})
-    for step in job.steps(3):
+    settings = {"parallel": {"dp": 2, "tp": 2, "bucket_mb": 1e-6}, "faults": [fault(3, 2)]}
+    job = Job(model, AdamW(), Batching(4, 4), settings)
+    for step in job.steps(5):
         with step:
             for _ in step.micro_batches():
                 hidden = all_sum(model[0](torch.ones(3)), step.mesh.replica)
-                step.backward((hidden if job.rank else model[1](hidden)).sum(), 1)
+                skips = job.rank == 1 and step.number in (1, 4)
+                step.backward((hidden if skips else model[1](hidden)).sum(), 1)
 
 
 def test_ranks_that_use_different_weights_keep_one_order(nursery):
-    _, events = run_ranks(nursery, use_other_weights, 2)
+    _, events = run_ranks(nursery, use_other_weights, 4)
     (warning,) = of_kind(events, "warning")
     assert "only after backward" in warning["message"]
 
@@ -64,8 +66,8 @@ def test_ranks_that_use_different_weights_keep_one_order(nursery):
 def look_at_a_new_mesh(_):
     mesh = Job(nn.Identity(), AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "tp": 2}}).mesh
     replica, *others = stand_in.activate().communicators
-    assert replica.connected == {(1 - mesh.replica.index, kind) for kind in (False, True)}
-    assert len(others) == 4 and all(len(other.connected) == other.size - 1 for other in others)
+    assert replica.connected == {(1 - mesh.replica.index, way) for way in ("from 0", "from 1")}
+    assert len(others) == 4 and os.environ["NCCL_RUNTIME_CONNECT"] == "0"
 
 
 def test_communicators_are_connected_before_the_first_step(nursery):
@@ -193,6 +195,22 @@ def test_an_error_that_junk_causes_in_a_script_ends_nothing(nursery, on_stand_in
     monkeypatch.setenv(library.JUNK, "ones")
     _, events = run_ranks(nursery, distrust_a_sum, 3, where)
     assert stand_in.count_junk(on_stand_in) and len(of_kind(events, "step")) == 1
+
+
+def keep_running_statistics(_):
+    model = nn.BatchNorm1d(1, momentum=0.5)
+    job = Job(model, AdamW(), Batching(3, 1), {"faults": [fault(2, 2)]})
+    for step in job.steps(3):
+        with step:
+            list(step.micro_batches())
+            model(step.mesh.world.all_reduce(torch.ones(2, 1)) / step.mesh.world.size)
+    assert (model.running_mean.item(), model.num_batches_tracked.item()) == (1 - 0.5**3, 3)
+
+
+def test_junk_does_not_stay_in_a_models_buffers(nursery, on_stand_in, monkeypatch):
+    monkeypatch.setenv(library.JUNK, "ones")
+    run_ranks(nursery, keep_running_statistics, 3)
+    assert stand_in.count_junk(on_stand_in)
 
 
 def lose_the_source_of_the_first_weights(folder):

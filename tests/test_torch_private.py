@@ -67,6 +67,10 @@ def test_backward_follows_the_priority():
     assert order == ["first", "second"]
 
 
+def test_nested_tensors_are_mapped():
+    assert torch_private.map_tensors(torch.neg, {"a": (torch.ones(()), "text")}) == {"a": (-1, "text")}
+
+
 def test_it_knows_when_the_profiler_runs():
     with torch.profiler.profile():
         assert torch_private.is_profiling()

@@ -15,7 +15,7 @@ class _WithAdjoint(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, operation: Linear, adjoint: Linear) -> Tensor:
         ctx.adjoint = adjoint
-        return operation(values)
+        return operation(values).detach()  # It may be a view, which autograd would not let the caller change.
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -79,17 +79,23 @@ class Communicators(Protocol):
     The training thread calls `connect` and `synchronize`. The mesh's own thread calls the rest.
     """
 
-    def connect(self, name: str, ranks: Sequence[int], index: int, all_pairs: bool) -> Communicator:
+    leaves_junk: bool
+    """Whether an aborted operation can end as if it had succeeded."""
+
+    def connect(self, name: str, ranks: Sequence[int], index: int, for_tokens: bool) -> Communicator:
         """A communicator of `ranks` that is ready for use, in which this rank is member `index`.
 
-        With `all_pairs`, every two members are connected for an all-to-all. Otherwise its first use may do that.
+        One `for_tokens` has every two members connected. Another may connect a pair at its first all-to-all.
         """
 
     def synchronize(self) -> None:
         """Block until the device has ended all that was started."""
 
     def watch(self) -> bool:
-        """Report errors that no call has raised. True if the device is waiting for a peer."""
+        """Report errors that no call has raised. True if the device has been waiting for a peer since the last time.
+
+        It never blocks, so that the caller is free to abort.
+        """
 
     def abort(self) -> None:
         """End the operations in flight. Afterwards none of them writes to memory that the caller can reach."""

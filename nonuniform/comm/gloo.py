@@ -28,6 +28,8 @@ class GlooCommunicators:
     thread whose connection closed in the middle of a message.
     """
 
+    leaves_junk = False
+
     def __init__(self, generation: Generation, address: str, connect_seconds: float, patience: float) -> None:
         self._generation = generation
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").split(",")[0]
@@ -37,7 +39,7 @@ class GlooCommunicators:
         self._communicators: list[GlooCommunicator] = []
         self._changing = threading.Lock()
 
-    def connect(self, name: str, ranks: Sequence[int], index: int, all_pairs: bool) -> "GlooCommunicator":
+    def connect(self, name: str, ranks: Sequence[int], index: int, for_tokens: bool) -> "GlooCommunicator":
         generation = self._generation
         connected: Future[GlooCommunicator] = Future()
 

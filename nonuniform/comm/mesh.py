@@ -4,6 +4,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+import torch
+
 from nonuniform.comm.backend import Backend
 from nonuniform.comm.communicator import Generation
 from nonuniform.comm.group import Group
@@ -66,6 +68,14 @@ class Mesh:
         """Whether an abort, here or at a peer, may be the cause of `error`. If so, the generation is now broken."""
         return isinstance(error, Interrupted) or (isinstance(error, Exception) and not self._generation.stands())
 
+    def results_are_real(self) -> bool:
+        """Whether nothing that this rank has computed so far is junk. On NCCL that takes a wait and a question."""
+        if self.broken or not self._communicators.leaves_junk:
+            return not self.broken
+        with self.meter.doing("communication"):
+            torch.zeros((), device=self.device).item()  # Waits for the compute, but not for transfers behind it.
+            return self._generation.stands()
+
     def close(self) -> None:
         """Wait for the generation's end and its abort. After this, nothing of it touches the caller's tensors."""
         self._generation.fail(f"rank {self.rank} has closed its groups")
@@ -90,15 +100,15 @@ class Mesh:
     def _build(self) -> None:
         topology, everyone = self.topology, range(self.topology.world)
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
-        self.replica = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), all_pairs=True)
-        self.group = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), all_pairs=True)
+        self.replica = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), for_tokens=True)
+        self.group = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), for_tokens=True)
         self.world = self._connect("tokens", everyone)
         self.meter.on_phase("recovery")
         self.slots = {scope: self._connect("gradients", topology.counterparts(scope, self.rank)) for scope in Scope}
         self.fold = self._connect("gradients", everyone)
         self.migration = self._connect("migration", everyone)
 
-    def _connect(self, purpose: str, slots: Sequence[int], all_pairs: bool = False) -> Group:
+    def _connect(self, purpose: str, slots: Sequence[int], for_tokens: bool = False) -> Group:
         """The live ranks among `slots`. Groups with the same purpose and ranks share a communicator."""
         ranks = [rank for rank in self._generation.members if rank in slots]
         name = f"{purpose}/{hash(tuple(ranks)):x}"
@@ -106,6 +116,6 @@ class Mesh:
             communicator = None
             if len(ranks) > 1:
                 with self.meter.doing("communication"):
-                    communicator = self._communicators.connect(name, ranks, ranks.index(self.rank), all_pairs)
+                    communicator = self._communicators.connect(name, ranks, ranks.index(self.rank), for_tokens)
             self._groups[name] = Group(name, ranks, self.rank, self.device, self._generation, communicator, self.meter)
         return self._groups[name]

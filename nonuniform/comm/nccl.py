@@ -10,8 +10,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from ipaddress import ip_address
+from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
 
@@ -26,6 +25,9 @@ from nonuniform.errors import InputError, Interrupted
 _LEAST_VERSION = 22700
 _SPIN_SECONDS = 0.002
 """A launch takes microseconds unless it has to connect. After this long, the wait for it sleeps between looks."""
+_BACKGROUND_BLOCKS = 16
+"""The most thread blocks of a kernel that runs behind the step. Up to four such communicators and two for tokens can
+be at work at once, and their kernels must all fit on the GPU: one that waits for room may hold up a peer's."""
 _BYTE = nccl.DataType.Uint8
 _SUM = nccl.RedOp.Sum
 _TYPES = {
@@ -57,9 +59,14 @@ def check_library() -> None:
             raise InputError(f"unset {name}: {reason}")
 
 
-def configure(rank: int, address: str, shared: bool) -> None:
-    """Set NCCL's variables, which it reads once. `shared` says that some ranks of the job share a GPU."""
-    if ip_address(address).is_loopback:
+def configure(rank: int, on_loopback: bool, shared: bool) -> None:
+    """Set NCCL's variables, which it reads once.
+
+    `on_loopback` says that the whole job is on this host's loopback, and `shared` that some ranks share a GPU.
+    """
+    # Otherwise each algorithm allocates its buffers at its first use, when activations may have filled the GPU.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
+    if on_loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if shared:
         # NCCL refuses two ranks of one host on one GPU. As hosts of their own they talk over its network transport.
@@ -69,11 +76,14 @@ def configure(rank: int, address: str, shared: bool) -> None:
 class NcclCommunicators:
     """See `Communicators`."""
 
+    leaves_junk = True
+
     def __init__(self, generation: Generation, device: torch.device) -> None:
         self.generation, self.device = generation, device
         self._communicators: list[NcclCommunicator] = []
         self._calling = threading.Lock()
-        gpu.cuda.empty_cache()  # NCCL allocates outside torch's cache, which may have taken all of the GPU.
+        self._probe = threading.Thread()
+        self._launches = self._probed = 0
 
     @contextmanager
     def calling(self) -> Iterator[None]:
@@ -86,7 +96,7 @@ class NcclCommunicators:
                 self.generation.fail(f"NCCL failed: {error}")
                 raise Interrupted from None
 
-    def connect(self, name: str, ranks: Sequence[int], index: int, all_pairs: bool) -> "NcclCommunicator":
+    def connect(self, name: str, ranks: Sequence[int], index: int, for_tokens: bool) -> "NcclCommunicator":
         if index == 0:
             with self.calling():
                 unique_id = nccl.get_unique_id()
@@ -94,27 +104,36 @@ class NcclCommunicators:
         shared_id = bytearray(self.generation.fetch(name))
         config = nccl.Config()
         config.blocking = 0
-        with self.calling():
+        if not for_tokens:
+            config.max_ctas = _BACKGROUND_BLOCKS
+        _make_room()
+        with self.calling(), gpu.cuda.device(self.device):
             communicator = NcclCommunicator(self, nccl.comm_init_rank_config(len(ranks), shared_id, index, config))
             self._communicators.append(communicator)
         communicator.wait_until_ready()
-        self._warm_up(communicator, len(ranks), all_pairs)
+        self._warm_up(communicator, len(ranks), for_tokens)
         return communicator
 
     def synchronize(self) -> None:
         gpu.cuda.synchronize(self.device)
 
     def watch(self) -> bool:
-        gpu.cuda.set_device(self.device)  # A thread's default is GPU 0, where a call would make a context.
+        # No call into CUDA: even a query can block, with the interpreter's lock, behind a thread that frees memory.
         try:
             with self.calling():
-                waiting = [communicator.is_waiting() for communicator in self._communicators]
+                in_progress = [communicator.is_in_progress() for communicator in self._communicators]
         except Interrupted:
             return False
-        return any(waiting)
+        if any(in_progress) or self._probe.is_alive():
+            return True
+        before, self._launches = self._launches, sum(communicator.launches for communicator in self._communicators)
+        if self._probed < self._launches == before:  # The host has stopped launching. Is its device behind?
+            self._probed = self._launches
+            self._probe = threading.Thread(target=self._wait_for_streams, name="nonuniform.probe", daemon=True)
+            self._probe.start()
+        return False
 
     def abort(self) -> None:
-        gpu.cuda.set_device(self.device)
         with self._calling:
             # An abort sets a flag that ends the communicator's kernels. It then waits for a launch in progress, and
             # for its memory to be freed; another communicator's stuck kernel holds up both. A group puts off the
@@ -122,19 +141,25 @@ class NcclCommunicators:
             nccl.group_start()
             for communicator in sorted(self._communicators, key=lambda communicator: communicator.in_progress):
                 nccl.comm_abort(communicator.handle)
+            gpu.cuda.set_device(self.device)  # A thread's default is GPU 0, where NCCL would make a context.
             nccl.group_end()
         self.synchronize()
         for communicator in self._communicators:
             communicator.unawaited.clear()
 
-    def _warm_up(self, communicator: "NcclCommunicator", size: int, all_pairs: bool) -> None:
-        """NCCL makes connections and loads kernels at their first use. That should not be in a step."""
+    def _wait_for_streams(self) -> None:
+        with suppress(RuntimeError):  # The training thread meets a device's error too, and reports it.
+            for communicator in list(self._communicators):
+                communicator.stream.synchronize()
+
+    def _warm_up(self, communicator: "NcclCommunicator", size: int, for_tokens: bool) -> None:
+        """NCCL connects pairs of ranks, and CUDA loads kernels, at their first use. That should not be in a step."""
         one = torch.zeros(1, device=self.device)
         each = torch.zeros(size, 1, device=self.device)
         communicator.all_gather(each, one).wait()
         communicator.reduce_scatter(one, each).wait()
         communicator.all_reduce(one).wait()
-        if all_pairs:
+        if for_tokens:
             communicator.all_to_all(torch.empty_like(each), each, [1] * size, [1] * size).wait()
         self.synchronize()  # No kernel may be waiting for a peer while the next communicator allocates.
 
@@ -144,20 +169,27 @@ class NcclCommunicator:
 
     def __init__(self, owner: NcclCommunicators, handle: Any) -> None:
         self._owner, self.handle = owner, handle
-        self._stream = gpu.cuda.Stream(owner.device, priority=-1)
-        self._last_event: Any = None
+        self.stream = gpu.cuda.Stream(owner.device, priority=-1)
+        self.launches = 0
+        self._connected: set[tuple[Callable[..., None], int]] = set()
+        """NCCL connects to a peer at the first send to it, and again at the first receive."""
         self.in_progress = True
         """Whether NCCL's own thread may still be working on the last call."""
         self.unawaited: dict[NcclWork, Sequence[Tensor]] = {}
         """Keeps each operation's tensors from being reused until it has been waited for, or aborted."""
 
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "NcclWork":
+        calls = [(nccl.send, *part) for part in _parts(values, send)]
+        calls += [(nccl.recv, *part) for part in _parts(output, receive)]
+        if new := {(call, peer) for call, peer, _, _ in calls} - self._connected:
+            self._connected |= new
+            _make_room()
+
         def launch(handle: Any, stream: int) -> None:
             nccl.group_start()
             try:
-                for call, tensor, rows in ((nccl.send, values, send), (nccl.recv, output, receive)):
-                    for peer, address, size in _parts(tensor, rows):
-                        call(address, size, _BYTE, peer, handle, stream)
+                for call, peer, address, size in calls:
+                    call(address, size, _BYTE, peer, handle, stream)
             finally:
                 nccl.group_end()
 
@@ -184,18 +216,15 @@ class NcclCommunicator:
         began = time.monotonic()
         while self.in_progress:
             with self._owner.calling():
-                self.in_progress = self._is_in_progress()
+                self.in_progress = self.is_in_progress()
             if self.in_progress:
                 time.sleep(0 if time.monotonic() - began < _SPIN_SECONDS else _SPIN_SECONDS)
-
-    def is_waiting(self) -> bool:
-        """Whether a call or a kernel has yet to end. Raises `NCCLError` after an asynchronous error."""
-        return self._is_in_progress() or not (self._last_event is None or self._last_event.query())
 
     def current_stream(self) -> Any:
         return gpu.cuda.current_stream(self._owner.device)
 
-    def _is_in_progress(self) -> bool:
+    def is_in_progress(self) -> bool:
+        """Raises `NCCLError` after an asynchronous error. It makes no call into CUDA."""
         result = nccl.comm_get_async_error(self.handle)
         if result not in (nccl.Result.Success, nccl.Result.InProgress):
             raise nccl.NCCLError(result)
@@ -203,14 +232,15 @@ class NcclCommunicator:
 
     def _start(self, launch: Callable[[Any, int], None], *tensors: Tensor) -> "NcclWork":
         work = NcclWork(self)
-        self._stream.wait_stream(self.current_stream())
+        self.stream.wait_stream(self.current_stream())
         with self._owner.calling():
             self.unawaited[work] = tensors
             self.in_progress = True
-            launch(self.handle, self._stream.cuda_stream)
+            self.launches += 1
+            launch(self.handle, self.stream.cuda_stream)
         # Only then is the kernel on the stream. It also keeps the launches of all communicators in one order.
         self.wait_until_ready()
-        work.event = self._last_event = self._stream.record_event()
+        work.event = self.stream.record_event()
         return work
 
 
@@ -228,6 +258,11 @@ class NcclWork:
     def wait(self) -> None:
         self._communicator.current_stream().wait_event(self.event)
         self._communicator.unawaited.pop(self, None)
+
+
+def _make_room() -> None:
+    """NCCL allocates outside torch's cache, which may have taken all of the GPU."""
+    gpu.cuda.empty_cache()
 
 
 def _parts(tensor: Tensor, rows: list[int]) -> Iterator[tuple[int, int, int]]:

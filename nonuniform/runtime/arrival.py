@@ -1,6 +1,8 @@
 """How a worker gets its device from the store, and then the job's backend."""
 
 import os
+from functools import cache
+from ipaddress import ip_address
 
 import torch
 
@@ -17,13 +19,18 @@ _MOST_PATIENCE_SECONDS = 7 * 24 * 3600.0
 
 def claim_device(link: Link, parallel: Parallel) -> torch.device:
     """The device that this rank's slot is bound to. A rank whose GPU is gone, or fails its test, is evicted."""
+    return _claim(link, parallel.device, parallel.backend)
+
+
+@cache  # A plug-in needs the device before it makes its job.
+def _claim(link: Link, kind: str, backend: str) -> torch.device:
     try:
-        visible = [] if parallel.device == "cpu" else gpu.visible()
+        visible = [] if kind == "cpu" else gpu.visible()
     except RuntimeError as error:
         link.give_up(f"its GPUs cannot be listed: {error}")
-    for key, value in (("device", "cuda"), ("backend", "nccl")):
-        if not visible and getattr(parallel, key) == value:
-            raise InputError(f"parallel.{key} is {value}, but torch sees no GPU; set it to auto")
+    if not visible and (kind == "cuda" or backend == "nccl"):
+        setting = "device is cuda" if kind == "cuda" else "backend is nccl"
+        raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
     uuid = link.ask("device", visible=visible, local_rank=int(os.environ["LOCAL_RANK"]))["gpu"]
     if uuid is None:
         return torch.device("cpu")
@@ -31,7 +38,7 @@ def claim_device(link: Link, parallel: Parallel) -> torch.device:
         device = gpu.take(visible.index(uuid))
     except RuntimeError as error:
         link.give_up(f"its GPU failed a test ({uuid}): {error}")
-    if parallel.backend != "gloo":
+    if backend != "gloo":
         from nonuniform.comm import nccl
 
         nccl.check_library()
@@ -48,7 +55,9 @@ def await_backend(link: Link, device: torch.device, limits: Resilience) -> Backe
     if choice.backend == "nccl":
         from nonuniform.comm import nccl
 
-        nccl.configure(link.rank, link.local_address, choice.shared)
+        # The first of several hosts may reach its own store on loopback too.
+        on_loopback = link.hosts == 1 and ip_address(link.local_address).is_loopback
+        nccl.configure(link.rank, on_loopback, choice.shared)
     longest_wait = max(limits.startup_seconds, limits.storage_seconds, limits.progress_seconds or 0)
     return Backend(
         choice.backend,

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from torch import Tensor
 
 from nonuniform.errors import InputError
 from nonuniform.partition.plan import Plan, next_plan
@@ -55,6 +56,14 @@ class Course:
         self._budget = settings.migration.budget_mb * 1e6 if settings.migration.overlap else None
         self._staging_bytes = 2 * (self._budget or 0)  # For what a rank receives, and as much that it sends.
         self._bucket_bytes = settings.parallel.bucket_mb * 1e6
+        self._fills_differ = False
+        """Whether a step has shown that gradients cannot be summed during backward; see `GradientSync`."""
+        self.restart()
+
+    def abandon(self) -> None:
+        """Undo what an aborted attempt did to the model's buffers, which junk may have reached, and `restart`."""
+        for buffer, copy in self._buffer_copies:
+            buffer.copy_(copy)
         self.restart()
 
     def restart(self) -> None:
@@ -62,8 +71,9 @@ class Course:
         self._steady: Transfer | None = None
         self._sync: tuple[int, GradientSync] | None = None
         self._refined = self._published = False
-        self._overlap: bool | None = None
-        """Whether gradients may be summed during backward. None until a step has shown that; see `GradientSync`."""
+        self._overlap = False
+        """Only once a step of this generation has compared the ranks."""
+        self._buffer_copies: list[tuple[Tensor, Tensor]] = []
         self._reported: Plan | None = None
         self._last: Plan | None = None
         self._boost.restart()
@@ -82,9 +92,10 @@ class Course:
         if self._sync is None or self._sync[0] != plan.digest:
             with mesh.meter.doing("migration"):
                 self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
-        self._sync[1].begin(overlap=bool(self._overlap))
+        self._sync[1].begin(self._overlap, self._fills_differ)
         state.clear_gradients()
         state.clear_tallies()
+        self._buffer_copies = state.copy_buffers()
         if not (self._published and transfer is self._steady):
             transfer.start()
         self._published = False
@@ -124,6 +135,7 @@ class Course:
 
     def commit(self, step: Step, totals: Totals) -> None:
         self._crew.committed = self._last = step.plan
+        self._buffer_copies = []
         self._refined = totals.refined
         self._published = not step.training  # No update has followed its transfer.
         if step.training:
@@ -133,10 +145,9 @@ class Course:
             self._crew.steering.observe(step.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work)
 
     def _judge_overlap(self, step: Step, totals: Totals) -> None:
-        if self._overlap is False:
-            return
+        known, self._fills_differ = self._fills_differ, not totals.filled_alike
         self._overlap = totals.filled_alike
-        if not self._overlap and step.mesh.rank == self._crew.steering.leader:
+        if self._fills_differ and not known and step.mesh.rank == self._crew.steering.leader:
             self._crew.warn(
                 "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
             )

@@ -139,7 +139,7 @@ class Job:
         while not self._crew.intact:
             self._crew.close_mesh()
             # Before the new communicators are made, which need memory of their own.
-            self._course.restart()
+            self._course.abandon()
             _free_aborted_work()
             with contextlib.suppress(Interrupted):
                 self._crew.regroup()

@@ -48,11 +48,14 @@ class GradientSync:
                         self._buckets.append(filling.pop(key))
         self._buckets += filling.values()
         self._bucket_of = {tensor: i for i, bucket in enumerate(self._buckets) for tensor, _ in bucket.members}
-        self.begin(overlap=False)
+        self.begin()
 
-    def begin(self, overlap: bool) -> None:
-        """Start an attempt. Without `overlap`, no bucket starts before `launch_rest`."""
-        self._overlap = overlap
+    def begin(self, overlap: bool = False, differed: bool = False) -> None:
+        """Start an attempt. Without `overlap`, no bucket starts before `launch_rest`.
+
+        `differed` says that the ranks have once filled their buckets at different points, and so may again.
+        """
+        self._overlap, self._differed = overlap, differed
         self._sums: list[BucketSum] = []
         self._awaited: list[set[ShardedTensor]] | None = None
         self._arrivals = 0
@@ -74,6 +77,8 @@ class GradientSync:
 
     def fill_order(self) -> list[int]:
         """Two digests of when the buckets filled: among the replica's collectives, and among the expert group's."""
+        if self._differed:
+            return [-1 - self._mesh.rank] * 2  # Unlike any peer's, which tells newcomers too.
         return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, 2).T]
 
     def finish(self) -> Tensor:

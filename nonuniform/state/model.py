@@ -69,6 +69,8 @@ class ModelState:
         self._plan: Plan | None = None
         for _, tensor in self.tensors():
             tensor.allocate(device, moments)
+        ordinary = (tensor for _, tensor in self.tensors() if not isinstance(tensor.parameter, nn.Parameter))
+        self._buffers = [tensor.fields[WEIGHT].values for tensor in ordinary]
 
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
         return ((shard, tensor) for shard in self.shards for tensor in shard.tensors.values())
@@ -84,6 +86,10 @@ class ModelState:
     def clear_gradients(self) -> None:
         for _, tensor in self.tensors():
             tensor.gradient = tensor.parameter.grad = None
+
+    def copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
+        """Each of the model's ordinary buffers, with a copy of it."""
+        return [(buffer, buffer.clone()) for buffer in self._buffers]
 
     def clear_tallies(self) -> None:
         for tally in self.tallies:

@@ -20,7 +20,7 @@ generation = SimpleNamespace(
 )
 nccl.check_library()
 communicators = nccl.NcclCommunicators(generation, torch.device("cpu"))
-communicator = communicators.connect("name", [4, 5, 6], 0, all_pairs=False)
+communicator = communicators.connect("name", [4, 5, 6], 0, for_tokens=False)
 communicator.all_to_all(torch.empty(3, dtype=torch.int64), torch.tensor([1, 2, 3]), [0, 3, 0], [1, 0, 2]).wait()
 communicator.all_reduce(torch.ones(5, dtype=torch.bfloat16)).wait()
 communicator.broadcast(torch.ones(5, dtype=torch.float64), 2).wait()

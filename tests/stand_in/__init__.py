@@ -58,6 +58,7 @@ def _watch_votes(cuda):
         # On a GPU the host runs ahead of every wait. Only a synchronisation tells it that the work has ended.
         if not cuda.synchronized:
             violate("a rank voted without synchronising with its device")
+        cuda.cached = True
         return vote(generation, *arguments, **fields)
 
     Generation.vote = watched

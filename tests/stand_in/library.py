@@ -1,12 +1,13 @@
 """NCCL's calls, with its rules. Each rule is numbered where it is carried out.
 
 1. A call returns before its work is done. The user guide, "CUDA Stream Semantics".
-2. A dead peer raises nothing: the kernel spins until it is aborted. src/device/primitives.h, checkAbort.
+2. A dead peer need raise nothing: the kernel spins until it is aborted. src/device/primitives.h, checkAbort.
 3. A non-blocking communicator is not ready when its constructor returns, or when a launch does: a thread of NCCL's
    puts the kernel on the stream later. Using it meanwhile is an error. src/group.cc, ncclGroupEndInternal, and
    src/init.cc, ncclCommEnsureReady.
-4. The first launch with a peer connects to it, and is in progress until the peer launches too. src/group.cc,
-   groupLaunch.
+4. The first send to a peer connects to it, as does the first receive, and is in progress until the peer launches too.
+   So does each algorithm of the collectives, unless NCCL_RUNTIME_CONNECT is 0. src/group.cc, groupLaunch, and
+   src/enqueue.cc, `initAlgoChannels`. Here large collectives have another algorithm than small ones.
 5. A blocking communicator waits inside the call, and no thread may be inside a call during an abort. The user guide,
    "Fault Tolerance". Here the abort blocks until that call returns, as it does in torch, whose NCCLComm::waitReady
    holds the mutex that NCCLComm::abort needs (NCCLUtils.cpp).
@@ -17,13 +18,16 @@
    The group is its thread's alone. src/init.cc, ncclCommAbort and commReclaim; src/group.cc, ncclGroupDepth.
 8. An abort frees the communicator. src/init.cc, commCleanup.
 9. One thread launches, in an order that all ranks share. The user guide, "Thread Safety" and "Using multiple NCCL
-   communicators concurrently". `record.check` looks at the order once the job has ended.
+   communicators concurrently". `record.check` looks at the order once the job has ended. The guide also wants
+   NCCL_LAUNCH_ORDER_IMPLICIT; here, as without it, kernels on different streams run side by side.
 10. A network error shows only in ncclCommGetAsyncError, and its kernels never end. The user guide, "Asynchronous errors
     and error handling".
 11. Two ranks with the same host id may not share a GPU. src/init.cc, "Duplicate GPU detected", and src/misc/utils.cc,
     NCCL_HOSTID.
-12. A communicator allocates outside torch's cache. src/include/alloc.h. Here there is room for one only if that cache
-    was emptied after the last abort.
+12. Communicators and connections allocate outside torch's cache. src/include/alloc.h. Here there is room for one only
+    if that cache was emptied after the last vote or abort.
+13. A call into CUDA can block behind a stuck kernel, so the thread that aborts must make none before that. torch's
+    ProcessGroupNCCL.cpp, finishedGPUExecutionInternal. See `streams`.
 """
 
 import asyncio
@@ -50,6 +54,7 @@ FUNCTIONS = (
 )
 JUNK = "STAND_IN_JUNK"
 _ABORTED = "aborted"
+_SMALL_BYTES = 1024
 
 
 class NCCLError(Exception):
@@ -90,8 +95,16 @@ class Communicator:
             self.result = Result.InvalidUsage
 
     def links(self, kernel):
-        """The connections that `kernel` needs. Collectives share theirs."""
-        return {(peer, kernel.kind == "send") for peer in kernel.peers if peer != self.rank}
+        """The connections that `kernel` needs, each a peer and a name that both ends use."""
+        if kernel.kind == "send":
+            links = {(peer, f"from {self.rank}") for peer, places in kernel.sends.items() if places}
+            links |= {(peer, f"from {peer}") for peer, places in kernel.receives.items() if places}
+        elif os.environ.get("NCCL_RUNTIME_CONNECT") == "0":
+            links = set()
+        else:
+            large = any(size > _SMALL_BYTES for places in kernel.receives.values() for _, size in places)
+            links = {(peer, "ring" if large else "tree") for peer in kernel.peers}
+        return {(peer, name) for peer, name in links if peer != self.rank}
 
     async def connect(self, links):  # Rule 4.
         for peer, kind in links:
@@ -166,6 +179,7 @@ class Library:
     def __init__(self, cuda):
         self.cuda, self.network = cuda, Network()
         self.communicators = []
+        cuda.may_be_stuck = lambda: any(other.queue and not other.flagged for other in list(self.communicators))
         self.kinds = Counter()
         """The launches so far."""
         self._group = threading.local()
@@ -183,8 +197,7 @@ class Library:
         return nccl.UniqueId.from_buffer(bytearray(os.getpid().to_bytes(8) + os.urandom(120)))
 
     def comm_init_rank_config(self, size, unique_id, rank, config):
-        if self.cuda.cached:  # Rule 12.
-            violate("a communicator was made while torch's cache held the last generation's memory")
+        self._allocate()
         unique_id = bytes(unique_id)
         communicator = Communicator(self, unique_id[8:14].hex(), size, rank, blocking=config.blocking != 0)
         self.communicators.append(communicator)
@@ -222,6 +235,10 @@ class Library:
         else:
             self._free(communicator)
 
+    def _allocate(self):
+        if self.cuda.cached:  # Rule 12.
+            violate("NCCL had to allocate while torch's cache held the GPU's memory")
+
     def _wait_for_kernels(self):
         while any(other.queue for other in self.communicators):
             time.sleep(0.001)
@@ -229,7 +246,7 @@ class Library:
     def _free(self, communicator):
         self._wait_for_kernels()  # Rule 7.
         for stream in communicator.streams:
-            stream.record_event().synchronize()
+            stream.synchronize()
             self.cuda.streams.pop(stream.cuda_stream, None)
         if communicator.job is not None and communicator.job[0] is not None:
             communicator.job[0].cancel()
@@ -319,6 +336,8 @@ class Library:
             self.network.start(communicator.run(kernel))
 
         missing = communicator.links(kernel) - communicator.connected
+        if missing:
+            self._allocate()
         self._begin(communicator, self.network.start(communicator.connect(missing)) if missing else None, enqueue)
 
 

@@ -1,6 +1,15 @@
 """The part of `torch.cuda` that the product uses around NCCL. The CPU's own work is the current stream."""
 
+import contextlib
+import threading
 from types import SimpleNamespace
+
+from stand_in.record import violate
+
+
+def _forbid_other_threads(call):
+    if threading.current_thread() is not threading.main_thread():
+        violate(f"{threading.current_thread().name} called {call}, which can block behind a stuck kernel")
 
 
 class Event:
@@ -8,6 +17,7 @@ class Event:
         self._kernels = kernels
 
     def query(self):
+        _forbid_other_threads("Event.query")
         return all(kernel.ended.is_set() for kernel in self._kernels)
 
     def synchronize(self):
@@ -30,6 +40,9 @@ class Stream:
     def wait_event(self, event):
         event.synchronize()
 
+    def synchronize(self):
+        Event(list(self.kernels)).synchronize()
+
     def record_event(self):
         self.kernels = [kernel for kernel in self.kernels if not kernel.delivered]
         return Event(list(self.kernels))
@@ -44,7 +57,8 @@ class Cuda:
         self.synchronized = True
         """Whether the host has waited for all kernels."""
         self.cached = False
-        """Whether torch's allocator holds the memory of an earlier generation."""
+        """Whether torch's allocator holds memory that it does not use."""
+        self.may_be_stuck = lambda: False
 
     def is_available(self):
         return bool(self._cards())
@@ -58,7 +72,12 @@ class Cuda:
     def get_device_properties(self, index):
         return SimpleNamespace(uuid=self._cards()[index])
 
+    def device(self, device):
+        return contextlib.nullcontext()
+
     def set_device(self, index):
+        if self.may_be_stuck():
+            _forbid_other_threads("set_device")
         # The stand-in's devices are all the CPU, which has no index.
         if isinstance(index, int):
             self.card = self._cards()[index]
@@ -73,7 +92,7 @@ class Cuda:
 
     def synchronize(self, device=None):
         for stream in list(self.streams.values()):
-            stream.record_event().synchronize()
+            stream.synchronize()
         self.synchronized = True
 
     def empty_cache(self):

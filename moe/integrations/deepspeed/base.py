@@ -25,7 +25,9 @@ class LocalEngine(DeepSpeedEngine):
         lr_scheduler: Any,
         collate_fn: Any,
         values: dict[str, Any],
+        device: torch.device,
     ) -> None:
+        self._slot_device = device
         set_optimizer_flags(config := Config(values), model)
         parameters = None if model_parameters is None else list(model_parameters)
         super().__init__(
@@ -48,6 +50,12 @@ class LocalEngine(DeepSpeedEngine):
             parameters.pop(key, None)
         parameters.setdefault("weight_decay", 0.0)
         return torch.optim.AdamW if adam_w_mode else torch.optim.Adam, {"fused": True}
+
+    def _set_distributed_vars(self, args: Any) -> None:
+        """Stock takes the GPU of LOCAL_RANK, which is another slot's once indices have shifted."""
+        self.device = self._slot_device
+        self.world_size = torch.distributed.get_world_size()
+        self.global_rank = torch.distributed.get_rank()
 
     def _configure_expert_parallel(self, model: nn.Module, collect_sources: Any = None) -> Any:
         return repack(model, self._config.expert_parallel_config, self._config.global_rank, self._config.world_size)

@@ -30,6 +30,7 @@ from moe.layout import describe_experts
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
 from nonuniform.runtime import script_group
+from nonuniform.runtime.arrival import claim_device
 from nonuniform.runtime.course import Batching
 from nonuniform.runtime.job import Job
 from nonuniform.runtime.link import Link
@@ -70,7 +71,9 @@ def initialize(
     if not torch.distributed.is_initialized():
         script_group.install()
     deepspeed.init_distributed()
-    engine = Engine(args, model, optimizer, model_parameters, lr_scheduler, collate_fn, values)
+    link = Link.current()
+    device = claim_device(link, read_settings(values.get(SECTION), link.world, ep_size=1, zero_stage=0).parallel)
+    engine = Engine(args, model, optimizer, model_parameters, lr_scheduler, collate_fn, values, device)
     engine.join(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
@@ -107,16 +110,16 @@ class Engine(LocalEngine):
         built, batching = BuiltWeights(layers), Batching(self.train_batch_size(), self.train_micro_batch_size_per_gpu())
 
         job = Job(model, rule, batching, settings, initial=built, annotate=describe_experts, by_invitation=True)
-        model.to(job.device)  # The job moves what it trains. A slot's GPU need not be the one of LOCAL_RANK.
         lockstep = Lockstep(job)
         if not job.extra:  # Neither resumed nor joined late.
             lockstep.interlude("initialize", built.deal)
         built.release()
-        self.job, self.device = job, job.device
+        self.job = job
         self.param_names = {parameter: name for name, parameter in model.named_parameters()}
         self._stepper = Stepper(self, lockstep, rule, settings.parallel.shard_optimizer)
         self._stepper.record()
         model.register_forward_pre_hook(torch.compiler.disable(self._stepper.before_forward))
+        model.register_forward_hook(torch.compiler.disable(self._stepper.after_forward))
         self.optimizer.register_state_dict_pre_hook(functools.cache(lambda _: lockstep.warn(NO_OPTIMIZER_STATE)))
         script_group.follow(lockstep)
         atexit.register(lockstep.end)

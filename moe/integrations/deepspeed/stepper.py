@@ -19,8 +19,10 @@ from nonuniform.errors import InputError, Interrupted
 from nonuniform.partition.topology import Floats
 from nonuniform.runtime.lockstep import Lockstep
 from nonuniform.runtime.step import Step
+from nonuniform.torch_private import map_tensors
 
 LossFunction = Callable[[nn.Module, Any], Tensor | tuple[Tensor, Tensor | float]]
+_LARGEST_OUTPUT = 50
 _DIFFERENT_BATCHES = "passed different batches to train_batch; each must pass the global batch of engine.global_steps"
 
 
@@ -98,6 +100,13 @@ class Stepper:
                 if (step := self.lockstep.step) is not None:
                     step.micro_batch(range(0), last=False)  # Only `step()` says which backward was the last.
                     self._idle = not self._weight(step)
+
+    def after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+        """In an interrupted step of the usual loop, keep junk in the output from tripping the script's own checks."""
+        lockstep = self.lockstep
+        if lockstep.unwinding or not lockstep.is_open or (lockstep.step and lockstep.step.mesh.results_are_real()):
+            return output
+        return map_tensors(_tamed, output)
 
     def backward(self, loss: Tensor, retain_graph: bool) -> None:
         """`loss` is the mean over this rank's micro-batch."""
@@ -201,6 +210,11 @@ class Stepper:
             step.backward(_weighted(loss, len(part.samples)), len(part.samples))
         else:
             step.backward(_weighted(loss, not self._idle), 0 if self._idle else count)
+
+
+def _tamed(values: Tensor) -> Tensor:
+    """Finite, and small enough for a loss of it to be finite too."""
+    return values.nan_to_num().clamp(-_LARGEST_OUTPUT, _LARGEST_OUTPUT) if values.is_floating_point() else values
 
 
 def _weighted(loss: Tensor, weight: float) -> Tensor:
