@@ -98,4 +98,4 @@ class Communicators(Protocol):
         """
 
     def abort(self) -> None:
-        """End the operations in flight. Afterwards none of them writes to memory that the caller can reach."""
+        """End the operations in flight. None of them will write to memory that has been freed."""

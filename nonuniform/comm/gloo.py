@@ -68,11 +68,10 @@ class GlooCommunicators:
         return False
 
     def abort(self) -> None:
+        """In the background, since closing is slow and an operation in flight writes only to the tensors it holds."""
         with self._changing:
-            for communicator in self._communicators:
-                communicator.disconnect()
             for communicator in self._communicators:  # Side by side, since one may have to wait out its timeout.
-                threading.Thread(target=communicator.destroy, name="nonuniform.teardown", daemon=True).start()
+                threading.Thread(target=communicator.close, name="nonuniform.teardown", daemon=True).start()
 
 
 class GlooCommunicator:
@@ -109,16 +108,14 @@ class GlooCommunicator:
         options.rootRank = source
         return self._start("broadcast", options, [values])
 
-    def disconnect(self) -> None:
-        """gloo's own abort does nothing, but a receive that times out closes the connections."""
+    def close(self) -> None:
+        """Call it once the generation is broken. It blocks until gloo's threads have ended."""
         with self._calling:
-            for peer in set(range(self._size)) - {self._index}:
-                with contextlib.suppress(RuntimeError):
-                    self._group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
-
-    def destroy(self) -> None:
-        """May block until gloo's threads have ended."""
-        self._group = None
+            group, self._group = self._group, None
+        # gloo's own abort does nothing, but a receive that times out closes the connections.
+        for peer in set(range(self._size)) - {self._index}:
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
 
     def _start(self, method: str, options: Any, *arguments: Any) -> "GlooWork":
         options.timeout = self._patience

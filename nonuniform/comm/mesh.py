@@ -77,7 +77,7 @@ class Mesh:
             return self._generation.stands()
 
     def close(self) -> None:
-        """Wait for the generation's end and its abort. After this, nothing of it touches the caller's tensors."""
+        """Wait until the store has ended the generation, and its communicators are aborted."""
         self._generation.fail(f"rank {self.rank} has closed its groups")
         with self.meter.doing("communication"):
             self._watcher.join()
