@@ -26,10 +26,10 @@ from nonuniform import AdamW, Batching, Job
 from nonuniform.partition.splits import split_batch
 from nonuniform.planning.cost import CostModel
 from nonuniform.planning.study import Study
+from nonuniform.processes import usable_cores
 from nonuniform.runtime.agent import Launch, run_job
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.nursery import Nursery
-from nonuniform.runtime.worker import usable_cores
 from nonuniform.settings import parse
 
 LAYOUTS = [(1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]  # dp, tp; each loses its last rank

@@ -18,7 +18,8 @@ from reference import Reference
 
 from moe.training.config import Config
 from moe.training.launch import launch
-from moe.training.setup import NATIVE, Setup, prepare
+from moe.training.prepare import prepare
+from moe.training.setup import NATIVE, Setup
 from nonuniform.checkpoints import newest_checkpoint
 from nonuniform.config_file import read_config
 from nonuniform.runtime.agent import Launch, run_job

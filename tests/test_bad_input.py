@@ -10,7 +10,7 @@ from harness import ROOT, environment
 
 from moe.cli import main
 from moe.training.config import Config
-from moe.training.setup import prepare
+from moe.training.prepare import prepare
 from nonuniform.config_file import load_config
 
 BAD = {

@@ -8,8 +8,8 @@ import signal
 import pytest
 from harness import configure, fault, train
 
+from moe.training.prepare import finished_at
 from moe.training.recipe import native
-from moe.training.setup import finished_at
 from nonuniform import InputError
 from nonuniform.checkpoints import list_checkpoints
 

@@ -16,7 +16,8 @@ from moe.integrations.megatron import load_run, stock_state_dict
 from moe.integrations.megatron.run import TrainedModel, model_arguments, transformer_config
 from moe.training.config import Config
 from moe.training.data import Samples
-from moe.training.setup import MEGATRON, prepare
+from moe.training.prepare import prepare
+from moe.training.setup import MEGATRON
 from nonuniform import InputError
 from nonuniform.config_file import load_config
 

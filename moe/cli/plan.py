@@ -12,8 +12,8 @@ from rich.table import Table
 
 from moe.cli.ranking import STUDY_SECTIONS, show_ranking
 from moe.training.config import Config
+from moe.training.prepare import resolve_model, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
-from moe.training.setup import resolve_model, rounding_warning, rounding_warnings
 from nonuniform.config_file import read_config, split_arguments
 from nonuniform.errors import InputError
 from nonuniform.settings import parse

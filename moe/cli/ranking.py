@@ -9,7 +9,7 @@ from rich.table import Table
 from moe.cli.simulate import figures, plain_console, show_assumptions
 from moe.planning import place_experts
 from moe.training.config import Config
-from moe.training.setup import resolve_model
+from moe.training.prepare import resolve_model
 from nonuniform.errors import InputError
 from nonuniform.planning.assumptions import describe_setting
 from nonuniform.planning.ranking import Ranked, rank_layouts, seconds_by_degree

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from moe.cli.display import Display, conclude
 from moe.training.config import Config
 from moe.training.launch import launch
-from moe.training.setup import NATIVE, finished_at, prepare, rounding_warnings
+from moe.training.prepare import finished_at, prepare, rounding_warnings
+from moe.training.setup import NATIVE
 from nonuniform.config_file import load_config, split_arguments
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.torchrun import leave_torchrun_group

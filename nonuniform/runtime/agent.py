@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from nonuniform.processes import outlive_parent
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.events import Event
-from nonuniform.runtime.nursery import Nursery, outlive_parent
+from nonuniform.runtime.nursery import Nursery
 from nonuniform.runtime.store import Outcome, Store
 from nonuniform.runtime.wire import MAX_MESSAGE_BYTES, Address, Message, Peer, beat_seconds, store_patience
 from nonuniform.settings import Settings, parse

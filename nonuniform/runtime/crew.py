@@ -10,7 +10,8 @@ from nonuniform.errors import InputError, JobError
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.target import Planner
 from nonuniform.runtime.link import Generation, Link
-from nonuniform.runtime.recovery import agree_on_checkpoint, describe_loss, intact, take_inventory
+from nonuniform.runtime.load import agree_on_checkpoint, intact
+from nonuniform.runtime.recovery import describe_loss, take_inventory
 from nonuniform.runtime.saver import Saver
 from nonuniform.runtime.steering import Steering
 from nonuniform.runtime.wire import Message

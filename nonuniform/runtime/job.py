@@ -14,6 +14,7 @@ from nonuniform.checkpoints import checkpoint_folder
 from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.meter import Meter
 from nonuniform.errors import InputError, Interrupted, JobError
+from nonuniform.processes import usable_cores
 from nonuniform.runtime.arrival import await_backend, claim_device
 from nonuniform.runtime.course import Batching, Course
 from nonuniform.runtime.crew import Crew
@@ -24,7 +25,6 @@ from nonuniform.runtime.power import Boost, PowerLimit
 from nonuniform.runtime.saver import Saver
 from nonuniform.runtime.step import Step, Totals
 from nonuniform.runtime.wire import Message
-from nonuniform.runtime.worker import usable_cores
 from nonuniform.settings import Fault, Settings, parse
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update

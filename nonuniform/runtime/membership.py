@@ -8,7 +8,7 @@ from typing import Any
 from nonuniform.errors import InputError
 from nonuniform.runtime.devices import Choice, Devices
 from nonuniform.runtime.events import EventLog, read_events
-from nonuniform.runtime.faults import fault_event, unfired
+from nonuniform.runtime.fault_log import fault_event, unfired
 from nonuniform.runtime.journal import Journal
 from nonuniform.runtime.ledger import Ledger
 from nonuniform.runtime.slots import Slot, progress_deadline, silent, stuck

@@ -1,7 +1,6 @@
 """A process that has imported torch once and forks workers in milliseconds. They never outlive it."""
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import os
@@ -13,27 +12,10 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
+from nonuniform.processes import PYTHON, die_with_parent, python_environment
 from nonuniform.runtime.wire import Connection, Message
 
-_PR_SET_PDEATHSIG = 1
-PYTHON = [sys.executable, "-P", "-m"]
 _PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.runtime.worker")
-
-
-def python_environment() -> dict[str, str]:
-    """In which a new interpreter imports what this one does."""
-    return {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-
-
-def die_with_parent() -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def outlive_parent() -> None:
-    """Undo this thread's `die_with_parent`."""
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
 
 
 class Nursery:

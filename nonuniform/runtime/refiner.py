@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 from nonuniform.partition.target import Placements, Planner, Target
 from nonuniform.partition.topology import Floats
-from nonuniform.runtime.nursery import PYTHON, die_with_parent, python_environment
+from nonuniform.processes import PYTHON, die_with_parent, python_environment
 
 SMALL = 2048
 """Up to this many measured units times ranks, planning is over before a process would have started."""

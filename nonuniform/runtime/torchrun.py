@@ -6,7 +6,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from nonuniform.runtime.nursery import die_with_parent
+from nonuniform.processes import die_with_parent
 
 
 def leave_torchrun_group() -> None:

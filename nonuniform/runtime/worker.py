@@ -15,14 +15,11 @@ from typing import NoReturn
 import torch
 
 from nonuniform.errors import InputError, JobError
+from nonuniform.processes import usable_cores
 from nonuniform.runtime.link import Link, exit_now
 from nonuniform.runtime.wire import Message
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def keep_freed_memory() -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from moe.training.config import Config
 from moe.training.launch import launch
-from moe.training.setup import prepare
+from moe.training.prepare import prepare
 from nonuniform.config_file import load_config
 from nonuniform.runtime.cluster import Cluster
 from nonuniform.runtime.events import Event, read_events

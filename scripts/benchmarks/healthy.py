@@ -15,7 +15,7 @@ from benchmarks.bench import FINE_GRAINED, MIXTRAL, ONE_GROUP, Bench, busiest, s
 from benchmarks.turns import SIDES, read_turns
 from moe.integrations.huggingface.config import write_sizes
 from moe.training.config import Config
-from moe.training.setup import prepare
+from moe.training.prepare import prepare
 from nonuniform.config_file import load_config
 
 _WARM_UP = 12

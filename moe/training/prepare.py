@@ -1,0 +1,128 @@
+"""From a config to all that its workers need. Bad input is found here, before torch or any worker starts."""
+
+import numpy as np
+
+from moe.integrations.huggingface.folder import Pretrained
+from moe.integrations.megatron.preflight import check_megatron_run
+from moe.integrations.transformer_engine import check_backend
+from moe.training.config import Config
+from moe.training.data import Samples, TokenFile, prepare_tokens
+from moe.training.data.tokenizer import load_tokenizer
+from moe.training.setup import MEGATRON, NATIVE, Setup
+from nonuniform.checkpoints import newest_checkpoint
+from nonuniform.errors import InputError
+from nonuniform.partition.splits import batch_efficiency, split_batch
+from nonuniform.partition.topology import Floats
+
+_NOTABLE_ROUNDING = 0.02
+_DIGESTS = {"model.pretrained": "its weights", "data.path": "its tokens (or data.tokenizer, or validation)"}
+
+
+def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
+    """Check `config` against its model, its data and any checkpoint in its `output`, which is left alone."""
+    config = config.model_copy(update={"output": config.output.expanduser().resolve()})
+    copies = config.parallel.copies(hosts)
+    found = newest_checkpoint(config.output)
+    saved = None if found is None else Setup.saved_in(*found[:2])
+    config, pretrained = resolve_model(config, saved)
+    model = config.model
+    widths = {"model.hidden_size": model.hidden_size, "model.moe_intermediate_size": model.moe_intermediate_size}
+    check_backend(model.expert_backend, config.train.dtype, widths, config.parallel.device)
+    if recipe == MEGATRON:
+        check_megatron_run(config, resuming=saved is not None)
+    elif config.megatron is not None:
+        raise InputError("the megatron section is for scripts/train_megatron_moe.py; run that, or remove the section")
+    tokens = _read_tokens(config, config.data.path, "data.path")
+    validation = None
+    if config.validation.path is not None:
+        validation = _read_tokens(config, config.validation.path, "validation.path")
+    elif config.validation.every:
+        tokens, validation = tokens.split(config.validation.fraction)
+        _check_length(config, tokens, "data.path, less validation.fraction,")
+        _check_length(config, validation, "validation.fraction of the data")
+    setup = Setup(
+        config=config, tokens=tokens, validation=validation, pretrained=pretrained, expert_copies=copies, recipe=recipe
+    )
+    if saved is not None:
+        _check_same_run(saved, setup)
+    return setup
+
+
+def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, Pretrained | None]:
+    """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer."""
+    model, pretrained = config.model, None
+    if model.pretrained is not None:
+        before = saved.pretrained if saved and saved.config.model.pretrained == model.pretrained else None
+        gone = before is not None and not before.folder.exists()  # A resumed run does not need it.
+        pretrained = before if before and gone else Pretrained.open(model.pretrained, config.data.seq_len)
+        model = model.model_copy(update=dict(pretrained.sizes))
+    elif "vocab_size" not in model.model_fields_set:
+        model = model.model_copy(update={"vocab_size": load_tokenizer(config.data.tokenizer).vocab_size})
+    return config.model_copy(update={"model": model}), pretrained
+
+
+def finished_at(config: Config) -> int | None:
+    """The step of the checkpoint in `output`, if it is whole and leaves nothing to do."""
+    for checksums in (False, True):  # Reading all of it is worth it only if the manifest says so.
+        found = newest_checkpoint(config.output, checksums)
+        if found is None or (step := found[1].progress.step) < config.train.steps:
+            return None
+    return step
+
+
+def rounding_warning(config: Config, speeds: Floats, situation: str) -> str | None:
+    """Says so if whole sequences leave replicas of these `speeds` waiting for each other."""
+    train = config.train
+    batch = split_batch(train.global_batch, speeds, config.parallel.tp if train.elastic_batch else None)
+    if (lost := 1 - batch_efficiency(batch, speeds)) <= _NOTABLE_ROUNDING:
+        return None
+    elastic = "" if train.elastic_batch or np.ptp(speeds) == 0 else ", or set train.elastic_batch"
+    return (
+        f"{situation}, splitting {batch.sum()} sequences over {np.count_nonzero(speeds)} replicas "
+        f"wastes {lost:.1%} of the step; choose a train.global_batch that splits better{elastic}"
+    )
+
+
+def rounding_warnings(config: Config) -> list[str]:
+    """For the healthy job, or else for the job with one rank lost."""
+    speeds = np.full(config.parallel.dp, float(config.parallel.tp))
+    warning = rounding_warning(config, speeds, "with all ranks")
+    if warning is None and config.parallel.world > 1:
+        speeds[0] -= 1
+        warning = rounding_warning(config, speeds, "if a rank is lost")
+    return [warning] if warning else []
+
+
+def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:
+    data = config.data
+    tokens = prepare_tokens(path, data.tokenizer, text_key=data.text_key, cache=data.cache, key=key)
+    if tokens.max_id >= (size := config.model.vocab_size):
+        mend = "use the model's own data.tokenizer" if config.model.pretrained else "raise model.vocab_size"
+        raise InputError(
+            f"{key}: {path or 'the embedded text'} has token id {tokens.max_id}, "
+            f"beyond the vocabulary of {size}; {mend}"
+        )
+    _check_length(config, tokens, f"{key}: {path or 'the embedded text'}")
+    return tokens
+
+
+def _check_length(config: Config, tokens: TokenFile, what: str) -> None:
+    if not len(Samples(tokens, config.data.seq_len, shuffle=False, seed=0)):
+        raise InputError(
+            f"{what} is too short: it has {tokens.count} tokens, and one sample needs "
+            f"{config.data.seq_len + 1}; give more data or lower data.seq_len"
+        )
+
+
+def _check_same_run(saved: Setup, setup: Setup) -> None:
+    before, now = saved.identity(), setup.identity()
+    differences = [
+        f"{key}: {_DIGESTS[key]} differ" if key in _DIGESTS else f"{key} was {before[key]}, not {now[key]}"
+        for key in now
+        if before[key] != now[key]
+    ]
+    if differences:
+        raise InputError(
+            f"{setup.config.output} holds a checkpoint of another run ({'; '.join(differences)}); "
+            "restore those settings to resume it, or choose another output"
+        )
