@@ -42,7 +42,7 @@ class Dispatch:
     def __init__(self, choices: Tensor, experts: Shard, batch: MicroBatch) -> None:
         self._group = group = batch.mesh.group
         self._experts, device = experts, choices.device
-        batch.mesh.meter.on_phase("dispatch")
+        batch.mesh.reach("dispatch")
         flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.
         header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
         self._counts = header[:-1]

@@ -1,7 +1,7 @@
 """The few groups of one membership."""
 
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -31,7 +31,17 @@ class Mesh:
     """These carry gradients, behind backward."""
     migration: Group
 
-    def __init__(self, topology: Topology, rank: int, generation: Generation, backend: Backend, meter: Meter):
+    def __init__(
+        self,
+        topology: Topology,
+        rank: int,
+        generation: Generation,
+        backend: Backend,
+        meter: Meter,
+        reach: Callable[[str], None] = lambda phase: None,
+    ) -> None:
+        self.reach = reach
+        """Call it as each phase of a step begins, so that faults can be injected."""
         self.topology, self.rank, self.meter, self.device = topology, rank, meter, backend.device
         self._generation, self._abort_seconds = generation, backend.abort_seconds
         self._groups: dict[str, Group] = {}
@@ -103,7 +113,7 @@ class Mesh:
         self.replica = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), for_tokens=True)
         self.group = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), for_tokens=True)
         self.world = self._connect("tokens", everyone)
-        self.meter.on_phase("recovery")
+        self.reach("recovery")
         self.slots = {scope: self._connect("gradients", topology.counterparts(scope, self.rank)) for scope in Scope}
         self.fold = self._connect("gradients", everyone)
         self.migration = self._connect("migration", everyone)

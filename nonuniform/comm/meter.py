@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Literal
 
@@ -29,8 +29,6 @@ class Meter:
         """Whether a collective on the GPU has yet to end."""
         self.slowdown = 1.0
         """Set by the `slow` fault."""
-        self.on_phase: Callable[[str], None] = lambda phase: None
-        """Told as each phase of a step is reached, so that faults can be injected."""
         self._cuda = device.type == "cuda"
         # Where ranks share cores, wall time would measure the neighbours.
         self._clock = time.thread_time if shared_cores and not self._cuda else time.perf_counter

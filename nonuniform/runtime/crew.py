@@ -1,5 +1,6 @@
 """This rank's place among the others: its groups and the committed state, kept across generations."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from nonuniform.checkpoints import DamagedCheckpointError, Manifest, Progress
@@ -34,8 +35,9 @@ class Crew:
         state: ModelState,
         initial: Source,
         saver: Saver,
+        reach: Callable[[str], None],
     ) -> None:
-        self._saver = saver
+        self._saver, self._reach = saver, reach
         self._link, self._backend, self._meter, self._state, self._initial = (link, backend, meter, state, initial)
         self._output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
@@ -63,7 +65,7 @@ class Crew:
         self.mesh.synchronize()
         with self._meter.doing("communication"):
             self.orders = self.generation.vote(
-                lambda: self._meter.on_phase("commit") if stepping else None,
+                lambda: self._reach("commit") if stepping else None,
                 digest=digest,
                 report=report if self._link.rank == self.steering.leader else None,
                 idle=idle,
@@ -82,7 +84,7 @@ class Crew:
         with self._meter.doing("communication"):
             self.generation = generation = self._link.next_generation(after=self.generation)
         self.commits = 0
-        self.mesh = Mesh(self.planner.topology, self._link.rank, generation, self._backend, self._meter)
+        self.mesh = Mesh(self.planner.topology, self._link.rank, generation, self._backend, self._meter, self._reach)
         inventory = take_inventory(self.mesh.world, self.planner, self.committed, self.progress)
         if inventory is None or inventory.plan.lost():
             if self._saver.started:

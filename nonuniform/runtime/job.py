@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -84,14 +85,14 @@ class Job:
             record=lambda index, step: link.ask("fault", index=index, step=step),
             slow_down=lambda factor: setattr(meter, "slowdown", factor),
         )
-        self._saver = Saver(link, self._state, meter, dict(metadata or {}), self._injector)
+        self._saver = Saver(link, self._state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint"))
         backend = await_backend(link, self.device, settings.resilience)
-        self._crew = Crew(link, settings, backend, meter, self._state, initial or SeededWeights(0), self._saver)
+        source = initial or SeededWeights(0)
+        self._crew = Crew(link, settings, backend, meter, self._state, source, self._saver, self._reach)
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: link.send("power", told=told))
         boost = Boost(self._crew.planner, settings.power, link.rank, limit)
         self._course = Course(self._crew, self._state, settings, batching, annotate, boost)
         self._free_again = False
-        meter.on_phase = self._reach
         self.recover()
 
     @property

@@ -7,16 +7,16 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from nonuniform.checkpoints import FileRecord, Manifest, prune, publish
 from nonuniform.runtime.events import EventLog
-from nonuniform.runtime.wire import Message
 from nonuniform.settings import Settings
 
 
 @dataclass
 class _Attempt:
-    request: Message
+    request: dict[str, Any]
     awaited: set[int]
     manifest: Manifest | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Ledger:
         every, owed, self._owed = self._settings.checkpoint.every, self._owed, False
         return self._settings.output is not None and (owed or (every > 0 and step % every == 0))
 
-    def report(self, rank: int, message: Message) -> None:
+    def report(self, rank: int, message: dict[str, Any]) -> None:
         if (staging := message["staging"]) in self._concluded:
             return
         attempt = self._attempts.setdefault(staging, _Attempt(message, set(message["writers"])))

@@ -90,7 +90,7 @@ class Link:
         """What the training thread is doing, and a count that rises as it progresses."""
         self.generation: Generation | None = None
         self._taken_up: Generation | None = None
-        self.verdicts: dict[str, Message] = {}
+        self._verdicts: dict[str, Message] = {}
         self._heartbeat = 10.0
         self._connection = Connection.to(address, store_patience(self._heartbeat))
         self.local_address: str = self._connection.socket.getsockname()[0]
@@ -142,6 +142,11 @@ class Link:
         with self._changed:
             self._changed.wait_for(condition)
 
+    def await_verdict(self, staging: str) -> Message:
+        """The store's verdict on the checkpoint that is being written to `staging`."""
+        self.wait_until(lambda: staging in self._verdicts)
+        return self._verdicts[staging]
+
     def next_generation(self, after: Generation | None) -> Generation:
         self.wait_until(lambda: self.generation is not after)
         generation = self._taken_up = self.generation
@@ -181,7 +186,7 @@ class Link:
             case "commit" if generation is not None:
                 generation.commit = message
             case "verdict":
-                self.verdicts = dict([*list(self.verdicts.items())[-7:], (message["staging"], message)])
+                self._verdicts = dict([*list(self._verdicts.items())[-7:], (message["staging"], message)])
             case "answer":
                 self._answers.put(message)
             case "end" if not self.finished:

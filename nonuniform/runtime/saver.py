@@ -1,8 +1,9 @@
 """A rank's side of a checkpoint: copy its units, write them behind the next steps, and tell the store."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError
@@ -10,20 +11,33 @@ from safetensors import SafetensorError
 from nonuniform.checkpoints import Manifest, Progress, staging_folder
 from nonuniform.comm.meter import Meter
 from nonuniform.partition.plan import Plan
-from nonuniform.runtime.faults import Injector
-from nonuniform.runtime.link import Link
-from nonuniform.runtime.wire import Message
 from nonuniform.state.files import snapshot, tensor_records, write_file
 from nonuniform.state.model import ModelState
 
 
+class Reporter(Protocol):
+    """What a saver needs of its rank's connection to the store."""
+
+    rank: int
+
+    def send(self, kind: str, **fields: Any) -> None: ...
+
+    def await_verdict(self, staging: str) -> dict[str, Any]: ...
+
+
 class Saver:
-    """Uses no collective, so a failure elsewhere cannot hold it up."""
+    """Uses no collective, so a failure elsewhere cannot hold it up. `on_written` gets the step of each file."""
 
     def __init__(
-        self, link: Link, state: ModelState, meter: Meter, metadata: dict[str, Any], injector: Injector
+        self,
+        link: Reporter,
+        state: ModelState,
+        meter: Meter,
+        metadata: dict[str, Any],
+        on_written: Callable[[int], None],
     ) -> None:
-        self._link, self._state, self._meter, self._metadata, self._injector = (link, state, meter, metadata, injector)
+        self._link, self._state, self._meter = link, state, meter
+        self._metadata, self._on_written = metadata, on_written
         self._thread = ThreadPoolExecutor(1, "nonuniform.saver")
         self._writing: Future[None] | None = None
         self._staging: Path | None = None
@@ -45,7 +59,7 @@ class Saver:
         rank = self._link.rank
         writers = np.flatnonzero(np.any([owners.any(axis=0) for owners in plan.owners.values()], axis=0)).tolist()
         manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
-        report: Message = {
+        report: dict[str, Any] = {
             "staging": str(staging),
             "folder": str(folder),
             "step": progress.step,
@@ -69,16 +83,15 @@ class Saver:
             except (OSError, SafetensorError) as error:
                 report["error"] = f"rank {rank}: {error}"
             tensors.clear()
-            self._injector.reach("checkpoint", report["step"])
+            self._on_written(report["step"])
             self._link.send("written", **report)
 
         self._staging, self._writing = staging, self._thread.submit(write)
 
-    def wait(self) -> Message:
+    def wait(self) -> dict[str, Any]:
         """The store's verdict on the save that was started last."""
         assert self._writing is not None
         with self._meter.doing("storage"):
             self._writing.result()
         with self._meter.doing("verdict"):
-            self._link.wait_until(lambda: str(self._staging) in self._link.verdicts)
-        return self._link.verdicts[str(self._staging)]
+            return self._link.await_verdict(str(self._staging))

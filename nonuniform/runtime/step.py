@@ -81,7 +81,7 @@ class Step:
     def micro_batch(self, samples: range, last: bool) -> MicroBatch:
         """Start a pass, in a loop that makes its own. Gradients are summed during the backward of the `last`."""
         self.mesh.world.check()
-        self.mesh.meter.on_phase("forward")
+        self.mesh.reach("forward")
         self._last = last
         return MicroBatch(samples, last, self.training, self.mesh, self.plan)
 

@@ -73,7 +73,7 @@ class GradientSync:
         with self._mesh.meter.doing("communication"):
             for _ in range(BucketSum.STAGES - 1):
                 self._advance()
-        self._mesh.meter.on_phase("sync")
+        self._mesh.reach("sync")
 
     def fill_order(self) -> list[int]:
         """Two digests of when the buckets filled: among the replica's collectives, and among the expert group's."""
@@ -96,7 +96,7 @@ class GradientSync:
     def _arrived(self, tensor: ShardedTensor) -> None:
         self._arrivals += 1
         if self._arrivals == (len(self._counted) + 1) // 2:
-            self._mesh.meter.on_phase("backward")
+            self._mesh.reach("backward")
         if self._awaited is None or (index := self._bucket_of.get(tensor)) is None:
             return
         if index < len(self._filled_at):

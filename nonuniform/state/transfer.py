@@ -92,7 +92,7 @@ class Transfer:
     def _start_chunk(self) -> None:
         self._in_flight.append(Exchange(self._mesh.migration, self._chunks[self._started]))
         if self.bytes > 0 and self._started == len(self._chunks) // 2:
-            self._mesh.meter.on_phase("migration")
+            self._mesh.reach("migration")
         self._started += 1
 
     def _deliver(self, needed: int) -> None:
