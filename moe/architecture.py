@@ -4,8 +4,8 @@ from typing import Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
+from nonuniform.config.schema import Parallel, Section
 from nonuniform.errors import InputError
-from nonuniform.settings import Parallel, Section
 
 Family = Literal["qwen3_moe", "mixtral", "olmoe"]
 

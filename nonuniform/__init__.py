@@ -6,12 +6,12 @@ from nonuniform.lazy import lazy_exports
 
 if TYPE_CHECKING:
     from nonuniform.comm.tokens import MicroBatch, TokenSlice
+    from nonuniform.config.schema import Settings
     from nonuniform.errors import InputError, Interrupted, JobError
     from nonuniform.partition.topology import Scope
-    from nonuniform.runtime.course import Batching
     from nonuniform.runtime.job import Job
     from nonuniform.runtime.step import Step
-    from nonuniform.settings import Settings
+    from nonuniform.runtime.step_planner import Batching
     from nonuniform.state.optimizer import AdamW
     from nonuniform.state.seeded import SeededWeights
     from nonuniform.state.sharded import Init, Shard
@@ -34,5 +34,5 @@ __all__ = [
 ]
 
 __getattr__ = lazy_exports(
-    __name__, __all__, ("errors", "settings", "runtime.job", "comm.tokens", "state.optimizer", "state.sharded")
+    __name__, __all__, ("errors", "config.schema", "runtime.job", "comm.tokens", "state.optimizer", "state.sharded")
 )

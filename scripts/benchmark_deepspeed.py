@@ -24,11 +24,11 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.events import Event
-from nonuniform.runtime.nursery import Nursery
-from nonuniform.runtime.script import rendezvous
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.script import rendezvous
+from nonuniform.metrics.events import Event
 
 LENGTH, WARM_UP, KILLED_AT, PATIENCE = 128, 3, 3, 300
 
@@ -96,7 +96,7 @@ def worker(case: Case, address: str | None, width: int, tokens: int) -> None:
 def run(nursery: Nursery, case: Case, address: str | None, args: argparse.Namespace) -> list[Event]:
     events: list[Event] = []
     words = [__file__, "--worker", json.dumps([case, address, args.width, args.tokens])]
-    launch = Launch("nonuniform.runtime.script:run_script", words, case.ranks)
+    launch = Launch("nonuniform.launcher.script:run_script", words, case.ranks)
     if (outcome := run_job(launch, Cluster(), None, events.append, nursery)).status != "done":
         print(f"{case}: {outcome.message}", file=sys.stderr)
     return events

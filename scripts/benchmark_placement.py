@@ -15,8 +15,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from moe.adjustment import imbalance, split_tokens
 from moe.placement import ExpertPolicy
+from moe.placement.token_split import imbalance, split_tokens
 from nonuniform.partition.plan import Plan, next_plan
 from nonuniform.partition.target import Planner, Target
 from nonuniform.partition.topology import Floats, Mask, Scope, Topology

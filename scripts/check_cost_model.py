@@ -19,18 +19,18 @@ import torch
 from scipy.optimize import nnls
 
 from moe.architecture import Architecture
-from moe.model import LanguageModel
+from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
-from moe.planning import place_experts
+from moe.placement.estimate import place_experts
 from nonuniform import AdamW, Batching, Job
+from nonuniform.config.schema import parse
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.fork_server import Nursery
 from nonuniform.partition.splits import split_batch
-from nonuniform.planning.cost import CostModel
-from nonuniform.planning.study import Study
 from nonuniform.processes import usable_cores
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.nursery import Nursery
-from nonuniform.settings import parse
+from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.study import Study
 
 LAYOUTS = [(1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]  # dp, tp; each loses its last rank
 MODEL = {

@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from benchmarks.bench import MIXTRAL, ONE_GROUP, ROOT, Bench, faults
 
-from nonuniform.runtime.nursery import Nursery
+from nonuniform.launcher.fork_server import Nursery
 
 PHASES = ("forward", "dispatch", "backward", "sync", "commit")
 Figures = dict[str, float]

@@ -27,9 +27,9 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 import harness
 import stand_in
 
-from nonuniform.runtime.events import Event
-from nonuniform.runtime.nursery import Nursery
-from nonuniform.settings import Phase
+from nonuniform.config.schema import Phase
+from nonuniform.launcher.fork_server import Nursery
+from nonuniform.metrics.events import Event
 
 DEADLINE_SECONDS = 600
 # Threads of a generation end in the background, and an allocator keeps some of what was freed.

@@ -4,7 +4,7 @@ import pytest
 import stand_in
 import torch
 
-from nonuniform.runtime.nursery import Nursery
+from nonuniform.launcher.fork_server import Nursery
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)

@@ -12,11 +12,11 @@ import pytest
 import torch
 from harness import distance
 
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.nursery import Nursery
-from nonuniform.runtime.script import rendezvous
-from nonuniform.runtime.store import Outcome
+from nonuniform.coordinator.server import Outcome
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.script import rendezvous
 
 SCRIPT = Path(__file__).with_name("deepspeed_script.py")
 TOLERANCE = 1e-5
@@ -75,7 +75,7 @@ class Runner:
 
     def script(self, path, world, *arguments, status="done"):
         log = []
-        launch = Launch("nonuniform.runtime.script:run_script", [str(path), *map(str, arguments)], world)
+        launch = Launch("nonuniform.launcher.script:run_script", [str(path), *map(str, arguments)], world)
         with mock.patch.dict(os.environ), rendezvous(Cluster()):
             outcome = run_job(launch, Cluster(), None, log.append, self.nursery)
         assert outcome.status == status, outcome.message

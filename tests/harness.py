@@ -20,15 +20,15 @@ from moe.training.config import Config
 from moe.training.launch import launch
 from moe.training.prepare import prepare
 from moe.training.setup import NATIVE, Setup
-from nonuniform.checkpoints import newest_checkpoint
-from nonuniform.config_file import read_config
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.events import read_events
-from nonuniform.runtime.link import Link
-from nonuniform.runtime.store import Outcome
-from nonuniform.settings import parse
-from nonuniform.state.files import CheckpointReader
+from nonuniform.checkpoint.files import CheckpointReader
+from nonuniform.checkpoint.format import newest_checkpoint
+from nonuniform.config.loader import read_config
+from nonuniform.config.schema import parse
+from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.server import Outcome
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.metrics.events import read_events
 
 ROOT = Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "moe.cli"]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from moe.training.data import Samples
+from moe.data import Samples
 from nonuniform.state.model import ModelState
 from nonuniform.state.seeded import keyed_generator
 from nonuniform.state.sharded import ReplicatedTensor

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import linprog
 
-from moe.adjustment import expert_shares, imbalance, split_tokens
+from moe.placement.token_split import expert_shares, imbalance, split_tokens
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 seeds = st.integers(0, 2**32 - 1)

@@ -11,7 +11,7 @@ from harness import ROOT, environment
 from moe.cli import main
 from moe.training.config import Config
 from moe.training.prepare import prepare
-from nonuniform.config_file import load_config
+from nonuniform.config.loader import load_config
 
 BAD = {
     "train.stpes=3": "unknown key train.stpes: did you mean 'steps'?",

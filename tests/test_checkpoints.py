@@ -11,7 +11,7 @@ from harness import configure, fault, train
 from moe.training.prepare import finished_at
 from moe.training.recipe import native
 from nonuniform import InputError
-from nonuniform.checkpoints import list_checkpoints
+from nonuniform.checkpoint.format import list_checkpoints
 
 CONSTANT = "train.schedule=constant"
 

@@ -11,7 +11,7 @@ from torch import nn
 from nonuniform import AdamW, Batching, Interrupted, Job
 from nonuniform.comm import collectives
 from nonuniform.comm.group import Group
-from nonuniform.comm.meter import Meter
+from nonuniform.metrics.timers import Meter
 
 # The last is above the size from which gloo's own all-gather and all-reduce are used.
 SPLITS = [[2, 2, 2], [3, 0, 1], [0, 0, 0], [0, 5, 0], [70_000, 70_001, 3]]

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe.cli import main
-from moe.planning import place_experts
-from nonuniform.config_file import load_config
+from moe.placement.estimate import place_experts
+from nonuniform.config.loader import load_config
 from nonuniform.partition.splits import apportion
-from nonuniform.planning.cost import CostModel, _passes
-from nonuniform.planning.hardware import PRESETS
-from nonuniform.planning.parts import dense_parts, parameters
-from nonuniform.planning.study import Study
+from nonuniform.simulator.cost import CostModel, _passes
+from nonuniform.simulator.hardware import PRESETS
+from nonuniform.simulator.parts import dense_parts, parameters
+from nonuniform.simulator.study import Study
 
 CONFIGS = Path(__file__).parent.parent / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"

@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from moe.training.data import Samples, TokenFile, cache, ids, prepare, prepare_tokens, text, tokenizer
-from moe.training.data.samples import permute
+from moe.data import Samples, TokenFile, cache, ids, prepare, prepare_tokens, text, tokenizer
+from moe.data.samples import permute
 from nonuniform.errors import InputError
 
 TEXT = "Größe, naïve café.\n\n日本語のテキスト 🙂\n  indented\ttab\n"
@@ -88,7 +88,7 @@ def counting(tmp_path: Path, count: int) -> TokenFile:
 
 def test_the_embedded_text_is_english_and_needs_no_torch():
     script = (
-        "import sys; from moe.training.data import prepare_tokens; tokens = prepare_tokens(None);"
+        "import sys; from moe.data import prepare_tokens; tokens = prepare_tokens(None);"
         "print(tokens.count > 400_000, b'the statement' in tokens.open().tobytes(), 'torch' in sys.modules)"
     )
     output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=Path(__file__).parents[1])

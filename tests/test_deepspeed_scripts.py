@@ -10,7 +10,7 @@ import pytest
 import stand_in
 from harness import ROOT, command, environment, fault
 
-from nonuniform.runtime.events import read_events
+from nonuniform.metrics.events import read_events
 
 pytestmark = pytest.mark.timeout(180)
 EXAMPLE = ROOT / "scripts" / "train_deepspeed_moe.py"
@@ -275,7 +275,7 @@ def test_the_usual_loop_never_sees_junk_that_is_not_finite(script, on_stand_in, 
     """Rank 2 dies before the experts' outputs return, and rank 1 hears of it only after its forward."""
     monkeypatch.setenv("STAND_IN_JUNK", "ones")
     text = """
-        from moe.dispatch import Dispatch
+        from moe.layers.dispatcher import Dispatch
 
         def die(*_):
             time.sleep(0.2)

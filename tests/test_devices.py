@@ -10,8 +10,8 @@ from harness import command, fault, train, words
 from moe.training.recipe import native
 from nonuniform import InputError
 from nonuniform.comm import gpu
-from nonuniform.runtime.devices import Choice, Devices, NoGpuError
-from nonuniform.runtime.link import Link
+from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.devices import Choice, Devices, NoGpuError
 
 
 def started(*hosts, ranks=4, wanted="auto"):

@@ -8,7 +8,7 @@ import torch
 from harness import distance, fault, train
 from reference import Reference
 
-from moe.training.data import Samples
+from moe.data import Samples
 from moe.training.recipe import native
 
 LAYOUTS = {

@@ -5,8 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from moe.experts import grouped_linear
-from moe.late_gradient import reserve_turn, with_late_weight_gradient
+from moe.layers.experts import grouped_linear
+from moe.layers.late_gradient import reserve_turn, with_late_weight_gradient
 
 
 @pytest.mark.parametrize("late", [False, True])

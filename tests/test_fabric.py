@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from moe.cli import fabric, main
-from nonuniform.planning.curves import Point, Sweep, calibrate, dips, fit_link, format_curve, read_sweep
-from nonuniform.planning.hardware import COLLECTIVES, PRESETS
-from nonuniform.runtime.agent import run_job
-from nonuniform.runtime.cluster import Cluster
+from nonuniform.launcher.agent import run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.simulator.curves import Point, Sweep, calibrate, dips, fit_link, format_curve, read_sweep
+from nonuniform.simulator.hardware import COLLECTIVES, PRESETS
 
 PAPER = Path(__file__).parent.parent / "configs" / "simulate" / "ntp_paper.yaml"
 

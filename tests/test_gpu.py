@@ -16,7 +16,7 @@ from harness import distance, fault, run_ranks, train
 from test_huggingface import PLAIN, loss_of
 
 from moe import Architecture, LanguageModel
-from moe.experts import grouped_linear
+from moe.layers.experts import grouped_linear
 from nonuniform import AdamW, Batching, Job
 
 CUDA = "parallel.device=cuda"

@@ -12,14 +12,14 @@ from stock_megatron import stock_logits, stock_loss, stock_model
 from test_megatron_weights import save
 
 from moe.cli import main
+from moe.data import Samples
 from moe.integrations.megatron import load_run, stock_state_dict
 from moe.integrations.megatron.run import TrainedModel, model_arguments, transformer_config
 from moe.training.config import Config
-from moe.training.data import Samples
 from moe.training.prepare import prepare
 from moe.training.setup import MEGATRON
 from nonuniform import InputError
-from nonuniform.config_file import load_config
+from nonuniform.config.loader import load_config
 
 SCRIPT = [sys.executable, str(ROOT / "scripts/train_megatron_moe.py")]
 EXOTIC = [

@@ -22,7 +22,7 @@ from moe.training.recipe import native
 from nonuniform import AdamW, Batching, Job
 from nonuniform.comm.collectives import all_sum
 from nonuniform.comm.group import Group
-from nonuniform.runtime.link import Link
+from nonuniform.coordinator.client import Link
 
 pytestmark = [pytest.mark.usefixtures("on_stand_in"), pytest.mark.timeout(120)]
 MANY_BUCKETS = "parallel.bucket_mb=0.001"

@@ -8,15 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.optimize import Bounds, LinearConstraint, milp
 
-from moe.adjustment import imbalance
 from moe.placement import ExpertPolicy
-from moe.placement.pressure import overflow
+from moe.placement.overload import overflow
+from moe.placement.token_split import imbalance
+from nonuniform.config.schema import Settings
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
+from nonuniform.runtime.rebalancer import Steering
 from nonuniform.runtime.refiner import refine
-from nonuniform.runtime.steering import Steering
-from nonuniform.settings import Settings
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 seeds = st.integers(0, 2**32 - 1)

@@ -18,14 +18,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nonuniform import AdamW, Batching, Job
+from nonuniform.config.schema import Power
 from nonuniform.partition.boost import allot_power, needed_speed
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import split_batch
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
-from nonuniform.runtime import power
-from nonuniform.settings import Power
+from nonuniform.power import controller as power
 
 DOUBLES = str(Path(__file__).parent / "doubles")
 USUAL = 700_000
@@ -157,7 +157,7 @@ def test_a_limit_that_an_operator_has_set_since_stays(gpus):
 def test_a_keeper_restores_the_limit_when_a_scheduler_terminates_it(gpus):
     gpus.add(0)
     request = json.dumps([os.getpid(), "GPU-0", 1.2, False])
-    command = [sys.executable, "-m", "nonuniform.runtime.power_keeper", request]
+    command = [sys.executable, "-m", "nonuniform.power.daemon", request]
     env = environment()
     env["PYTHONPATH"] += os.pathsep + DOUBLES
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env) as keeper:

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from harness import fault, train
 
-from moe.training.report import write_report, write_tensorboard
-from moe.training.report.run import Run
-from moe.training.report.series import MAX_BUCKETS, Series
+from moe.report import write_report, write_tensorboard
+from moe.report.run import Run
+from moe.report.series import MAX_BUCKETS, Series
 from nonuniform.errors import InputError
 
 ORIGIN = 1_800_000_000

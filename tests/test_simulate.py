@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe.cli import main
-from moe.planning import place_experts
-from nonuniform.config_file import load_config
-from nonuniform.planning.cost import CostModel
-from nonuniform.planning.failures import failure_history, states
-from nonuniform.planning.policies import POLICIES, run_damaged
-from nonuniform.planning.simulator import simulate, time_kept
-from nonuniform.planning.study import Failures, Study
-from nonuniform.planning.trace import read_trace
+from moe.placement.estimate import place_experts
+from nonuniform.config.loader import load_config
+from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.failures import failure_history, states
+from nonuniform.simulator.policies import POLICIES, run_damaged
+from nonuniform.simulator.simulator import simulate, time_kept
+from nonuniform.simulator.study import Failures, Study
+from nonuniform.simulator.trace import read_trace
 
 PAPER = Path(__file__).parent.parent / "configs" / "simulate" / "ntp_paper.yaml"
 MOE = [

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from soak import draw_options, endure, soak
 
-from nonuniform.settings import RandomFaults
+from nonuniform.config.schema import RandomFaults
 
 
 @pytest.mark.parametrize("seed", [0, 5])

@@ -14,7 +14,7 @@ from harness import distance, fault, of_kind, run_ranks
 from torch import nn
 
 from moe import Architecture, LanguageModel
-from moe.dispatch import Dispatch
+from moe.layers.dispatcher import Dispatch
 from nonuniform import AdamW, Batching, Init, Job, Scope, Shard
 
 

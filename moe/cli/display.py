@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from nonuniform.coordinator.server import Outcome
 from nonuniform.errors import InputError, JobError
-from nonuniform.runtime.events import Event
-from nonuniform.runtime.store import Outcome
+from nonuniform.metrics.events import Event
 
 _LINE_SECONDS = 5
 _MOST_REPLICAS_SHOWN = 8

@@ -4,7 +4,7 @@ import argparse
 import time
 from pathlib import Path
 
-from nonuniform.runtime.operator import LiveJob, NotRunningError
+from nonuniform.coordinator.operator import LiveJob, NotRunningError
 
 _POLL_SECONDS = 0.2
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from moe.integrations.huggingface.config import write_sizes
 from moe.training.launch import TOKENIZER_FOLDER
 from moe.training.setup import MEGATRON, NATIVE, Setup
-from nonuniform.checkpoints import newest_checkpoint
+from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError, JobError
 
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     described = write_sizes(config.model, original, config.data.seq_len, args.dtype or config.train.dtype)
 
     from moe.integrations.huggingface.export import write_folder
-    from nonuniform.state.files import CheckpointReader
+    from nonuniform.checkpoint.files import CheckpointReader
 
     reader = CheckpointReader(folder, manifest)
     warnings = [f"skipped a damaged checkpoint: {problem}" for problem in damage]

@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 
 from moe.cli.display import conclude
+from nonuniform.config.schema import Settings, parse
 from nonuniform.errors import InputError
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import MAX_LOCAL_RANKS, Cluster
-from nonuniform.settings import Settings, parse
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import MAX_LOCAL_RANKS, Cluster
 
 MAX_BYTES = 8 << 30
 
@@ -57,7 +57,7 @@ def launch(args: argparse.Namespace, cluster: Cluster) -> Launch:
     settings = parse(Settings, {"parallel": layout, "resilience": {"store": args.store}}).shared()
     request = {"sizes": sizes, "iterations": args.iterations, "domain": known, "output": output and str(output)}
     return Launch(
-        "nonuniform.planning.fabric:measure", request | {"settings": settings}, world, cluster.hosts, settings
+        "nonuniform.simulator.fabric:measure", request | {"settings": settings}, world, cluster.hosts, settings
     )
 
 

@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from moe.cli.display import conclude
-from nonuniform.runtime.agent import Agent, Launch
-from nonuniform.runtime.operator import LiveJob
+from nonuniform.coordinator.operator import LiveJob
+from nonuniform.launcher.agent import Agent, Launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,9 +14,9 @@ from moe.cli.ranking import STUDY_SECTIONS, show_ranking
 from moe.training.config import Config
 from moe.training.prepare import resolve_model, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
-from nonuniform.config_file import read_config, split_arguments
+from nonuniform.config.loader import read_config, split_arguments
+from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
-from nonuniform.settings import parse
 
 _MOST_UNITS_LISTED = 16
 

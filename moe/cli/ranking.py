@@ -7,14 +7,14 @@ from rich import box
 from rich.table import Table
 
 from moe.cli.simulate import figures, plain_console, show_assumptions
-from moe.planning import place_experts
+from moe.placement.estimate import place_experts
 from moe.training.config import Config
 from moe.training.prepare import resolve_model
+from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
-from nonuniform.planning.assumptions import describe_setting
-from nonuniform.planning.ranking import Ranked, rank_layouts, seconds_by_degree
-from nonuniform.planning.study import Layout, Sizes, Study
-from nonuniform.settings import parse
+from nonuniform.simulator.assumptions import describe_setting
+from nonuniform.simulator.ranking import Ranked, rank_layouts, seconds_by_degree
+from nonuniform.simulator.study import Layout, Sizes, Study
 
 STUDY_SECTIONS = ("cluster", "failures", "recovery")
 

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from moe.training.report import write_report, write_tensorboard
+from moe.report import write_report, write_tensorboard
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

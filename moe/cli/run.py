@@ -6,12 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from moe.cli.display import Display, conclude
+from nonuniform.config.schema import MAX_RANKS, Resilience, parse
 from nonuniform.errors import InputError
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.script import rendezvous
-from nonuniform.runtime.torchrun import leave_torchrun_group
-from nonuniform.settings import MAX_RANKS, Resilience, parse
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.script import rendezvous
+from nonuniform.launcher.torchrun import leave_torchrun_group
 
 _PLUGIN = "moe.integrations.deepspeed"
 
@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
     limits = parse(Resilience, {"store": args.store, "startup_seconds": args.startup_seconds})
     cluster = Cluster.detect()
     launch = Launch(
-        "nonuniform.runtime.script:run_script",
+        "nonuniform.launcher.script:run_script",
         ["-m"] * args.module + [args.script, *args.arguments],
         args.nproc * cluster.agents,
         cluster.hosts,

@@ -9,14 +9,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from moe.planning import place_experts
-from nonuniform.config_file import load_config
+from moe.placement.estimate import place_experts
+from nonuniform.config.loader import load_config
 from nonuniform.errors import InputError
-from nonuniform.planning.assumptions import describe_simulation
-from nonuniform.planning.cost import CostModel
-from nonuniform.planning.policies import POLICIES
-from nonuniform.planning.simulator import Simulation, simulate
-from nonuniform.planning.study import Study
+from nonuniform.simulator.assumptions import describe_simulation
+from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.policies import POLICIES
+from nonuniform.simulator.simulator import Simulation, simulate
+from nonuniform.simulator.study import Study
 
 _PICTURES = (".png", ".svg", ".pdf")
 
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     simulation = simulate(cost)
     assumptions = describe_simulation(cost, simulation)
     if args.plot:
-        from nonuniform.planning.plot import plot  # matplotlib is slow to import.
+        from nonuniform.simulator.plot import plot  # matplotlib is slow to import.
 
         try:
             plot(cost, simulation, args.plot)

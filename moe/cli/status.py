@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Table
 
 from moe.cli.display import summarise_layout
-from nonuniform.runtime.events import read_events
-from nonuniform.runtime.operator import LiveJob, NotRunningError
-from nonuniform.runtime.wire import Message
+from nonuniform.coordinator.operator import LiveJob, NotRunningError
+from nonuniform.coordinator.protocol import Message
+from nonuniform.metrics.events import read_events
 
 _STATES = {"member": "training", "ready": "joining", "wanted": "awaited"}
 

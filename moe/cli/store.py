@@ -5,8 +5,8 @@ import asyncio
 import signal
 
 from moe.cli.display import Display, conclude
+from nonuniform.coordinator.server import Outcome, Store
 from nonuniform.errors import InputError
-from nonuniform.runtime.store import Outcome, Store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -9,9 +9,9 @@ from moe.training.config import Config
 from moe.training.launch import launch
 from moe.training.prepare import finished_at, prepare, rounding_warnings
 from moe.training.setup import NATIVE
-from nonuniform.config_file import load_config, split_arguments
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.torchrun import leave_torchrun_group
+from nonuniform.config.loader import load_config, split_arguments
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.torchrun import leave_torchrun_group
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

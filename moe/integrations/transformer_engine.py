@@ -15,7 +15,7 @@ from nonuniform.partition.topology import Ints
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from moe.experts import GroupedLinear
+    from moe.layers.experts import GroupedLinear
 
 __all__ = ["ExpertBackend", "check_backend", "expert_linear"]
 
@@ -25,7 +25,7 @@ _FP8_MULTIPLE = 16
 
 def expert_linear(backend: ExpertBackend) -> "GroupedLinear":
     """The product that `Experts` takes as `linear`."""
-    from moe.experts import grouped_linear
+    from moe.layers.experts import grouped_linear
 
     if backend == "torch":
         return grouped_linear
@@ -75,7 +75,7 @@ def _grouped_linear(rows: "Tensor", weights: "Tensor", sizes: Ints, fp8: bool) -
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling
 
-    from moe.experts import grouped_linear, zero_idle_gradients
+    from moe.layers.experts import grouped_linear, zero_idle_gradients
 
     if len(rows) == 0:
         return grouped_linear(rows, weights, sizes)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from moe.adjustment import imbalance
-from moe.placement.duty import Duty
+from moe.placement.constraints import Duty
 from moe.placement.repair import repair
 from moe.placement.search import Search
+from moe.placement.token_split import imbalance
 from nonuniform.partition.topology import Floats, Ints, Mask
 
 

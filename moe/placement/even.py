@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moe.placement.duty import Duty
+from moe.placement.constraints import Duty
 from nonuniform.partition.topology import Floats, Ints, Mask
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe.placement.balance import place_by_load
-from moe.placement.duty import Duty, least_slots, nominal_slots, share_copies
+from moe.placement.constraints import Duty, least_slots, nominal_slots, share_copies
 from moe.placement.even import place_evenly
 from nonuniform.partition.topology import Ints, Mask, Placement
 from nonuniform.partition.units import Request

@@ -3,9 +3,9 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from moe.placement.duty import Duty
+from moe.placement.constraints import Duty
 from moe.placement.even import complete
-from moe.placement.pressure import open_slots, pressure
+from moe.placement.overload import open_slots, pressure
 from nonuniform.partition.topology import Ints, Mask
 
 

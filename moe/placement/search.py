@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from moe.placement.duty import Duty
-from moe.placement.pressure import open_slots, overflow, pressure
+from moe.placement.constraints import Duty
+from moe.placement.overload import open_slots, overflow, pressure
 from nonuniform.partition.topology import Floats, Ints, Mask
 
 _PRICE = 0.002

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from moe.architecture import Architecture, ExpertParallel, Routing
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.transformer_engine import ExpertBackend
-from nonuniform.settings import Section, Settings
+from nonuniform.config.schema import Section, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import yaml
 
 from moe.training.setup import Setup
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.events import Event
-from nonuniform.runtime.nursery import Nursery
-from nonuniform.runtime.store import Outcome
+from nonuniform.coordinator.server import Outcome
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.fork_server import Nursery
+from nonuniform.metrics.events import Event
 
 TOKENIZER_FOLDER = "tokenizer"
 

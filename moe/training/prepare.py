@@ -2,14 +2,14 @@
 
 import numpy as np
 
+from moe.data import Samples, TokenFile, prepare_tokens
+from moe.data.tokenizer import load_tokenizer
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config
-from moe.training.data import Samples, TokenFile, prepare_tokens
-from moe.training.data.tokenizer import load_tokenizer
 from moe.training.setup import MEGATRON, NATIVE, Setup
-from nonuniform.checkpoints import newest_checkpoint
+from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
 from nonuniform.partition.splits import batch_efficiency, split_batch
 from nonuniform.partition.topology import Floats

@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from moe.layout import describe_experts
+from moe.placement.describe import describe_experts
 from moe.training.config import Config
 from nonuniform.errors import InputError
+from nonuniform.metrics.events import Event
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import replica_speeds, split_batch
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Floats, Ints
-from nonuniform.runtime.events import Event
 from nonuniform.runtime.layout import describe_layout
 
 MAX_LOADS_BYTES = 64 << 20

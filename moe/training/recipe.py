@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from moe.experts import GroupedLinear, grouped_linear
 from moe.integrations.huggingface.weights import PretrainedWeights
 from moe.integrations.transformer_engine import expert_linear
-from moe.model import LanguageModel
+from moe.layers.experts import GroupedLinear, grouped_linear
+from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import Setup

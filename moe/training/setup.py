@@ -7,11 +7,11 @@ from typing import Any
 from pydantic import BaseModel
 
 from moe.architecture import Architecture
+from moe.data import TokenFile
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.section import Megatron
 from moe.training.config import Config
-from moe.training.data import TokenFile
-from nonuniform.checkpoints import Manifest
+from nonuniform.checkpoint.format import Manifest
 from nonuniform.errors import InputError
 
 NATIVE = "moe.training.recipe:native"

@@ -9,8 +9,8 @@ from functools import partial
 import torch
 
 from moe import describe_experts
+from moe.data import Samples
 from moe.training.config import Config, Train
-from moe.training.data import Samples
 from moe.training.recipe import Recipe
 from moe.training.setup import Setup
 from nonuniform import AdamW, Batching, Job, Step

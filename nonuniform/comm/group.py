@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.communicator import Communicator, Generation, Work
-from nonuniform.comm.meter import Meter, label
 from nonuniform.errors import Interrupted
+from nonuniform.metrics.timers import Meter, label
 from nonuniform.partition.topology import Ints
 
 COUNT_LIMIT = 1 << 32

@@ -9,8 +9,8 @@ import torch
 from nonuniform.comm.backend import Backend
 from nonuniform.comm.communicator import Generation
 from nonuniform.comm.group import Group
-from nonuniform.comm.meter import Meter
 from nonuniform.errors import Interrupted
+from nonuniform.metrics.timers import Meter
 from nonuniform.partition.topology import Scope, Topology
 
 _WATCH_SECONDS = 0.1

@@ -1,1 +1,1 @@
-"""Processes, membership and the step as a transaction."""
+"""What a worker runs: the job, its steps, and the plans that they follow."""

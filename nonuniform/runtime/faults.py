@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable
 
-from nonuniform.settings import Fault
+from nonuniform.config.schema import Fault
 
 _SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP, "drain": signal.SIGTERM}
 

@@ -11,22 +11,22 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from nonuniform.checkpoints import checkpoint_folder
+from nonuniform.checkpoint.format import checkpoint_folder
+from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
-from nonuniform.comm.meter import Meter
+from nonuniform.config.schema import Fault, Settings, parse
+from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, Interrupted, JobError
+from nonuniform.metrics.timers import Meter
+from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
-from nonuniform.runtime.arrival import await_backend, claim_device
-from nonuniform.runtime.course import Batching, Course
-from nonuniform.runtime.crew import Crew
+from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector
 from nonuniform.runtime.layout import Annotate
-from nonuniform.runtime.link import Link
-from nonuniform.runtime.power import Boost, PowerLimit
-from nonuniform.runtime.saver import Saver
+from nonuniform.runtime.manager import Crew
 from nonuniform.runtime.step import Step, Totals
-from nonuniform.runtime.wire import Message
-from nonuniform.settings import Fault, Settings, parse
+from nonuniform.runtime.step_planner import Batching, Course
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights

@@ -4,14 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.checkpoints import (
+from nonuniform.checkpoint.format import (
     Progress,
 )
 from nonuniform.comm.group import Group
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Mask
-from nonuniform.runtime.steering import share
+from nonuniform.runtime.rebalancer import share
 
 
 class Inventory(NamedTuple):

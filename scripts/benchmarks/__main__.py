@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import degraded, goodput, healthy, layer, recovery, slow_link
 from benchmarks.bench import Bench
-from nonuniform.runtime.nursery import Nursery
+from nonuniform.launcher.fork_server import Nursery
 
 BENCHMARKS = {
     function.__name__: function

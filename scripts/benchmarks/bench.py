@@ -13,10 +13,10 @@ import numpy as np
 from moe.training.config import Config
 from moe.training.launch import launch
 from moe.training.prepare import prepare
-from nonuniform.config_file import load_config
-from nonuniform.runtime.cluster import Cluster
-from nonuniform.runtime.events import Event, read_events
-from nonuniform.runtime.nursery import Nursery
+from nonuniform.config.loader import load_config
+from nonuniform.launcher.cluster import Cluster
+from nonuniform.launcher.fork_server import Nursery
+from nonuniform.metrics.events import Event, read_events
 
 ROOT = Path(__file__).parent.parent.parent
 MIXTRAL = [

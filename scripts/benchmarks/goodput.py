@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from benchmarks.bench import MIXTRAL, Bench, spread
-from nonuniform.runtime.events import read_events
+from nonuniform.metrics.events import read_events
 
 SECONDS, KILLS = 60, (15, 45)
 OPTIONS = [*MIXTRAL, "parallel={dp: 2, tp: 1}", "train.steps=1000000"]

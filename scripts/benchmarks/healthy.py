@@ -16,7 +16,7 @@ from benchmarks.turns import SIDES, read_turns
 from moe.integrations.huggingface.config import write_sizes
 from moe.training.config import Config
 from moe.training.prepare import prepare
-from nonuniform.config_file import load_config
+from nonuniform.config.loader import load_config
 
 _WARM_UP = 12
 """Steps that neither side is judged by, in which heaps grow and our experts find their places."""
@@ -121,7 +121,7 @@ def scaling(bench: Bench) -> None:
         with (path := bench.folder / "text.txt").open("w") as text:
             text.writelines(f"{line:099}\n" for line in range(megabytes * 10_000))
         code = (
-            "import resource, sys, time; from moe.training.data import Samples, prepare_tokens;"
+            "import resource, sys, time; from moe.data import Samples, prepare_tokens;"
             "start = time.process_time(); tokens = prepare_tokens(sys.argv[1], cache=sys.argv[2]);"
             "Samples(tokens, 256, True, 0).batch(range(16));"
             "print(time.process_time() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)"

@@ -11,8 +11,8 @@ import torch
 from benchmarks.bench import Bench, spread
 from moe import Architecture, LanguageModel, Routing
 from nonuniform import AdamW, Batching, Job, Step
-from nonuniform.runtime.agent import Launch, run_job
-from nonuniform.runtime.cluster import Cluster
+from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.cluster import Cluster
 
 
 def moe_layer(bench: Bench) -> None:

@@ -18,9 +18,9 @@ from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
 from nonuniform import Job, Step
 from nonuniform.comm.group import Group
+from nonuniform.coordinator.client import Generation
 from nonuniform.partition.topology import Placement
 from nonuniform.partition.units import Policy, Request
-from nonuniform.runtime.link import Generation
 
 _SECONDS_A_TOKEN = 0.0015
 _heap: deque[int] = deque()

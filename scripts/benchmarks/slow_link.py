@@ -11,7 +11,7 @@ import numpy as np
 from scipy.stats import sem
 
 from benchmarks.bench import MIXTRAL, ONE_GROUP, Bench, Measured, faults, spread
-from nonuniform.runtime.events import Event
+from nonuniform.metrics.events import Event
 
 _IN_NAMESPACE = "BENCHMARK_HAS_OWN_NETWORK"
 _JOB = [*MIXTRAL, ONE_GROUP, "model.hidden_size=128", "model.num_hidden_layers=8", "train.lr=1e-6"]

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 import transformers
 
 from benchmarks.turns import Turns
-from moe.training.data import Samples
+from moe.data import Samples
 from moe.training.setup import Setup
 
 

@@ -14,7 +14,7 @@ import torch
 from nccl.bindings import nccl
 
 from nonuniform.comm import gpu
-from nonuniform.runtime.link import Generation, Link
+from nonuniform.coordinator.client import Generation, Link
 from stand_in import library
 from stand_in.record import FOLDER, check, count_junk, violate
 from stand_in.streams import Cuda

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import stand_in
 from moe.cli import main
-from nonuniform.runtime import nursery
+from nonuniform.launcher import fork_server
 
 nursery._PRELOADED += ("stand_in",)
 with tempfile.TemporaryDirectory() as folder:

@@ -9,9 +9,9 @@ from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer, ReplacementSou
 from deepspeed.moe.ep_experts import GroupedExperts, apply_expert_activation
 from torch import Tensor, nn
 
-from moe.experts import grouped_linear
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.layers import RoundTrip
+from moe.layers.experts import grouped_linear
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
 from nonuniform.partition.topology import Ints

@@ -12,12 +12,12 @@ from moe.integrations.deepspeed.plain import from_plain, to_plain
 from moe.integrations.deepspeed.position import COUNTERS
 from moe.integrations.deepspeed.stepper import Stepper
 from moe.integrations.deepspeed.stock_files import DENSE_FILE, StockWeights, write_stock
-from nonuniform.checkpoints import MANIFEST, DamagedCheckpointError, Manifest, read_manifest, verify
+from nonuniform.checkpoint.files import CheckpointReader
+from nonuniform.checkpoint.format import MANIFEST, DamagedCheckpointError, Manifest, read_manifest, verify
 from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import InputError, JobError
 from nonuniform.partition.topology import Ints
 from nonuniform.runtime.step import Step
-from nonuniform.state.files import CheckpointReader
 from nonuniform.state.model import Source
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
 

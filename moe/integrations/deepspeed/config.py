@@ -8,8 +8,8 @@ from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
 from moe.architecture import ExpertParallel
+from nonuniform.config.schema import Settings, parse
 from nonuniform.errors import InputError
-from nonuniform.settings import Settings, parse
 
 SECTION = "nonuniform"
 _OFF = (None, False)

@@ -26,16 +26,16 @@ from moe.integrations.deepspeed.notices import NO_OPTIMIZER_STATE, redundancy_no
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.relaunch import relaunch_if_unsupervised
 from moe.integrations.deepspeed.stepper import LossFunction, Stepper
-from moe.layout import describe_experts
 from moe.placement import ExpertPolicy
+from moe.placement.describe import describe_experts
+from nonuniform.coordinator.client import Link
 from nonuniform.errors import InputError
-from nonuniform.runtime import script_group
-from nonuniform.runtime.arrival import claim_device
-from nonuniform.runtime.course import Batching
+from nonuniform.launcher import script_group
+from nonuniform.runtime.device import claim_device
 from nonuniform.runtime.job import Job
-from nonuniform.runtime.link import Link
-from nonuniform.runtime.lockstep import Lockstep
+from nonuniform.runtime.loop_driver import Lockstep
 from nonuniform.runtime.step import Step
+from nonuniform.runtime.step_planner import Batching
 
 
 def initialize(

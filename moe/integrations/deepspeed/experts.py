@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from moe.experts import ExpertSet
+from moe.layers.experts import ExpertSet
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
 from nonuniform.partition.topology import Ints, Placement

@@ -5,7 +5,7 @@ import sys
 
 import torch.distributed as dist
 
-from nonuniform.runtime.link import Link
+from nonuniform.coordinator.client import Link
 
 
 def relaunch_if_unsupervised() -> None:

@@ -8,16 +8,16 @@ import torch
 from deepspeed import DeepSpeedEngine
 from torch import Tensor, nn
 
-from moe.dispatch import Dispatch
 from moe.integrations.deepspeed.batches import GlobalBatch
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.notices import layout_notice
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.position import capture, fingerprints, restore
+from moe.layers.dispatcher import Dispatch
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError, Interrupted
 from nonuniform.partition.topology import Floats
-from nonuniform.runtime.lockstep import Lockstep
+from nonuniform.runtime.loop_driver import Lockstep
 from nonuniform.runtime.step import Step
 from nonuniform.torch_private import map_tensors
 

@@ -16,9 +16,9 @@ from deepspeed.runtime.zero.config import ZeroStageEnum
 from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
+from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.errors import InputError
 from nonuniform.partition.topology import Ints
-from nonuniform.state.files import CheckpointReader
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 

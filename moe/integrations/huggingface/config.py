@@ -3,8 +3,8 @@
 from typing import Any
 
 from moe.architecture import Architecture
+from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
-from nonuniform.settings import parse
 
 _CLASSES = {"mixtral": "MixtralForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM", "olmoe": "OlmoeForCausalLM"}
 # What `transformers` assumes for a key that the file leaves out.

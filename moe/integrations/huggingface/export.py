@@ -12,7 +12,7 @@ from torch import Tensor
 from moe.architecture import Architecture
 from moe.integrations.huggingface.folder import CONFIG, INDEX, WEIGHTS
 from moe.integrations.huggingface.names import Stored, stored_tensors
-from nonuniform.state.files import CheckpointReader, save_tensors
+from nonuniform.checkpoint.files import CheckpointReader, save_tensors
 
 FILE_BYTES = 2 << 30
 

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from moe.experts import Experts, GroupedLinear
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.router import TopKRouter
 from moe.integrations.megatron.versions import TransformerConfig
-from moe.layer import MoELayer
+from moe.layers.experts import Experts, GroupedLinear
+from moe.layers.mixture import MoELayer
 from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import GatedMLP

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from moe.integrations.megatron.attention import SelfAttention
 from moe.integrations.megatron.feedforward import SelfGated
 from moe.integrations.megatron.model import NonuniformGPTModel
-from moe.layer import MoELayer
+from moe.layers.mixture import MoELayer
 from nonuniform.layers import GatedMLP
 from nonuniform.partition.topology import Ints
 from nonuniform.state.sharded import ShardedTensor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from moe.architecture import Routing
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.versions import TransformerConfig
-from moe.router import Choices, Router
+from moe.layers.router import Choices, Router
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.state.seeded import keyed_generator
 

@@ -20,7 +20,7 @@ from moe.integrations.transformer_engine import ExpertBackend
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
-from nonuniform.checkpoints import newest_checkpoint
+from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError
 

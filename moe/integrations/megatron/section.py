@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from nonuniform.settings import Section
+from nonuniform.config.schema import Section
 
 
 class Megatron(Section):

@@ -12,10 +12,17 @@ from torch import Tensor, nn
 from moe.integrations.megatron.model import NonuniformGPTModel
 from moe.integrations.megatron.names import Place, places
 from moe.integrations.megatron.stored import Stored, from_checkpoint, from_state_dict
-from nonuniform.checkpoints import MANIFEST, DamagedCheckpointError, Manifest, newest_checkpoint, read_manifest, verify
+from nonuniform.checkpoint.files import CheckpointReader
+from nonuniform.checkpoint.format import (
+    MANIFEST,
+    DamagedCheckpointError,
+    Manifest,
+    newest_checkpoint,
+    read_manifest,
+    verify,
+)
 from nonuniform.errors import InputError
 from nonuniform.partition.topology import Ints
-from nonuniform.state.files import CheckpointReader
 from nonuniform.state.model import find_shards
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 

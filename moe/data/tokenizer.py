@@ -1,0 +1,183 @@
+"""Documents to token ids, as bytes or by a Hugging Face tokenizer."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import tokenizers
+
+from moe.data.text import Document
+from nonuniform.errors import InputError
+
+PIECE_CHARS = 1 << 14
+BATCH_CHARS = 1 << 19
+LEAD_CHARS = 32
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "tokenizer.model",
+    "chat_template.jinja",
+)
+END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+
+# The last end of a word: before white space or, in scripts without spaces, before punctuation.
+_CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\w(?=\W)", re.DOTALL))
+
+
+class Tokenizer(Protocol):
+    identity: str  # differs between tokenizers that may give different ids
+    vocab_size: int
+    files: tuple[Path, ...]
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        """Blocks of ids, with a separator between documents. Empty documents are left out."""
+
+
+def load_tokenizer(name: str) -> Tokenizer:
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(_locate(name))
+
+
+class ByteTokenizer:
+    identity = "bytes"
+    vocab_size = 256
+    files: tuple[Path, ...] = ()
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        pending = bytearray()
+        for separate, _, text in _pieces(documents):
+            pending += b"\n" * separate + text.encode()
+            if len(pending) >= BATCH_CHARS:
+                yield np.frombuffer(pending, np.uint8)
+                pending = bytearray()
+        yield np.frombuffer(pending, np.uint8)
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, file: Path) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
+        except Exception as error:  # the library raises nothing narrower
+            raise InputError(
+                f"data.tokenizer: cannot load {file} ({error}). Give a tokenizer.json written by `save_pretrained`."
+            ) from None
+        # Saved settings meant for batches of sentences would cut, pad or randomise a corpus.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        if isinstance(self._tokenizer.model, tokenizers.models.BPE):
+            self._tokenizer.model.dropout = None
+        self._separator = self._find_separator(file.parent)
+        self.identity = f"{hashlib.sha256(file.read_bytes()).hexdigest()} {self._separator}"
+        self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
+        beside = (file.parent / name for name in FILES[1:])
+        self.files = (file.absolute(), *(other.absolute() for other in beside if other.is_file()))
+
+    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+        batch, chars = [], 0
+        for piece in _pieces(documents):
+            batch.append(piece)
+            chars += len(piece[-1]) + LEAD_CHARS
+            if chars >= BATCH_CHARS:
+                yield self._encode_pieces(batch)
+                batch, chars = [], 0
+        yield self._encode_pieces(batch)
+
+    def _encode_pieces(self, pieces: list[tuple[bool, str, str]]) -> np.ndarray:
+        # Some tokenizers mark the start of a text. Encoding a piece behind its lead, and then
+        # dropping the lead's ids, gives the ids that it has within the whole document.
+        joined = self._ids([lead + text for _, lead, text in pieces])
+        out: list[int] = []
+        for (separate, lead, text), ids in zip(pieces, joined, strict=True):
+            if lead:
+                (known,) = self._ids([lead])
+                ids = ids[len(known) :] if ids[: len(known)] == known else self._ids([text])[0]
+            out += self._separator * separate + ids
+        return np.array(out, np.uint32)
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        try:
+            return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+        except Exception as error:
+            raise InputError(
+                f"data.tokenizer cannot encode this text ({error}). Choose a tokenizer that covers it."
+            ) from None
+
+    def _find_separator(self, folder: Path) -> list[int]:
+        named = [_read_config(folder / name).get("eos_token") for name in FILES[1:3]]
+        for token in [*named, *END_TOKENS]:
+            token = token.get("content") if isinstance(token, dict) else token
+            if isinstance(token, str) and (found := self._tokenizer.token_to_id(token)) is not None:
+                return [found]
+        return self._ids(["\n"])[0]
+
+
+def _pieces(documents: Iterable[Document]) -> Iterator[tuple[bool, str, str]]:
+    """(whether a separator comes first, the end of the document's previous piece, the text)."""
+    started = False
+    for document in documents:
+        lead = ""
+        for text in _cut(document):
+            yield started and not lead, lead, text
+            started, lead = True, text[-LEAD_CHARS:]
+
+
+def _cut(document: Document) -> Iterator[str]:
+    """Pieces of at most PIECE_CHARS, ending with a word where they can so that no token is split."""
+    rest = ""
+    for block in document:
+        rest += block
+        start = 0
+        while len(rest) - start > PIECE_CHARS:
+            stop = start + PIECE_CHARS
+            ends = (cut.match(rest, start + PIECE_CHARS // 2, stop) for cut in _CUTS)
+            stop = next((end.end() for end in ends if end), stop)
+            yield rest[start:stop]
+            start = stop
+        rest = rest[start:]
+    if rest:
+        yield rest
+
+
+def _read_config(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"data.tokenizer: cannot read {file} ({error}). Save the tokenizer again.") from None
+
+
+def _locate(name: str) -> Path:
+    """The tokenizer.json that a file, folder or hub name stands for."""
+    path = Path(os.path.expanduser(name))
+    if os.path.isfile(path):
+        return path
+    file = (path if os.path.isdir(path) else _download(name)) / FILES[0]
+    if not file.is_file():
+        raise InputError(
+            f"data.tokenizer: {name} has no tokenizer.json. Write one with "
+            "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and give that folder."
+        )
+    return file
+
+
+def _download(name: str) -> Path:
+    mend = "Give `bytes`, a tokenizer.json, its folder, or a name on the Hugging Face Hub."
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
+        raise InputError(f"data.tokenizer: {name!r} does not exist. {mend}")
+    import huggingface_hub  # slow to import, and most runs do not need it
+
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
+    except Exception as error:  # the types depend on the hub library's release and HTTP client
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(
+            f"data.tokenizer: {name!r} is no file or folder, and downloading it failed ({cause}). {mend}"
+        ) from None

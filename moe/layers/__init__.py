@@ -1,0 +1,1 @@
+"""The MoE layer: router, dispatcher and experts."""

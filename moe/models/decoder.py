@@ -1,0 +1,109 @@
+"""A decoder-only MoE language model: Mixtral, Qwen3-MoE or OLMoE."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from moe.architecture import Architecture, Routing
+from moe.layers.experts import Experts, GroupedLinear, grouped_linear
+from moe.layers.mixture import MoELayer
+from moe.layers.router import Router
+from moe.placement import ExpertPolicy
+from nonuniform.comm.tokens import MicroBatch, TokenSlice
+from nonuniform.layers import Attention, GatedMLP, RMSNorm, Vocabulary
+
+_QK_NORM: dict[str, Literal["head", "all"]] = {"qwen3_moe": "head", "olmoe": "all"}
+
+
+class Block(nn.Module):
+    def __init__(self, sizes: Architecture, mlp: GatedMLP | MoELayer, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.attention_norm = RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype)
+        self.attention = Attention(
+            sizes.hidden_size,
+            sizes.num_attention_heads,
+            sizes.kv_heads,
+            sizes.head_size,
+            dtype=dtype,
+            rope_theta=sizes.rope_theta,
+            qk_norm=_QK_NORM.get(sizes.model_type),
+            eps=sizes.rms_norm_eps,
+            clip=sizes.clip_qkv,
+            init_std=sizes.initializer_range,
+        )
+        self.mlp_norm = RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype)
+        self.mlp = mlp
+
+    def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+        hidden = hidden + self.attention(self.attention_norm(hidden), tokens)
+        return hidden + self.mlp(self.mlp_norm(hidden), tokens)
+
+
+class LanguageModel(nn.Module):
+    """Building it allocates only norms and routers. A `Job` gives each rank its share of the rest."""
+
+    def __init__(
+        self,
+        sizes: Architecture,
+        routing: Routing | None = None,
+        policy: ExpertPolicy | None = None,
+        *,
+        dtype: torch.dtype = torch.float32,
+        seed: int = 0,
+        recompute: bool = False,
+        expert_linear: GroupedLinear = grouped_linear,
+    ) -> None:
+        super().__init__()
+        self.recompute = recompute
+        hidden, std = sizes.hidden_size, sizes.initializer_range
+
+        def dense(width: int) -> GatedMLP:
+            return GatedMLP(hidden, width, dtype=dtype, init_std=std)
+
+        def mixture(layer: int) -> MoELayer:
+            router = Router(
+                hidden,
+                sizes.num_experts,
+                sizes.num_experts_per_tok,
+                routing or Routing(),
+                normalise=sizes.norm_topk_prob or sizes.model_type == "mixtral",
+                dtype=dtype,
+                key=(seed, "router", layer),
+                layers=sizes.num_hidden_layers - len(set(sizes.mlp_only_layers)),
+                init_std=std,
+            )
+            experts = Experts(
+                sizes.num_experts,
+                hidden,
+                sizes.moe_intermediate_size,
+                policy or ExpertPolicy(copies=2, spare=1),
+                dtype=dtype,
+                init_std=std,
+                on_counts=router.update_bias,
+                linear=expert_linear,
+            )
+            shared = sizes.shared_expert_intermediate_size
+            return MoELayer(router, experts, dense(shared) if shared else None)
+
+        self.embedding = Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std, padding_id=sizes.pad_token_id)
+        self.layers = nn.ModuleList(
+            Block(sizes, dense(sizes.intermediate_size) if layer in sizes.mlp_only_layers else mixture(layer), dtype)
+            for layer in range(sizes.num_hidden_layers)
+        )
+        self.norm = RMSNorm(hidden, sizes.rms_norm_eps, dtype)
+        tied = sizes.tie_word_embeddings
+        self.head = self.embedding if tied else Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std)
+
+    def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
+        """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
+        tokens = batch.tokens(ids.shape[1] - 1)
+        hidden = self.embedding.embed(ids[:, :-1], tokens)
+        for block in self.layers:
+            if self.recompute and batch.training:
+                # The reentrant kind redoes the whole block at one point, so all ranks' collectives stay in step.
+                hidden = checkpoint(block, hidden, tokens, use_reentrant=True, preserve_rng_state=False)
+            else:
+                hidden = block(hidden, tokens)
+        return self.head.cross_entropy(self.norm(hidden), ids[:, 1:], tokens)

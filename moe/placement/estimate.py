@@ -1,0 +1,31 @@
+"""The job's own expert placement and router adjustment, as the cost model asks for them."""
+
+from functools import cache
+
+import numpy as np
+
+from moe.placement import ExpertPolicy
+from moe.placement.token_split import imbalance
+from nonuniform.partition.target import Planner
+from nonuniform.partition.topology import Scope, Topology
+from nonuniform.partition.units import UnitSet
+from nonuniform.simulator.parts import ExpertSpread, survivors
+
+
+def place_experts(experts: int, topology: Topology, live: int, copies: int, spare: int) -> ExpertSpread:
+    """One group with `live` ranks left, whose experts are all equally busy."""
+    if copies == 1:  # Then replicas make no difference, and layouts can share the answer.
+        topology = Topology.build(1, topology.world)
+    return _place(experts, topology, live, copies, spare)
+
+
+@cache
+def _place(experts: int, topology: Topology, live: int, copies: int, spare: int) -> ExpertSpread:
+    units = UnitSet("experts", experts, Scope.GROUP, policy=ExpertPolicy(copies, spare), copies=copies)
+    speeds, loads = (
+        survivors(topology.world, live),
+        np.full(experts, 1e6),
+    )  # So many tokens that no excess passes for noise.
+    target = Planner(topology, [units]).target(speeds, loads={"experts": loads}, thorough=True)
+    holds = target.placements["experts"]
+    return ExpertSpread(imbalance(loads, holds, speeds), float(holds.sum() / live))

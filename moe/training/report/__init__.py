@@ -1,6 +1,0 @@
-"""What a run did and what its failures cost, from its event log."""
-
-from moe.training.report.page import write_report
-from moe.training.report.scalars import write_tensorboard
-
-__all__ = ["write_report", "write_tensorboard"]

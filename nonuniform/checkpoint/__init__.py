@@ -1,0 +1,1 @@
+"""The checkpoint format, and saving, committing and loading one."""

@@ -1,0 +1,93 @@
+"""The store's side of a checkpoint: it collects the writers' reports and writes the manifest last."""
+
+import asyncio
+import shutil
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nonuniform.checkpoint.format import FileRecord, Manifest, prune, publish
+from nonuniform.config.schema import Settings
+from nonuniform.metrics.events import EventLog
+
+
+@dataclass
+class _Attempt:
+    request: dict[str, Any]
+    awaited: set[int]
+    manifest: Manifest | None = None
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Ledger:
+    """Every attempt ends in one verdict for all ranks: `saved`, `failed`, or `retry` if a writer was lost."""
+
+    def __init__(
+        self, settings: Settings, log: EventLog, alive: Callable[[int, int], bool], announce: Callable[..., None]
+    ) -> None:
+        self._settings, self._log, self._alive, self._announce = settings, log, alive, announce
+        self._attempts: dict[str, _Attempt] = {}
+        self._concluded: deque[str] = deque(maxlen=16)
+        self._disk = ThreadPoolExecutor(1, "nonuniform.ledger")
+        self._publishing: set[asyncio.Task[None]] = set()
+        self.newest: int | None = None
+        """The step of the run's newest checkpoint."""
+        self._owed = False
+
+    def due(self, step: int) -> bool:
+        """Whether a checkpoint should start now that `step` has committed."""
+        every, owed, self._owed = self._settings.checkpoint.every, self._owed, False
+        return self._settings.output is not None and (owed or (every > 0 and step % every == 0))
+
+    def report(self, rank: int, message: dict[str, Any]) -> None:
+        if (staging := message["staging"]) in self._concluded:
+            return
+        attempt = self._attempts.setdefault(staging, _Attempt(message, set(message["writers"])))
+        attempt.awaited.discard(rank)
+        attempt.files |= {name: FileRecord(**record) for name, record in message["files"].items()}
+        attempt.error = attempt.error or message["error"]
+        if message["manifest"] is not None:
+            attempt.manifest = Manifest(**message["manifest"])
+        self.review()
+
+    def review(self) -> None:
+        """Conclude the attempts whose writers have all reported or gone."""
+        for staging, attempt in list(self._attempts.items()):
+            if not any(self._alive(rank, attempt.request["generation"]) for rank in attempt.awaited):
+                self._concluded.append(staging)
+                task = asyncio.ensure_future(self._conclude(Path(staging), self._attempts.pop(staging)))
+                self._publishing.add(task)
+                task.add_done_callback(self._publishing.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._publishing)
+        self._disk.shutdown()
+
+    async def _conclude(self, staging: Path, attempt: _Attempt) -> None:
+        step, folder = attempt.request["step"], Path(attempt.request["folder"])
+        await asyncio.get_running_loop().run_in_executor(self._disk, self._settle_files, staging, folder, attempt)
+        if attempt.awaited:
+            verdict, self._owed = "retry", self._owed or attempt.request["periodic"]
+        elif attempt.error is not None:
+            verdict = "failed"
+            self._log.emit("warning", message=f"the checkpoint of step {step} was not written: {attempt.error}")
+        else:
+            verdict, self.newest = "saved", step if attempt.request["periodic"] else self.newest
+            self._log.emit("checkpoint", step=step, path=str(folder))
+        self._announce("verdict", staging=str(staging), verdict=verdict, error=attempt.error)
+
+    def _settle_files(self, staging: Path, folder: Path, attempt: _Attempt) -> None:
+        if not attempt.awaited and attempt.error is None and attempt.manifest is not None:
+            try:
+                for name in attempt.files:
+                    (staging / name).stat()  # Missing if the hosts do not share this folder.
+                publish(staging, folder, attempt.manifest.model_copy(update={"files": attempt.files}))
+                if attempt.request["periodic"] and self._settings.output is not None:
+                    prune(self._settings.output, folder, self._settings.checkpoint.keep)
+            except OSError as error:
+                attempt.error = str(error)
+        shutil.rmtree(staging, ignore_errors=True)

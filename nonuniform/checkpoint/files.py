@@ -1,0 +1,101 @@
+"""The tensor files of a checkpoint. Each unit is in one file, under its id, so any layout can load it."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from nonuniform.checkpoint.format import FileRecord, Manifest, TensorRecord, flush
+from nonuniform.errors import InputError
+from nonuniform.partition.moves import one_holder
+from nonuniform.partition.target import Placements
+from nonuniform.partition.topology import Ints
+from nonuniform.state.model import ModelState
+from nonuniform.state.sharded import WEIGHT, ShardedTensor
+
+_IDS = "ids"
+
+
+def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
+    return {t.name: TensorRecord(units=shard.name, shape=[t.count, *t.unit_shape]) for shard, t in state.tensors()}
+
+
+def snapshot(state: ModelState, owners: Placements) -> dict[str, Tensor]:
+    """A copy in host memory of the units that fall to this rank to write."""
+    tensors = {}
+    for index, shard in enumerate(state.shards):
+        units = np.flatnonzero(one_holder(owners[shard.name], index)[:, state.rank])
+        if not len(units):
+            continue
+        tensors[f"{shard.name}:{_IDS}"] = torch.from_numpy(units)
+        for tensor in shard.tensors.values():
+            moments = {field: tensor.fields[field] for field in state.moments if tensor.trainable}
+            for field, rows in {WEIGHT: tensor.exact, **moments}.items():
+                tensors[f"{tensor.name}:{field}"] = rows.read(units).to("cpu", copy=True)
+    return tensors
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)  # The library would leave it to its owner alone.
+
+
+def write_file(tensors: dict[str, Tensor], path: Path) -> FileRecord:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    save_tensors(tensors, path)
+    flush(path)
+    return FileRecord.of(path)
+
+
+def read_rows(rows: Any, wanted: Ints) -> Tensor:
+    """The `wanted` rows of a safetensors slice, reading each run of neighbours at once."""
+    runs = np.split(wanted, np.flatnonzero(np.diff(wanted) != 1) + 1)
+    return torch.cat([rows[int(run[0]) : int(run[-1]) + 1] for run in runs])
+
+
+class CheckpointReader:
+    """Reads just the units that are asked for. It is a `Source`."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self._folder, self._records = folder, manifest.tensors
+        self._files: dict[str, list[tuple[Any, Ints]]] = defaultdict(list)
+        self._keys: set[str] = set()
+        for name in manifest.files:
+            file = safe_open(folder / name, "pt")
+            self._keys.update(keys := file.keys())
+            for key in keys:
+                units, _, field = key.rpartition(":")
+                if field == _IDS:
+                    self._files[units].append((file, file.get_tensor(key).numpy()))
+
+    def check_fits(self, state: ModelState) -> None:
+        expected = tensor_records(state)
+        for name in sorted(expected.keys() | self._records.keys()):
+            if expected.get(name) != self._records.get(name):
+                ours, theirs = (r[name].shape if name in r else "missing" for r in (expected, self._records))
+                raise InputError(
+                    f"{self._folder} holds another model: {name} is {theirs} there and {ours} here; "
+                    "choose another output"
+                )
+
+    def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
+        return self.units(tensor.name, field, units) if f"{tensor.name}:{field}" in self._keys else None
+
+    def units(self, name: str, field: str = WEIGHT, units: Ints | None = None) -> Tensor:
+        """[len(units), *unit_shape] of a weight or moment; all its units by default."""
+        record = self._records[name]
+        units = np.arange(record.shape[0]) if units is None else units
+        parts, positions = [], []
+        for file, ids in self._files[record.units]:
+            if len(here := np.flatnonzero(np.isin(units, ids))):
+                parts.append(read_rows(file.get_slice(f"{name}:{field}"), ids.searchsorted(units[here])))
+                positions.append(here)
+        order = np.concatenate(positions).argsort()
+        if len(order) != len(units):
+            raise InputError(f"{self._folder} lacks units of {name}")
+        return torch.cat(parts)[order]

@@ -1,0 +1,97 @@
+"""A rank's side of a checkpoint: copy its units, write them behind the next steps, and tell the store."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+from safetensors import SafetensorError
+
+from nonuniform.checkpoint.files import snapshot, tensor_records, write_file
+from nonuniform.checkpoint.format import Manifest, Progress, staging_folder
+from nonuniform.metrics.timers import Meter
+from nonuniform.partition.plan import Plan
+from nonuniform.state.model import ModelState
+
+
+class Reporter(Protocol):
+    """What a saver needs of its rank's connection to the store."""
+
+    rank: int
+
+    def send(self, kind: str, **fields: Any) -> None: ...
+
+    def await_verdict(self, staging: str) -> dict[str, Any]: ...
+
+
+class Saver:
+    """Uses no collective, so a failure elsewhere cannot hold it up. `on_written` gets the step of each file."""
+
+    def __init__(
+        self,
+        link: Reporter,
+        state: ModelState,
+        meter: Meter,
+        metadata: dict[str, Any],
+        on_written: Callable[[int], None],
+    ) -> None:
+        self._link, self._state, self._meter = link, state, meter
+        self._metadata, self._on_written = metadata, on_written
+        self._thread = ThreadPoolExecutor(1, "nonuniform.saver")
+        self._writing: Future[None] | None = None
+        self._staging: Path | None = None
+
+    @property
+    def started(self) -> bool:
+        return self._writing is not None
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def start(
+        self, folder: Path, plan: Plan, progress: Progress, generation: int, commits: int, periodic: bool
+    ) -> None:
+        """Begin to save the committed state, unless that is under way. `periodic` marks the run's own series."""
+        if (staging := staging_folder(folder, f"{generation}-{commits}")) == self._staging:
+            return
+        rank = self._link.rank
+        writers = np.flatnonzero(np.any([owners.any(axis=0) for owners in plan.owners.values()], axis=0)).tolist()
+        manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
+        report: dict[str, Any] = {
+            "staging": str(staging),
+            "folder": str(folder),
+            "step": progress.step,
+            "generation": generation,
+            "periodic": periodic,
+            "writers": writers,
+            "manifest": manifest.model_dump(mode="json") if rank == writers[0] else None,
+            "files": {},
+            "error": None,
+        }
+        with self._meter.doing("storage"):
+            if self._writing is not None:
+                self._writing.result()  # One snapshot in memory at a time.
+            tensors = snapshot(self._state, plan.owners)
+
+        def write() -> None:
+            try:
+                if tensors:
+                    name = f"rank-{rank:05d}.safetensors"
+                    report["files"][name] = write_file(tensors, staging / name).model_dump()
+            except (OSError, SafetensorError) as error:
+                report["error"] = f"rank {rank}: {error}"
+            tensors.clear()
+            self._on_written(report["step"])
+            self._link.send("written", **report)
+
+        self._staging, self._writing = staging, self._thread.submit(write)
+
+    def wait(self) -> dict[str, Any]:
+        """The store's verdict on the save that was started last."""
+        assert self._writing is not None
+        with self._meter.doing("storage"):
+            self._writing.result()
+        with self._meter.doing("verdict"):
+            return self._link.await_verdict(str(self._staging))

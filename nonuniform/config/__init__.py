@@ -1,0 +1,1 @@
+"""The config sections that every job has, and their loader."""

@@ -1,0 +1,1 @@
+"""The process that orders commits and changes of membership, with its protocol and clients."""

@@ -1,0 +1,101 @@
+"""A process that has imported torch once and forks workers in milliseconds. They never outlive it."""
+
+import contextlib
+import gc
+import importlib
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Sequence
+from typing import Self
+
+from nonuniform.coordinator.protocol import Connection, Message
+from nonuniform.processes import PYTHON, die_with_parent, python_environment
+
+_PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.launcher.worker")
+
+
+class Nursery:
+    """The agent's handle. One nursery can serve one job after another."""
+
+    def __init__(self, preload: Sequence[str] = ()) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [*PYTHON, __name__, str(theirs.fileno()), *_PRELOADED, *preload],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                env={"TORCH_CPP_LOG_LEVEL": "ERROR", **python_environment()},
+                start_new_session=True,  # A terminal's Ctrl-C goes to the agent alone.
+            )
+        self.connection = Connection(ours)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.connection.socket.close()
+        self._process.kill()  # The agent has ended its workers, and the nursery may still be importing.
+        self._process.wait()
+
+
+def _serve(agent: Connection, children: dict[int, Message]) -> None:
+    wakeup, bell = socket.socketpair()
+    bell.setblocking(False)
+    signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    agent.send("ready")
+    while True:
+        readable = select.select([agent.socket, wakeup], [], [])[0]
+        if wakeup in readable:
+            wakeup.recv(4096)
+        while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            agent.send("exited", **children.pop(ended[0]), code=os.waitstatus_to_exitcode(ended[1]))
+        for request in agent.read() if agent.socket in readable else ():
+            if request["kind"] == "kill":
+                for pid in [pid for pid, child in children.items() if child == request["child"]]:
+                    _kill(pid)
+            elif pid := os.fork():
+                children[pid] = request["child"]
+            else:
+                _become_worker(request, [agent.socket, wakeup, bell])
+
+
+def _become_worker(request: Message, inherited: list[socket.socket]) -> None:
+    try:
+        os.setpgid(0, 0)  # So that its own children, such as data loaders, can be ended with it.
+        die_with_parent()
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        for sock in inherited:
+            sock.close()
+        importlib.import_module("nonuniform.launcher.worker").main(request)
+    finally:
+        os._exit(1)
+
+
+def _kill(pid: int) -> None:
+    os.kill(pid, signal.SIGKILL)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _main(descriptor: str, *modules: str) -> None:
+    # A scheduler signals every process of the job, and the workers need time to save.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for module in modules:
+        importlib.import_module(module)
+    gc.freeze()  # Keeps the collector off the pages that workers share.
+    children: dict[int, Message] = {}
+    with contextlib.suppress(ConnectionError):
+        _serve(Connection(socket.socket(fileno=int(descriptor))), children)
+    for pid in children:
+        _kill(pid)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])

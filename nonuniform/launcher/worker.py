@@ -1,0 +1,80 @@
+"""The life of a worker process: connect, run the program, and say truthfully how it ended."""
+
+import atexit
+import ctypes
+import faulthandler
+import gc
+import os
+import pkgutil
+import signal
+import sys
+import threading
+import traceback
+from typing import NoReturn
+
+import torch
+
+from nonuniform.coordinator.client import Link, exit_now
+from nonuniform.coordinator.protocol import Message
+from nonuniform.errors import InputError, JobError
+from nonuniform.processes import usable_cores
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault it in again next step."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def main(request: Message) -> NoReturn:
+    launch, rank = request["launch"], request["child"]["rank"]
+    world, local_world = launch["world"], launch["world"] // launch["hosts"]
+    os.environ.clear()
+    os.environ.update(
+        request["environment"],
+        RANK=str(rank),
+        WORLD_SIZE=str(world),
+        LOCAL_RANK=str(rank % local_world),
+        LOCAL_WORLD_SIZE=str(local_world),
+        GROUP_RANK=str(rank // local_world),
+        GROUP_WORLD_SIZE=str(launch["hosts"]),
+    )
+    os.chdir(launch["directory"])
+    if "OMP_NUM_THREADS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
+        torch.set_num_threads(max(usable_cores() // local_world, 1))
+    keep_freed_memory()
+    faulthandler.enable(2)  # A native crash is survived, so this is the only trace that it leaves.
+    try:
+        link = Link(
+            tuple(request["store"]), request["run"], rank, request["child"]["incarnation"], world, launch["hosts"]
+        )
+    except OSError as error:
+        exit_now(1, f"rank {rank} cannot reach the store: {error}")
+    signal.signal(signal.SIGTERM, lambda *_: setattr(link, "draining", True))
+
+    try:
+        pkgutil.resolve_name(launch["function"])(launch["argument"])
+    except SystemExit as error:
+        if error.code not in (0, None):
+            _fail(link, "error", status="error", message=f"rank {rank} called exit({error.code!r})")
+    except (InputError, JobError) as error:
+        _fail(link, "error", status="refused" if isinstance(error, InputError) else "error", message=str(error))
+    except torch.AcceleratorError as error:
+        _fail(link, "device_error", message=f"its device failed: {error}")
+    except BaseException:
+        _fail(link, "error", status="error", message=f"rank {rank} raised an error:\n{traceback.format_exc()}")
+    gc.collect()  # Closes the files that a script left open.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    link.finish()
+    exit_now(0)
+
+
+def _fail(link: Link, kind: str, **fields: str) -> NoReturn:
+    sys.stdout.flush()
+    link.send(kind, **fields)
+    threading.Event().wait(30)  # The store's answer ends the process; an exit now could overtake the reason.
+    exit_now(1, fields["message"])

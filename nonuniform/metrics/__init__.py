@@ -1,0 +1,1 @@
+"""The event log, and a worker's timers."""

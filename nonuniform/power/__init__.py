@@ -1,0 +1,1 @@
+"""Power boost: its controller, and the daemon that restores a limit."""

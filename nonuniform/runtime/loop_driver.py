@@ -1,0 +1,193 @@
+"""Keeps the ranks of a user's script at the same line of it, whatever fails in between.
+
+Unlike a loop over `Job.steps`, a script also evaluates, saves and runs collectives of its own, and it cannot be
+unwound to the start of a step. So ranks regroup only inside calls that they all leave by the same commit, and
+newcomers are let in only where a step begins.
+"""
+
+import contextlib
+import json
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+import torch
+
+from nonuniform.comm.mesh import Mesh
+from nonuniform.coordinator.client import Link
+from nonuniform.errors import InputError, Interrupted, JobError
+from nonuniform.runtime.job import Job
+from nonuniform.runtime.step import Step
+
+T = TypeVar("T")
+_HEADER_BYTES = 128
+_END = "the end of the script"
+
+
+class _Alone(Exception):
+    """This rank's script has ended, and the others go on."""
+
+
+@contextlib.contextmanager
+def _lasting_tensors() -> Iterator[None]:
+    """Weights that move or are restored during a script's `inference_mode` must still be able to train."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Lockstep:
+    """Drives a `Job` made `by_invitation`. Every call names what it does, and the ranks compare the names.
+
+    If ranks that started together differ, the job ends with an error. A newcomer that differs is evicted.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self.job, self._link = job, Link.current()
+        assert self._link.generation is not None
+        self.arriving = job.rank in self._link.generation.invited
+        """True in a newcomer until its first step. Meanwhile the others wait in that step, and it acts alone."""
+        self.is_open = False
+        self.unwinding = False
+        """Whether the caller can take `Interrupted`, because it will abandon the open step."""
+        self.ended = False
+        self._step: Step | None = None
+
+    @property
+    def step(self) -> Step | None:
+        """The open step, unless it has been interrupted."""
+        return None if self._step is None or self._step.mesh.broken else self._step
+
+    @property
+    def leads(self) -> bool:
+        """True on one live rank."""
+        return self.job.mesh.world.index == 0
+
+    def warn(self, message: str) -> None:
+        self._link.send("warning", message=message)
+
+    def invite(self) -> None:
+        """Let in the ranks that are waiting. Call it before `open`; like any regrouping, it may roll back."""
+        self.job.recover()
+        while self.job.orders["waiting"]:
+            self.arriving = False
+            self.job.transact(lambda mesh: self._compare(mesh, "a training step", {}), invite=True)
+            self.job.recover()
+        if self.job.orders["stop"]:
+            self.arriving = False
+            raise SystemExit(0)
+
+    def open(self, same: Mapping[str, int], samples: int | None = None) -> None:
+        """Begin a training step. `same` maps a complaint to a number on which all ranks must agree."""
+        self.arriving = False
+        try:
+            self._compare(self.job.mesh, "a training step", same)
+            self._step = self.job.begin(samples=samples)
+        except Interrupted:
+            # Not tried again: a peer may have got through, and be on its way to the end of the step.
+            self.job.orders.clear()
+        self.is_open = True
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A part of the open step that a failure may cut short."""
+        self.unwinding = True
+        try:
+            yield
+        except Exception as error:
+            if (step := self.step) is not None and not step.mesh.may_be_junk(error):
+                raise
+        finally:
+            self.unwinding = False
+
+    def commit(self) -> Step | None:
+        """Close the open step. Either every survivor gets it back, committed, or none does.
+
+        After None, call `invite` or `interlude` next.
+        """
+        step, self._step, self.is_open = self.step, None, False
+        return step if step is not None and step.commit() else None
+
+    def discard(self) -> None:
+        """Close the open step, if there is one, without an update."""
+
+        def finish_moves(_: Mesh) -> None:
+            if (step := self.step) is not None:
+                step.transfer.finish()
+
+        if self.is_open:
+            self.together("leaving a step unfinished", finish_moves)
+            self._step, self.is_open = None, False
+
+    def together(self, what: str, work: Callable[[Mesh], T]) -> T:
+        """`work` on every rank, inside or between steps, repeated if one is lost."""
+
+        def named(mesh: Mesh) -> T:
+            self._compare(mesh, what, {})
+            return work(mesh)
+
+        with _lasting_tensors():
+            return named(self.job.mesh) if self.unwinding else self.job.transact(named)
+
+    @_lasting_tensors()
+    def interlude(self, what: str, work: Callable[[Step], T], moving: bool = False) -> T:
+        """Like `together`, between steps, for `work` that needs the model: lost units are back, weights current.
+
+        If `moving`, the layout also goes on towards its target, as it does behind a step.
+        """
+        while True:
+            self.job.recover()
+            try:
+                self._compare(self.job.mesh, what, {})
+                if (step := self.job.begin(training=False, samples=None if moving else 0)) is not None:
+                    with step.mesh.excusing_junk():
+                        result = work(step)
+                    if step.commit():
+                        return result
+            except Interrupted:
+                self.job.orders.clear()
+
+    def end(self) -> None:
+        """Wait for the other ranks' scripts to end, and write the last checkpoint."""
+        if self.ended or self.arriving:
+            return
+        self.ended = True
+        # Not booked as waiting for a peer, since one rank may have long work of its own to finish.
+        with contextlib.suppress(_Alone), self.job.mesh.meter.doing("storage"):
+            try:
+                self.together(_END, lambda _: None)
+            except JobError as error:
+                return self.warn(f"after the script had ended, {error}")
+            try:
+                next(self.job.steps(self.job.completed), None)
+            except JobError as error:  # `atexit` would only print it.
+                self._link.ask("error", status="error", message=str(error))
+
+    def _compare(self, mesh: Mesh, what: str, same: Mapping[str, int]) -> None:
+        text = json.dumps([what[:64], *same.values()]).encode().ljust(_HEADER_BYTES)
+        while len(set(headers := mesh.world.stack_bytes(text))) > 1:
+            ranks, told = mesh.world.ranks.tolist(), [json.loads(header) for header in headers]
+            assert self._link.generation is not None
+            joined = [self._link.generation.invited.get(rank, 0) for rank in ranks]
+            elders = [index for index, generation in enumerate(joined) if generation == min(joined)]
+            eldest, own = elders[0], mesh.world.index
+            dissent = next((index for index in elders if told[index] != told[eldest]), None)
+            # Whoever stays in this loop waits in the next exchange, for the others to leave or to catch up.
+            if what == _END and (dissent is not None or told[eldest][0] != _END):
+                raise _Alone
+            if dissent is not None:
+                if all(told[index][0] != _END for index in elders):
+                    raise InputError(_disagreement(ranks, told, eldest, dissent, list(same)))
+            elif told[own] != told[eldest]:
+                if told[eldest][0] == _END:
+                    raise SystemExit(0)  # A newcomer that counts its steps from 0 has more to go than the job.
+                self._link.give_up(_disagreement(ranks, told, eldest, own, list(same)))
+
+
+def _disagreement(ranks: list[int], told: list[list[object]], one: int, other: int, complaints: list[str]) -> str:
+    if told[one][0] != told[other][0] or len(told[one]) != len(told[other]):
+        return (
+            f"rank {ranks[one]} is at {told[one][0]} while rank {ranks[other]} is at {told[other][0]}; all ranks must "
+            "make the same calls, and a rank that rejoins must take its place in the loop from the job's step"
+        )
+    # This rank may be at yet another call, and so not know what the two were comparing.
+    differing = (c for c, a, b in zip(complaints, told[one][1:], told[other][1:], strict=False) if a != b)
+    return f"ranks {ranks[one]} and {ranks[other]} {next(differing, 'disagree')}"

@@ -1,0 +1,109 @@
+"""When to aim for a new target. One rank, the leader, plans it; all adopt it at the same step."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+
+from nonuniform.comm.group import Group
+from nonuniform.config.schema import Settings
+from nonuniform.partition.pace import PaceMonitor
+from nonuniform.partition.target import Placements, Planner, Target
+from nonuniform.partition.topology import Floats
+from nonuniform.runtime.refiner import refine
+
+Arrays = dict[str, np.ndarray]
+_LEAST_WINDOW = 20
+"""Steps that loads are averaged over. A sequence's tokens choose alike, so on fewer the experts would chase noise."""
+
+
+def share(group: Group, source: int, make: Callable[[], Mapping[str, Mapping[str, Any]]]) -> dict[str, Arrays]:
+    """Tables of arrays that rank `source` makes, on every member."""
+    data = None
+    if group.rank == source:
+        tables = make()
+        flat = {f"{table}/{key}": np.ascontiguousarray(v) for table, t in tables.items() for key, v in t.items()}
+        data = safetensors.numpy.save(flat)
+    shared: dict[str, Arrays] = {}
+    for name, array in safetensors.numpy.load(group.broadcast(data, source)).items():
+        table, _, key = name.partition("/")
+        shared.setdefault(table, {})[key] = array
+    return shared
+
+
+class Steering:
+    """Measured loads and speeds, and the target that follows from them."""
+
+    target: Target
+
+    def __init__(self, planner: Planner, settings: Settings, drain: Callable[[int], None]) -> None:
+        self._planner, self._drain = planner, drain
+        self._every, self._drain_below = (settings.migration.rebalance_every, settings.resilience.drain_below_speed)
+        self._monitor = PaceMonitor(settings.resilience.straggler_steps)
+        self._watched = np.zeros(0)
+        self._background = ThreadPoolExecutor(1, "nonuniform.planner")
+        self._refined: Future[Target] | None = None
+        self._refine_due = False
+        self.pace = np.ones(planner.topology.world)
+        self.loads: dict[str, Floats] = {}
+        """A moving average of each measured set's work per unit."""
+        self.leader = 0
+        self.leaving: list[int] = []
+        self._usable = np.zeros(planner.topology.world, bool)
+
+    def replan(self, world: Group, leader: int, leaving: list[int], previous: Placements | None) -> None:
+        """Plan quickly, while training waits. A better plan may follow from the background."""
+        self.leader, self.leaving = leader, leaving
+        everyone = np.arange(len(self.pace))
+        self._usable = np.isin(everyone, world.ranks) & ~np.isin(everyone, leaving)
+        self._adopt(world, lambda: self._planner.target(self.pace * self._usable, previous, self._planning_loads()))
+        self._refine_due = bool(self._planning_loads())
+
+    @property
+    def has_refinement(self) -> bool:
+        return self._refined is not None and self._refined.done()
+
+    def adopt_refinement(self, world: Group) -> None:
+        refined = self._refined
+        self._adopt(world, lambda: self.target if refined is None else refined.result())
+
+    def observe(self, rank: int, step: int, loads: Mapping[str, Floats], seconds: Floats, work: Floats) -> None:
+        """Take the figures of a committed step."""
+        memory = 1 - 2 / max(self._every, _LEAST_WINDOW)
+        for name, load in loads.items():
+            self.loads[name] = memory * self.loads.get(name, np.zeros_like(load)) + (1 - memory) * load
+        if rank != self.leader:
+            return
+        if (pace := self._monitor.observe(seconds, work, self.pace)) is not None:
+            self.pace, self._refine_due = pace, True
+            for slow in np.flatnonzero(self._usable & (pace < self._drain_below)).tolist():
+                self._drain(slow)
+        self._refine_due |= bool(self._planning_loads()) and step % self._every == 0
+        if self._refine_due and self._refined is None:
+            self._refine_due = False
+            self._refined = self._background.submit(
+                refine, self._planner, self.pace * self._usable, self.target.placements, self._planning_loads()
+            )
+
+    def _planning_loads(self) -> dict[str, Floats]:
+        return dict(self.loads) if self._every else {}
+
+    def _adopt(self, world: Group, plan: Callable[[], Target]) -> None:
+        def describe() -> Mapping[str, Mapping[str, Any]]:
+            target = plan()
+            return {
+                "placements": target.placements,
+                "ranks": {"speeds": target.speeds, "pace": self.pace},
+                "loads": self.loads,
+            }
+
+        shared = share(world, self.leader, describe)
+        self.pace, self.loads, self._refined = shared["ranks"]["pace"].copy(), shared.get("loads", {}), None
+        placements = {units.name: shared["placements"][units.name] for units in self._planner.sets}
+        self.target = Target(shared["ranks"]["speeds"], placements)
+        # Only new speeds make the steps so far misleading. Frequent rebalancing must not hide a straggler.
+        if not np.array_equal(self.target.speeds, self._watched):
+            self._watched = self.target.speeds
+            self._monitor.restart()

@@ -1,0 +1,122 @@
+"""What one pipeline stage of a replica, or of an expert group, costs with so many ranks left."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nonuniform.partition.topology import Ints, Topology
+from nonuniform.simulator.hardware import Hardware
+from nonuniform.simulator.parts import Part, PlaceExperts, expert
+from nonuniform.simulator.study import Study
+
+
+class Price(NamedTuple):
+    """For a forward and a backward pass. Each field is a number, or an array of them."""
+
+    compute: Any = 0.0
+    """Seconds per sequence on the busiest rank."""
+    fixed: Any = 0.0
+    """Seconds per pass, whatever its size: reading the weights, and overheads."""
+    latency: Any = 0.0
+    """Seconds per pass in collectives, whatever its size."""
+    traffic: Any = 0.0
+    """Seconds per sequence in collectives: a replica's sequence, or one that a single rank dispatches."""
+    parameters: Any = 0.0
+    """On a rank. The planner turns the remainders from layer to layer, so this is the mean."""
+    saved_bytes: Any = 0.0
+    """Activations on a rank, per sequence."""
+    imbalance: Any = 1.0
+
+
+class PriceList:
+    """Prices by the number of live ranks. Each is planned once, when first asked for."""
+
+    def __init__(self, width: int, price: Callable[[int], Price]) -> None:
+        self._price = price
+        self._table = np.tile(np.array(Price())[:, None], width + 1)
+        self._known = np.arange(width + 1) == 0
+
+    def __getitem__(self, live: Ints | int) -> Price:
+        for count in np.unique(np.extract(~self._known[live], live)).tolist():
+            self._table[:, count], self._known[count] = self._price(count), True
+        return Price(*(row[live] for row in self._table))
+
+
+def replica_prices(study: Study, hardware: Hardware, parts: Sequence[Part]) -> PriceList:
+    token_bytes = study.model.hidden_size * study.train.value_bytes
+
+    def price(live: int) -> Price:
+        links = [hardware.collective(name, live) for name in ("all_gather", "reduce_scatter")]
+        total = np.zeros(5)
+        for part in parts:
+            held, multiply_adds, saved = part.spread(study.parallel.tp, live)
+            # The block's input and its norm are saved too.
+            kept = saved.mean() * study.train.value_bytes + 2 * token_bytes / live
+            total += part.layers * np.array([multiply_adds.max(), held.max(), held.mean(), kept, 1])
+        multiply_adds, widest, held, kept, blocks = total * _stage_share(study)
+        crossings = blocks * _crossings(study)
+        return Price(
+            *_compute(study, hardware, multiply_adds, widest, blocks),
+            latency=crossings * sum(link.latency for link in links),
+            traffic=crossings * study.data.seq_len * token_bytes * sum(1 / link.bandwidth for link in links),
+            parameters=held,
+            saved_bytes=_saved(study, kept, token_bytes / live),
+        )
+
+    return PriceList(study.parallel.tp, price)
+
+
+def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts | None, copies: int) -> PriceList:
+    """Without `place`, experts cost nothing."""
+    sizes, layout = study.model, study.parallel
+    layers, one = sizes.moe_layers * _stage_share(study), expert(sizes)
+    choices, value_bytes = sizes.num_experts_per_tok, study.train.value_bytes
+
+    def price(live: int) -> Price:
+        if place is None or not layers:
+            return Price()
+        topology = Topology.build(study.shape[2], layout.tp, layout.width)
+        imbalance, held = place(one.number, topology, live, copies, layout.spare_experts)
+        rows = layers * choices * imbalance / live  # On the busiest rank, for each of the group's tokens.
+        link, trips = hardware.collective("all_to_all", live), 2 * layers * _crossings(study)
+        return Price(
+            *_compute(study, hardware, rows * one.multiply_adds, layers * np.ceil(held) * one.parameters, layers),
+            latency=trips * link.latency,
+            traffic=trips * study.data.seq_len * choices * sizes.hidden_size * value_bytes / link.bandwidth,
+            parameters=layers * held * one.parameters,
+            saved_bytes=_saved(study, rows * one.saved * value_bytes, 0),
+            imbalance=imbalance,
+        )
+
+    return PriceList(layout.width, price)
+
+
+def _stage_layers(study: Study) -> int:
+    return -(-study.model.num_hidden_layers // study.parallel.pp)
+
+
+def _stage_share(study: Study) -> float:
+    """Every stage is charged for as many layers as the fullest, in the model's own mix of parts."""
+    return _stage_layers(study) / study.model.num_hidden_layers
+
+
+def _crossings(study: Study) -> int:
+    """How often a pass goes through each block: forward, backward, and forward again if it recomputes."""
+    return 2 + study.train.recompute
+
+
+def _compute(study: Study, hardware: Hardware, multiply_adds: float, held: float, blocks: float) -> tuple[float, float]:
+    """Backward is two matrix products for each of forward's, and each product goes through its weights."""
+    products = 3 + study.train.recompute
+    return (
+        products * 2 * multiply_adds * study.data.seq_len / hardware.flops,
+        products * held * study.train.value_bytes / hardware.memory_bandwidth
+        + blocks * study.cluster.block_overhead_ms / 1e3,
+    )
+
+
+def _saved(study: Study, per_token: float, layer_input: float) -> float:
+    if study.train.recompute:  # Each layer's input, and the whole of one layer.
+        per_token = per_token / _stage_layers(study) + layer_input * _stage_layers(study)
+    return per_token * study.data.seq_len

@@ -1,0 +1,135 @@
+"""The layouts that a model could have on a cluster, best first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.failures import DEFAULT_DAYS
+from nonuniform.simulator.hardware import Hardware
+from nonuniform.simulator.parts import Part, PlaceExperts, dense_parts
+from nonuniform.simulator.policies import POLICIES
+from nonuniform.simulator.simulator import simulate
+from nonuniform.simulator.study import MAX_TP, Failures, Layout, Study
+
+MOST_STAGES = 32
+MOST_EXPERT_RANKS = 128
+_MOST_IDLE = 0.1
+"""A layout that leaves more of the cluster unused is not considered."""
+_FAILURES = 200
+
+
+@dataclass(frozen=True)
+class Ranked:
+    cost: CostModel
+    tokens_per_second: float
+    goodput: float
+    """With our live recovery."""
+    goodput_dropping: float
+    """With restarts that drop damaged replicas."""
+
+    @property
+    def kept_per_second(self) -> float:
+        return self.tokens_per_second * self.goodput
+
+
+def rank_layouts(
+    study: Study, hardware: Hardware, place: PlaceExperts, elastic: bool = False, count: int = 8
+) -> list[Ranked]:
+    """The `count` fastest, half as many that the trainer can run, and the study's own, by tokens kept."""
+    fitting: dict[tuple[int, int, int, bool, bool], CostModel] = {}
+    for candidate in _candidates(study, hardware):
+        layout, cost = candidate.parallel, CostModel(candidate, hardware, place)
+        key = (layout.tp, layout.pp, layout.width, layout.fsdp, layout.overlap)
+        if _fits(cost) and (key not in fitting or cost.healthy.total < fitting[key].healthy.total):
+            fitting[key] = cost
+    fastest = sorted(fitting.values(), key=lambda cost: cost.healthy.total)
+    runnable = [cost for cost in fastest if not cost.study.parallel.beyond_trainer]
+    own = [cost for cost in [CostModel(study, hardware, place)] if _fits(cost)]
+    chosen = {cost.study.model_dump_json(): cost for cost in fastest[:count] + runnable[: count // 2] + own}
+
+    ours = "nonuniform_elastic" if elastic else "nonuniform"
+    policies = {name: POLICIES[name] for name in (ours, "drop_replica")}
+    failures = _steadier(study.failures, study.cluster.gpus)
+    ranked = []
+    for cost in chosen.values():
+        live, dropping = simulate(cost, policies, failures).policies.values()
+        speed = study.train.global_batch * study.data.seq_len / cost.healthy.total
+        ranked.append(Ranked(cost, speed, live.goodput, dropping.goodput))
+    return sorted(ranked, key=lambda entry: -entry.kept_per_second)
+
+
+def seconds_by_degree(whole: CostModel) -> dict[str, dict[int, float]]:
+    """Each dense part's seconds per step at each TP degree that fits, the rest staying as in `whole`.
+
+    Tokens are spread over all ranks between blocks, so a change of degree there costs no extra traffic.
+    """
+    study, hardware = whole.study, whole.hardware
+    stages, stage_gpus = study.parallel.pp, study.gpus // study.parallel.pp
+
+    def alone(part: Part, tp: int, pp: int) -> CostModel:
+        layout = study.parallel.model_copy(update={"tp": tp, "pp": pp, "ep": None})
+        cluster = study.cluster.model_copy(update={"gpus": stage_gpus * pp})
+        return CostModel(study.model_copy(update={"parallel": layout, "cluster": cluster}), hardware, None, [part])
+
+    degrees = sorted({*(tp for tp in _divisors(hardware.domain) if tp <= MAX_TP), study.parallel.tp})
+    degrees = [tp for tp in degrees if stage_gpus % tp == 0 and stage_gpus // tp <= study.train.global_batch]
+    table = {}
+    for part in dense_parts(study.model, study.data.seq_len):
+        memory = {tp: alone(part, tp, stages).healthy_memory for tp in degrees}
+        # Timed as one stage, because the pipeline's own costs belong to no part.
+        table[part.name] = {
+            tp: alone(part, tp, 1).healthy.total / stages
+            for tp in degrees
+            if memory[tp] - memory[study.parallel.tp] <= hardware.memory - whole.healthy_memory
+        }
+    return table
+
+
+def _steadier(failures: Failures, gpus: int) -> Failures:
+    """Many layouts are simulated: a large cluster needs few samples, and a small one many days."""
+    days = failures.days
+    if days is None and failures.trace is None and failures.per_gpu_day:
+        days = min(max(_FAILURES / failures.per_gpu_day / gpus, DEFAULT_DAYS), 3650)
+    return failures.model_copy(update={"days": days, "samples": min(failures.samples, max(200_000 // gpus, 20))})
+
+
+def _fits(cost: CostModel) -> bool:
+    study, domain, width = cost.study, cost.hardware.domain, cost.study.parallel.width
+    aligned = domain % width == 0 or width % domain == 0
+    return aligned and study.dp <= study.train.global_batch and cost.healthy_memory <= cost.hardware.memory
+
+
+def _shapes(study: Study, domain: int) -> Iterator[tuple[int, int, int]]:
+    """Degrees of TP, which stays inside a domain, of the pipeline and of EP."""
+    model, gpus = study.model, study.cluster.gpus
+    degrees = [tp for tp in _divisors(domain) if tp <= min(model.num_attention_heads, MAX_TP)]
+    stages = sorted({1 << n for n in range(MOST_STAGES.bit_length())} | {study.parallel.pp})
+    widths = [*_divisors(domain), *(domain << n for n in range(1, MOST_EXPERT_RANKS.bit_length()))]
+    widest = min(model.num_experts, MOST_EXPERT_RANKS) if model.moe_layers else 0
+    for tp, pp, ep in product(degrees, stages, widths):
+        valid = pp <= model.num_hidden_layers and ep % tp == 0 and ep <= max(widest, tp)
+        if valid and gpus % (ep * pp) <= _MOST_IDLE * gpus:
+            yield tp, pp, ep
+
+
+def _candidates(study: Study, hardware: Hardware) -> Iterator[Study]:
+    given, layers = study.parallel, study.model.num_hidden_layers
+    for (tp, pp, ep), sharding in product(_shapes(study, hardware.domain), ("none", "optimizer", "all")):
+        # Where nothing else rules out the trainer, also try what it does today.
+        for overlap in {given.overlap, given.overlap and (pp > 1 or sharding == "all")}:
+            layout = Layout(
+                tp=tp,
+                pp=pp,
+                ep=ep if ep > tp else None,
+                interleave=min(given.interleave, layers // pp) if pp > 1 else 1,
+                shard_optimizer=sharding == "optimizer",
+                fsdp=sharding == "all",
+                overlap=overlap,
+                spare_experts=given.spare_experts,
+            )
+            yield from (study.with_layout(layout, recompute=recompute) for recompute in (False, True))
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

@@ -1,0 +1,223 @@
+"""The config of `nonuniform simulate`. Keys that a training config has too mean the same here."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from nonuniform.config.schema import MAX_RANKS, Power, Section
+from nonuniform.simulator.curves import calibrate, read_sweep
+from nonuniform.simulator.hardware import PRESETS, Hardware, Preset
+
+Size = Annotated[int, Field(gt=0, le=1 << 24)]
+Width = Annotated[int, Field(gt=0, le=1 << 20)]
+Degree = Annotated[int, Field(gt=0, le=4096)]
+Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
+Duration = Annotated[float, Field(ge=0, le=1e6)]
+Share = Annotated[float, Field(ge=0, le=1)]
+
+MAX_TP, MAX_EP, MAX_EXPERTS = 128, 256, 1024
+_EFFICIENCY = 0.6
+
+
+class Sizes(Section):
+    hidden_size: Size
+    num_hidden_layers: Degree
+    num_attention_heads: Degree
+    num_key_value_heads: Degree | None = None
+    head_dim: Size | None = None
+    vocab_size: Width
+    tie_word_embeddings: bool = False
+    intermediate_size: Width
+    gated_mlp: bool = True
+    num_experts: int = Field(default=0, ge=0, le=MAX_EXPERTS)
+    """0 for a dense model."""
+    num_experts_per_tok: Degree = 2
+    moe_intermediate_size: Size | None = None
+    shared_expert_intermediate_size: int = Field(default=0, ge=0, le=1 << 20)
+    mlp_only_layers: list[NonNegativeInt] = Field(default_factory=list)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or max(self.hidden_size // self.num_attention_heads, 1)
+
+    @property
+    def moe_layers(self) -> int:
+        return self.num_hidden_layers - len(set(self.mlp_only_layers)) if self.num_experts else 0
+
+    @model_validator(mode="after")
+    def _sizes_fit(self) -> Self:
+        if self.num_attention_heads % self.kv_heads:
+            raise ValueError("model.num_key_value_heads must divide model.num_attention_heads")
+        if 0 < self.num_experts < self.num_experts_per_tok:
+            raise ValueError("model.num_experts_per_tok cannot exceed model.num_experts")
+        if any(layer >= self.num_hidden_layers for layer in self.mlp_only_layers):
+            raise ValueError(f"model.mlp_only_layers must be layers 0 to {self.num_hidden_layers - 1}")
+        return self
+
+
+class Data(Section):
+    seq_len: Size
+
+
+class Train(Section):
+    global_batch: Size
+    micro_batch: Size = 1
+    dtype: Literal["bfloat16", "float32", "float64"] = "bfloat16"
+    gradient_bytes: int = Field(default=4, ge=1, le=8)
+    recompute: bool = False
+
+    @property
+    def value_bytes(self) -> int:
+        return {"bfloat16": 2, "float32": 4, "float64": 8}[self.dtype]
+
+    @property
+    def state_bytes(self) -> int:
+        """Per parameter: two moments, and master weights for bfloat16."""
+        return {"bfloat16": 12, "float32": 8, "float64": 16}[self.dtype]
+
+
+class Layout(Section):
+    tp: int = Field(default=1, gt=0, le=MAX_TP)
+    pp: Degree = 1
+    ep: int | None = Field(default=None, gt=0, le=MAX_EP)
+    interleave: Degree = 1
+    """Runs of layers per pipeline stage. More of them shrink the bubble and add traffic."""
+    shard_optimizer: bool = False
+    fsdp: bool = False
+    overlap: bool = False
+    """Whether TP, EP and pipeline traffic hides behind compute. Gradient sync always may."""
+    spare_experts: int = Field(default=1, ge=0, le=8)
+
+    @property
+    def width(self) -> int:
+        """GPUs in one pipeline stage of an expert group."""
+        return self.ep or self.tp
+
+    @property
+    def beyond_trainer(self) -> list[str]:
+        """What `nonuniform train` lacks to run this layout."""
+        needs = {"pipeline": self.pp > 1, "FSDP": self.fsdp, "overlap": self.overlap}
+        return [name for name, needed in needs.items() if needed]
+
+
+class Cluster(Section):
+    gpus: int = Field(gt=0, le=MAX_RANKS)
+    hardware: Preset = "h100"
+    calibration: Path | None = None
+    """The output of `nonuniform fabric`. It replaces the preset's figures, and the keys below replace both."""
+    domain: Degree | None = None
+    tflops: Rate | None = None
+    memory_gb: Rate | None = None
+    inside_gb_per_second: Rate | None = None
+    across_gb_per_second: Rate | None = None
+    efficiency: float | None = Field(default=None, ge=1e-3, le=1)
+    """The share of the peak FLOP/s that a layer's kernels reach."""
+    block_overhead_ms: Duration = 0
+    """What a pass through one attention, MLP or MoE block costs however small it is: Python and launches."""
+
+    def resolve(self) -> Hardware:
+        """The hardware, with `flops` as reached rather than at peak."""
+        hardware = PRESETS[self.hardware]
+        if self.calibration is not None:
+            hardware = calibrate(hardware, read_sweep(self.calibration))
+        peak = self.calibration is None or self.tflops is not None
+        flops = self.tflops * 1e12 if self.tflops else hardware.flops
+        given = {"inside": self.inside_gb_per_second, "across": self.across_gb_per_second}
+        return replace(
+            hardware,
+            flops=flops * (self.efficiency or (_EFFICIENCY if peak else 1)),
+            memory=self.memory_gb * 1e9 if self.memory_gb else hardware.memory,
+            domain=self.domain or hardware.domain,
+            links={
+                key: link._replace(bandwidth=rate * 1e9) if (rate := given[key[0]]) else link
+                for key, link in hardware.links.items()
+            },
+        )
+
+
+class Failures(Section):
+    """From a fixed `failed_fraction`, from a `trace`, or else from rates, which default to Llama 3's."""
+
+    failed_fraction: Share | None = None
+    trace: Path | None = None
+    trace_nodes: int | None = Field(default=None, gt=0, le=MAX_RANKS)
+    """How many nodes were watched. By default only those that appear, which overstates the rate."""
+    node_gpus: Degree = 8
+    per_gpu_day: float = Field(default=419 / 54 / 16384, ge=0, le=100)
+    hardware_share: Share = 0.78
+    hardware_repair_days: tuple[Duration, Duration] = (3, 5)
+    software_repair_hours: Duration = 3
+    gpus_per_failure: Degree = 1
+    days: float | None = Field(default=None, ge=1e-3, le=3650)
+    """By default 30, or the whole trace."""
+    samples: int = Field(default=100, gt=0, le=10_000)
+    seed: NonNegativeInt = 0
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.failed_fraction is not None and self.trace is not None:
+            raise ValueError("failures.trace and failures.failed_fraction are both set; set one to null")
+        if self.hardware_repair_days[0] > self.hardware_repair_days[1]:
+            raise ValueError("failures.hardware_repair_days must be [shortest, longest]")
+        if self.trace is not None and self.node_gpus % self.gpus_per_failure:
+            raise ValueError(f"failures.gpus_per_failure must divide failures.node_gpus ({self.node_gpus})")
+        return self
+
+
+class Recovery(Section):
+    """These are assumptions, not measurements: put in your cluster's."""
+
+    restart_seconds: Duration = 300
+    checkpoint_seconds: Duration = 600
+    """Between checkpoints, which are taken to cost nothing."""
+    regroup_seconds: Duration = 60
+    spare_gpus: int | None = Field(default=None, ge=0, le=MAX_RANKS)
+    """For the `spares` policy. By default just enough for the worst state simulated."""
+
+
+class Study(Section):
+    model: Sizes
+    data: Data
+    train: Train
+    cluster: Cluster
+    parallel: Layout = Layout()
+    failures: Failures = Failures()
+    recovery: Recovery = Recovery()
+    power: Power = Power()
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Teams, pipeline stages, and replicas in a team. A team is the fewest GPUs that hold the model."""
+        layout = self.parallel
+        return self.cluster.gpus // (layout.width * layout.pp), layout.pp, layout.width // layout.tp
+
+    @property
+    def dp(self) -> int:
+        return self.shape[0] * self.shape[2]
+
+    @property
+    def gpus(self) -> int:
+        """Those that the layout uses."""
+        return self.dp * self.parallel.tp * self.parallel.pp
+
+    def with_layout(self, layout: Layout, **train: int | bool) -> "Study":
+        return self.model_copy(update={"parallel": layout, "train": self.train.model_copy(update=train)})
+
+    @model_validator(mode="after")
+    def _layout_fits(self) -> Self:
+        layout, layers = self.parallel, self.model.num_hidden_layers
+        if layout.width % layout.tp:
+            raise ValueError(f"parallel.ep is {layout.ep}; it must be a multiple of tp ({layout.tp})")
+        if layout.width != layout.tp and not self.model.moe_layers:
+            raise ValueError("parallel.ep is set, but the model has no experts; set it to null")
+        if layout.pp * layout.interleave > layers:
+            raise ValueError(f"parallel.pp x parallel.interleave cannot exceed the model's {layers} layers")
+        if not self.dp:
+            raise ValueError(f"cluster.gpus must be at least {layout.width * layout.pp}, for one replica")
+        return self
