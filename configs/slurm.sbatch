@@ -12,7 +12,7 @@
 
 : "${SLURM_GPUS_ON_NODE:?the job has no GPUs; submit it with sbatch and --gpus-per-node}"
 
-# The store runs with this script, on the first node. To outlive that node too, run it on a head node instead.
+# The coordinator runs with this script, on the first node. To outlive that node too, run it on a head node instead.
 address=$(hostname):29600
 nonuniform store --host "$(hostname)" --port 29600 >/dev/null &  # The first task prints the same events.
 store=$!
@@ -29,7 +29,7 @@ while kill -0 $tasks 2>/dev/null; do
     wait $tasks
 done
 
-# The status is the store's, because srun reports a lost node even if the job survived it.
+# The status is the coordinator's, because srun reports a lost node even if the job survived it.
 for _ in {1..15}; do
     if ! kill -0 $store 2>/dev/null; then
         wait $store
@@ -38,6 +38,6 @@ for _ in {1..15}; do
     sleep 1
 done
 
-# The tasks never reached the store, for example because the config was refused.
+# The tasks never reached the coordinator, for example because the config was refused.
 kill -TERM $store
 wait $tasks

@@ -26,7 +26,7 @@ from typing import Any, NamedTuple
 
 from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.launcher.script import rendezvous
 from nonuniform.metrics.events import Event
 
@@ -93,16 +93,16 @@ def worker(case: Case, address: str | None, width: int, tokens: int) -> None:
             judge.sendall(json.dumps(figures).encode())
 
 
-def run(nursery: Nursery, case: Case, address: str | None, args: argparse.Namespace) -> list[Event]:
+def run(fork_server: ForkServer, case: Case, address: str | None, args: argparse.Namespace) -> list[Event]:
     events: list[Event] = []
     words = [__file__, "--worker", json.dumps([case, address, args.width, args.tokens])]
     launch = Launch("nonuniform.launcher.script:run_script", words, case.ranks)
-    if (outcome := run_job(launch, Cluster(), None, events.append, nursery)).status != "done":
+    if (outcome := run_job(launch, Cluster(), None, events.append, fork_server)).status != "done":
         print(f"{case}: {outcome.message}", file=sys.stderr)
     return events
 
 
-def race(nurseries: list[Nursery], cases: list[Case], args: argparse.Namespace) -> dict[Case, list[list[float]]]:
+def race(fork_servers: list[ForkServer], cases: list[Case], args: argparse.Namespace) -> dict[Case, list[list[float]]]:
     """For each case and step: wall seconds, CPU seconds over all ranks, and a rank's most state and peak bytes."""
     ranks: dict[Case, list[socket.socket]] = {}
     steps: dict[Case, list[list[float]]] = {case: [] for case in cases}
@@ -112,7 +112,7 @@ def race(nurseries: list[Nursery], cases: list[Case], args: argparse.Namespace) 
                 listener = connections.enter_context(socket.socket(socket.AF_UNIX))
                 listener.bind(address := str(Path(folder, str(index))))
                 listener.listen()
-                jobs.submit(run, nurseries[index], case, address, args)
+                jobs.submit(run, fork_servers[index], case, address, args)
                 ranks[case] = [connections.enter_context(listener.accept()[0]) for _ in range(case.ranks)]
             for turn in range(WARM_UP + args.steps):
                 for case in cases[:: -1 if turn % 2 else 1]:
@@ -132,11 +132,11 @@ def main(args: argparse.Namespace) -> None:
     steps: dict[Case, list[list[float]]] = {}
     load = os.getloadavg()[0]
     with ExitStack() as stack:
-        nurseries = [stack.enter_context(Nursery(["moe.integrations.deepspeed"])) for _ in range(3)]
+        fork_servers = [stack.enter_context(ForkServer(["moe.integrations.deepspeed"])) for _ in range(3)]
         socket.setdefaulttimeout(PATIENCE)
         for cases in RACES:
-            steps |= race(nurseries, cases, args)
-        stalls = [run(nurseries[0], Case(4, stage, 2), None, args) for stage in (0, 1, 2)]
+            steps |= race(fork_servers, cases, args)
+        stalls = [run(fork_servers[0], Case(4, stage, 2), None, args) for stage in (0, 1, 2)]
 
     print(f"{os.cpu_count()} cores, load {load:.1f} at the start; median (quartiles) of {args.steps} steps\n")
     print("| Ranks | ZeRO | Engine | Step, ms | Against stock | CPU, ms | Against stock | Optimizer, MB | Peak, MB |")

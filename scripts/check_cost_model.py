@@ -26,7 +26,7 @@ from nonuniform import AdamW, Batching, Job
 from nonuniform.config.schema import parse
 from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.partition.splits import split_batch
 from nonuniform.processes import usable_cores
 from nonuniform.simulator.cost import CostModel
@@ -80,12 +80,14 @@ class Times(NamedTuple):
     critical_path: float
 
 
-def measure(dp: int, tp: int, micro_batch: int, periods: int, nursery: Nursery) -> list[Times]:
+def measure(dp: int, tp: int, micro_batch: int, periods: int, fork_server: ForkServer) -> list[Times]:
     """Healthy and, with more than one period, degraded."""
     events: list[dict] = []
     with tempfile.TemporaryDirectory() as folder:
         request = {"layout": [dp, tp], "micro_batch": micro_batch, "periods": periods, "folder": folder}
-        outcome = run_job(Launch("check_cost_model:work", request, dp * tp), Cluster(), None, events.append, nursery)
+        outcome = run_job(
+            Launch("check_cost_model:work", request, dp * tp), Cluster(), None, events.append, fork_server
+        )
         assert outcome.status == "done", outcome.message
         logs = [Path(folder, f"{rank}.jsonl").read_text().splitlines() for rank in range(dp * tp)]
     stretches = [dict(map(json.loads, lines)) for lines in logs]
@@ -141,14 +143,14 @@ def predict(cost: CostModel) -> list[Times]:
 
 def main() -> int:
     worst, layouts = 0.0, [tuple(map(int, word.split("x"))) for word in sys.argv[1:]] or LAYOUTS
-    with tempfile.TemporaryDirectory() as folder, Nursery(["check_cost_model"]) as nursery:
+    with tempfile.TemporaryDirectory() as folder, ForkServer(["check_cost_model"]) as fork_server:
         sweep = Path(folder, "fabric.json")
         fabric = ["fabric", "--nproc", str(max(usable_cores(), 2)), "--device", "cpu", "--output", sweep]
         subprocess.run([sys.executable, "-m", "moe.cli", *fabric], check=True, stdout=subprocess.DEVNULL)
         print("| dp x tp | Timed by | Measured | Predicted | Error |\n|---|---|---|---|---|")
         for dp, tp in layouts:
-            real = measure(dp, tp, MICRO_BATCH, 2 * ROUNDS, nursery)
-            healthy = {MICRO_BATCH: real[0], 2: measure(dp, tp, 2, 1, nursery)[0]}
+            real = measure(dp, tp, MICRO_BATCH, 2 * ROUNDS, fork_server)
+            healthy = {MICRO_BATCH: real[0], 2: measure(dp, tp, 2, 1, fork_server)[0]}
             basis = "clock" if dp * tp <= usable_cores() else "critical_path"
             measured, predicted = (
                 getattr(degraded, basis) / getattr(whole, basis)

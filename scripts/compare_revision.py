@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 from benchmarks.bench import MIXTRAL, ONE_GROUP, ROOT, Bench, faults
 
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 
 PHASES = ("forward", "dispatch", "backward", "sync", "commit")
 Figures = dict[str, float]
@@ -40,9 +40,12 @@ def measure(bench: Bench, pair: int) -> Figures:
 
 def serve() -> None:
     """Runs with either side's code on its path, and measures once for each line that it reads."""
-    with Nursery(["moe.training.trainer", "benchmarks.probe"]) as nursery, tempfile.TemporaryDirectory() as folder:
+    with (
+        ForkServer(["moe.training.trainer", "benchmarks.probe"]) as fork_server,
+        tempfile.TemporaryDirectory() as folder,
+    ):
         for line in sys.stdin:
-            print(json.dumps(measure(Bench(nursery, Path(folder), 1), int(line))), flush=True)
+            print(json.dumps(measure(Bench(fork_server, Path(folder), 1), int(line))), flush=True)
 
 
 @contextlib.contextmanager

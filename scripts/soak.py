@@ -28,7 +28,7 @@ import harness
 import stand_in
 
 from nonuniform.config.schema import Phase
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
 
 DEADLINE_SECONDS = 600
@@ -80,7 +80,7 @@ def draw_options(seed: int, steps: int) -> list[str]:
 
 
 class Usage:
-    """Threads, descriptors and memory of each worker and of the store's process, at each step with all ranks."""
+    """Threads, descriptors and memory of each worker and of the coordinator's process, at each step with all ranks."""
 
     def __init__(self) -> None:
         self._processes = {"store": psutil.Process()}
@@ -108,14 +108,14 @@ class Usage:
         return dict(zip(ALLOWED_GROWTH, np.max([np.zeros(3), *grown], axis=0).tolist(), strict=True))
 
 
-def soak(nursery: Nursery, folder: Path, options: list[str], steps: int) -> Result:
+def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) -> Result:
     """Raises if the job fails, takes a wrong step, leaves a process behind or grows."""
     if stand_in.is_on():
         (records := folder / "stand-in").mkdir()
         os.environ.update(stand_in.environment(records))
     # One clean step first, so that there is a checkpoint to roll back to.
-    harness.train(nursery, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
-    run = harness.train(nursery, folder, *options, on_event=(usage := Usage()), unfired=steps)
+    harness.train(fork_server, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
+    run = harness.train(fork_server, folder, *options, on_event=(usage := Usage()), unfired=steps)
     run.assert_exact()
     assert not stand_in.is_on() or stand_in.check(records)
     assert not harness.alive(event["pid"] for event in run.events("worker"))
@@ -126,12 +126,12 @@ def soak(nursery: Nursery, folder: Path, options: list[str], steps: int) -> Resu
     return Result(faults, len(run.events("rollback")), usage.compared, growth)
 
 
-def endure(nursery: Nursery, folder: Path, kills: int) -> Result:
+def endure(fork_server: ForkServer, folder: Path, kills: int) -> Result:
     """Random faults leave no worker alive for long. Here rank 0 outlives many generations, so a leak would show."""
     steps, phases = 20 + 8 * kills, ("backward", "forward", "sync", "commit", "dispatch")
     faults = [harness.fault(10 + 8 * n, 1 + n % 3, phase=phases[n % len(phases)]) for n in range(kills)]
     options = [f"train.steps={steps}", "train.lr=1e-4", "train.schedule=constant", f"resilience.max_restarts={kills}"]
-    result = soak(nursery, folder, [*options, f"faults={json.dumps(faults)}"], steps)
+    result = soak(fork_server, folder, [*options, f"faults={json.dumps(faults)}"], steps)
     assert result.faults == {"kill": kills} and result.compared >= 2, result
     return result
 
@@ -151,12 +151,12 @@ def main() -> None:
         raise SystemExit(f"the run in {folder} hung")
 
     signal.signal(signal.SIGALRM, hung)
-    with Nursery(["moe.training.trainer", "stand_in"]) as nursery:
+    with ForkServer(["moe.training.trainer", "stand_in"]) as fork_server:
         for seed in range(args.first, args.first + args.seeds):
             folder = Path(tempfile.mkdtemp(prefix=f"soak-{seed}-"))
             signal.alarm(DEADLINE_SECONDS)
             try:
-                results.append(result := soak(nursery, folder, draw_options(seed, args.steps), args.steps))
+                results.append(result := soak(fork_server, folder, draw_options(seed, args.steps), args.steps))
             except AssertionError as error:
                 failed.append(seed)
                 print(f"seed {seed} FAILED, in {folder}: {error!r}", flush=True)
@@ -165,7 +165,7 @@ def main() -> None:
             shutil.rmtree(folder)
         folder = Path(tempfile.mkdtemp(prefix="soak-"))
         signal.alarm(DEADLINE_SECONDS + 10 * args.kills)
-        endured = endure(nursery, folder, args.kills)
+        endured = endure(fork_server, folder, args.kills)
         shutil.rmtree(folder)
     faults = sum((result.faults for result in results), Counter[str]())
     rejoins, rollbacks = faults.pop("rejoin", 0), sum(result.rollbacks for result in results)

@@ -4,7 +4,7 @@ import pytest
 import stand_in
 import torch
 
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
@@ -16,7 +16,7 @@ ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
-FORKING = {"nursery", "megatron_nursery", "ds"}
+FORKING = {"fork_server", "megatron_fork_server", "ds"}
 
 
 def pytest_addoption(parser):
@@ -61,15 +61,15 @@ def on_stand_in(tmp_path_factory, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def nursery(private_cache):
-    with Nursery(["moe.training.trainer", "harness", "stand_in"]) as shared:
+def fork_server(private_cache):
+    with ForkServer(["moe.training.trainer", "harness", "stand_in"]) as shared:
         yield shared
 
 
 @pytest.fixture(scope="session")
-def megatron_nursery(private_cache):
+def megatron_fork_server(private_cache):
     modules = ["moe.training.trainer", "moe.integrations.megatron.recipe", "harness", "stock_megatron", "stand_in"]
-    with Nursery(modules) as shared:
+    with ForkServer(modules) as shared:
         yield shared
 
 
@@ -89,5 +89,5 @@ def ds(private_cache, tmp_path_factory):
     from deepspeed_harness import Runner
 
     runner = Runner(tmp_path_factory.mktemp("deepspeed"))
-    with runner.nursery:
+    with runner.fork_server:
         yield runner

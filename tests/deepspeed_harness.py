@@ -1,4 +1,4 @@
-"""Runs scripts as `nonuniform run` does, from one nursery that has DeepSpeed loaded."""
+"""Runs scripts as `nonuniform run` does, from one fork server that has DeepSpeed loaded."""
 
 import functools
 import json
@@ -15,7 +15,7 @@ from harness import distance
 from nonuniform.coordinator.server import Outcome
 from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.launcher.script import rendezvous
 
 SCRIPT = Path(__file__).with_name("deepspeed_script.py")
@@ -69,7 +69,7 @@ class Run:
 class Runner:
     def __init__(self, root):
         self.root = root
-        self.nursery = Nursery(
+        self.fork_server = ForkServer(
             ["moe.integrations.deepspeed", "transformers.models.mixtral.modeling_mixtral", "stand_in"]
         )
 
@@ -77,7 +77,7 @@ class Runner:
         log = []
         launch = Launch("nonuniform.launcher.script:run_script", [str(path), *map(str, arguments)], world)
         with mock.patch.dict(os.environ), rendezvous(Cluster()):
-            outcome = run_job(launch, Cluster(), None, log.append, self.nursery)
+            outcome = run_job(launch, Cluster(), None, log.append, self.fork_server)
         assert outcome.status == status, outcome.message
         return Run(outcome, log, {})
 

@@ -1,4 +1,4 @@
-"""Real jobs for tests. Ranks fork from one preloaded nursery; pytest-timeout gives each test its deadline."""
+"""Real jobs for tests. Ranks fork from one preloaded fork server; pytest-timeout gives each test its deadline."""
 
 import json
 import os
@@ -24,7 +24,7 @@ from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.server import Outcome
 from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
@@ -54,7 +54,7 @@ def of_kind(events, kind):
 
 def first_of(rank):
     """Whether this is the first worker of that rank."""
-    return Link.exists() and (Link.current().rank, Link.current().incarnation) == (rank, 1)
+    return Client.exists() and (Client.current().rank, Client.current().incarnation) == (rank, 1)
 
 
 def fault(step, rank, action="kill", phase="forward", **more):
@@ -71,21 +71,21 @@ def configure(output, *overrides, faults=(), recipe=NATIVE, hosts=1):
     return prepare(parse(Config, read_config(None, words(output, *overrides, faults=faults))), hosts, recipe)
 
 
-def train(nursery, output, *overrides, faults=(), on_event=None, recipe=NATIVE, status="done", unfired=0):
+def train(fork_server, output, *overrides, faults=(), on_event=None, recipe=NATIVE, status="done", unfired=0):
     """Run the tiny job to its end, and check that it ended with `status` and that every fault fired."""
     setup = configure(output, *overrides, faults=faults, recipe=recipe)
-    run = Run(setup, launch(setup, Cluster(), on_event, nursery))
+    run = Run(setup, launch(setup, Cluster(), on_event, fork_server))
     assert run.outcome.status == status, run.outcome.message
     if status == "done":
         assert len(run.events("fault")) >= len(setup.config.all_faults()) - unfired, run.events("warning")
     return run
 
 
-def run_ranks(nursery, function, world, argument=None, status="done"):
+def run_ranks(fork_server, function, world, argument=None, status="done"):
     """Call a test module's `function(argument)` in each of `world` workers. Returns the outcome and events."""
     events = []
     job = Launch(f"{function.__module__}:{function.__name__}", argument, world)
-    outcome = run_job(job, Cluster(), None, events.append, nursery)
+    outcome = run_job(job, Cluster(), None, events.append, fork_server)
     assert outcome.status == status, outcome.message
     return outcome, events
 

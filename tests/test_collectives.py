@@ -48,8 +48,8 @@ def compare_with_plain_torch(_):
 
 
 @pytest.mark.parametrize("backend", ["gloo", "stand_in"], indirect=True)
-def test_each_collective_is_right_and_nccls_are_native(nursery, backend):
-    run_ranks(nursery, compare_with_plain_torch, 3)
+def test_each_collective_is_right_and_nccls_are_native(fork_server, backend):
+    run_ranks(fork_server, compare_with_plain_torch, 3)
 
 
 class Echo:

@@ -136,7 +136,7 @@ def test_blank_lines_empty_documents_and_other_fields_are_ignored(tmp_path):
 
 def test_a_folder_is_read_in_name_order_without_hidden_files_or_the_cache(tmp_path):
     files = {"c.txt": "4", "a/z.jsonl": '{"text": "2"}', "a/b/x": "1", "b.md": "3", "b.txt": ""}
-    for name, content in {**files, ".DS_Store": "\0", ".git/HEAD": "no"}.items():
+    for name, content in {**files, ".DS_Coordinator": "\0", ".git/HEAD": "no"}.items():
         write(tmp_path / name, content)
     (tmp_path / "a/loop").symlink_to(tmp_path)
     for _ in range(2):

@@ -10,7 +10,7 @@ from harness import command, fault, train, words
 from moe.training.recipe import native
 from nonuniform import InputError
 from nonuniform.comm import gpu
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.devices import Choice, Devices, NoGpuError
 
 
@@ -71,7 +71,9 @@ def test_a_newcomer_with_a_gpu_joins_a_job_on_cpus_without_it():
     assert started("").bind(0, 0, ["a"]) is None
 
 
-def test_with_one_gpu_gone_its_slot_stays_empty_and_another_finds_its_own(nursery, tmp_path, on_stand_in, monkeypatch):
+def test_with_one_gpu_gone_its_slot_stays_empty_and_another_finds_its_own(
+    fork_server, tmp_path, on_stand_in, monkeypatch
+):
     monkeypatch.setenv(stand_in.GPUS, "a,b,c,d")
 
     def lose_a_card(event):
@@ -79,7 +81,7 @@ def test_with_one_gpu_gone_its_slot_stays_empty_and_another_finds_its_own(nurser
             os.environ[stand_in.GPUS] = "a,c,d"
 
     faults = [fault(2, 1), fault(3, 1, "rejoin"), fault(5, 2), fault(6, 2, "rejoin")]
-    run = train(nursery, tmp_path, "train.steps=30", faults=faults, on_event=lose_a_card)
+    run = train(fork_server, tmp_path, "train.steps=30", faults=faults, on_event=lose_a_card)
     assert [(event["backend"], event["device"]) for event in run.events("backend")] == [("nccl", "cuda")]
     bindings = sorted(f"{event['rank']}{event['uuid'][-1]}" for event in run.events("gpu"))
     assert bindings == ["0a", "1b", "2c", "2c", "3d"]
@@ -90,14 +92,14 @@ def test_with_one_gpu_gone_its_slot_stays_empty_and_another_finds_its_own(nurser
 
 
 def sick_when_restarted(setup):
-    if Link.exists() and Link.current().incarnation > 1:
+    if Client.exists() and Client.current().incarnation > 1:
         torch.Tensor.__matmul__ = lambda left, right: torch.matmul(left, right) + 1
     return native(setup)
 
 
-def test_a_newcomer_whose_gpu_computes_wrongly_is_never_admitted(nursery, tmp_path, on_stand_in):
+def test_a_newcomer_whose_gpu_computes_wrongly_is_never_admitted(fork_server, tmp_path, on_stand_in):
     options = ["train.steps=30", "resilience.max_restarts=2"]
-    run = train(nursery, tmp_path, *options, faults=[fault(2, 1)], recipe="test_devices:sick_when_restarted")
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 1)], recipe="test_devices:sick_when_restarted")
     _, *causes = (event["cause"] for event in run.events("failure"))
     assert causes == ["its GPU failed a test (GPU-card-1): a matrix product in torch.float32 came out wrong"] * 2
     assert run.degrees() == [[2, 2], [1, 2]]
@@ -105,9 +107,9 @@ def test_a_newcomer_whose_gpu_computes_wrongly_is_never_admitted(nursery, tmp_pa
 
 
 @pytest.mark.parametrize(("wanted", "chosen"), [("auto", "gloo"), ("nccl", "nccl")])
-def test_ranks_share_one_card_and_the_log_says_so(nursery, tmp_path, on_stand_in, monkeypatch, wanted, chosen):
+def test_ranks_share_one_card_and_the_log_says_so(fork_server, tmp_path, on_stand_in, monkeypatch, wanted, chosen):
     monkeypatch.setenv(stand_in.GPUS, "a")
-    run = train(nursery, tmp_path, f"parallel.backend={wanted}", faults=[fault(2, 1, phase="backward")])
+    run = train(fork_server, tmp_path, f"parallel.backend={wanted}", faults=[fault(2, 1, phase="backward")])
     assert [(event["backend"], event["shared"]) for event in run.events("backend")] == [(chosen, True)]
     assert f"ranks share GPUs, over {chosen}" in run.events("warning")[0]["message"]
     assert bool(stand_in.check(on_stand_in)) == (chosen == "nccl")
@@ -115,9 +117,9 @@ def test_ranks_share_one_card_and_the_log_says_so(nursery, tmp_path, on_stand_in
 
 
 @pytest.mark.parametrize("name", ["NCCL_COMM_BLOCKING", "NCCL_COMM_ID"])
-def test_a_variable_that_would_defeat_aborts_is_refused(nursery, tmp_path, on_stand_in, monkeypatch, name):
+def test_a_variable_that_would_defeat_aborts_is_refused(fork_server, tmp_path, on_stand_in, monkeypatch, name):
     monkeypatch.setenv(name, "1")
-    assert f"unset {name}" in train(nursery, tmp_path, status="refused").outcome.message
+    assert f"unset {name}" in train(fork_server, tmp_path, status="refused").outcome.message
 
 
 @pytest.mark.parametrize("device", ["cpu", "auto"])

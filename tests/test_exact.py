@@ -39,22 +39,22 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layout_equals_one_process(nursery, tmp_path, layout):
-    train(nursery, tmp_path, *LAYOUTS[layout]).assert_exact()
+def test_layout_equals_one_process(fork_server, tmp_path, layout):
+    train(fork_server, tmp_path, *LAYOUTS[layout]).assert_exact()
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "olmoe"])
-def test_fewer_key_heads_than_ranks_through_a_loss(nursery, tmp_path, family):
+def test_fewer_key_heads_than_ranks_through_a_loss(fork_server, tmp_path, family):
     sizes = [f"model.model_type={family}", "model.num_attention_heads=8", "model.clip_qkv=1.5", "parallel.tp=4"]
-    run = train(nursery, tmp_path, *sizes, "train.steps=4", faults=[fault(3, 1)])
+    run = train(fork_server, tmp_path, *sizes, "train.steps=4", faults=[fault(3, 1)])
     assert run.degrees() == [[4, 4], [3, 4]]
     run.assert_exact()
 
 
-def test_a_vocabulary_of_101(nursery, tmp_path):
+def test_a_vocabulary_of_101(fork_server, tmp_path):
     (data := tmp_path / "text.txt").write_text("a bad cab; a DEAD DAD, 0123456789. " * 20)
     run = train(
-        nursery, tmp_path / "run", f"data.path={data}", "model.vocab_size=101", "parallel.dp=1", "parallel.tp=3"
+        fork_server, tmp_path / "run", f"data.path={data}", "model.vocab_size=101", "parallel.dp=1", "parallel.tp=3"
     )
     assert sorted(run.events("layout")[0]["shards"]["embedding.rows"].values()) == [33, 34, 34]
     run.assert_exact()
@@ -66,27 +66,27 @@ def only_expert_zero(setup):
     return recipe
 
 
-def test_idle_experts_still_decay(nursery, tmp_path):
+def test_idle_experts_still_decay(fork_server, tmp_path):
     layout = ["parallel.dp=1", "parallel.tp=3", "model.num_experts=2", "model.num_experts_per_tok=1"]
     batch = ["train.global_batch=1", "data.seq_len=2", "train.steps=10", "parallel.spare_experts=0"]
-    run = train(nursery, tmp_path, *layout, *batch, recipe="test_exact:only_expert_zero")
+    run = train(fork_server, tmp_path, *layout, *batch, recipe="test_exact:only_expert_zero")
     assert run.events("load")[0]["tokens"] == [[2, 0]]
     assert sorted(run.events("layout")[0]["shards"]["layers.1.mlp.experts"].values()) == [0, 1, 1]
     run.assert_exact()
 
 
 @pytest.mark.parametrize("tp", [1, 3, 4])
-def test_the_balance_loss_is_as_strong_at_any_degree(nursery, tmp_path, tp):
+def test_the_balance_loss_is_as_strong_at_any_degree(fork_server, tmp_path, tp):
     # With one expert a token and normalised weights, only the balance loss reaches the router.
     alone = ["model.num_experts_per_tok=1", "model.norm_topk_prob=true", "router.z_loss_coef=0"]
     run = train(
-        nursery, tmp_path, *alone, "router.aux_loss_coef=1", "parallel.dp=1", f"parallel.tp={tp}", "train.steps=1"
+        fork_server, tmp_path, *alone, "router.aux_loss_coef=1", "parallel.dp=1", f"parallel.tp={tp}", "train.steps=1"
     )
     assert run.assert_exact().state("layers.1.mlp.router.weight", "exp_avg").norm() > 1e-4
 
 
-def test_validation_is_exact_and_leaves_training_alone(nursery, tmp_path):
-    run = train(nursery, tmp_path, "validation={every: 4, samples: 9}", "train.steps=10", faults=[fault(5, 0)])
+def test_validation_is_exact_and_leaves_training_alone(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "validation={every: 4, samples: 9}", "train.steps=10", faults=[fault(5, 0)])
     reference = run.assert_exact()
     assert [event["step"] for event in run.events("validation")] == [4, 8, 10]
     held_out = Samples(run.setup.validation, 10, shuffle=False, seed=0).batch(range(9))
@@ -95,8 +95,10 @@ def test_validation_is_exact_and_leaves_training_alone(nursery, tmp_path):
     )
 
 
-def test_bfloat16_keeps_float32_state_and_follows_the_reference(nursery, tmp_path):
-    run = train(nursery, tmp_path, "train.dtype=bfloat16", "train.lr=1e-4", faults=[fault(3, 1), fault(4, 1, "rejoin")])
+def test_bfloat16_keeps_float32_state_and_follows_the_reference(fork_server, tmp_path):
+    run = train(
+        fork_server, tmp_path, "train.dtype=bfloat16", "train.lr=1e-4", faults=[fault(3, 1), fault(4, 1, "rejoin")]
+    )
     reference, saved = Reference(run.setup), run.checkpoint()
     for event in run.events("step"):
         reference.step(7)
@@ -113,9 +115,9 @@ def within(inner, outer):
     return outer["ts"] <= inner["ts"] <= outer["ts"] + outer["dur"]
 
 
-def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(nursery, tmp_path):
+def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(fork_server, tmp_path):
     options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
-    run = train(nursery, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
+    run = train(fork_server, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
     spans = json.loads((tmp_path / "traces/rank-2.json").read_text())["traceEvents"]
     backward = [span for span in spans if span["name"].startswith("autograd::engine")]

@@ -52,11 +52,11 @@ def test_calibrated_hardware_gives_the_measured_times_back(domain):
         assert hardware.seconds("all_reduce", point.size, 6, stride=4) == pytest.approx(point.seconds)
 
 
-def test_a_real_sweep_calibrates_a_study(nursery, tmp_path, capsys):
+def test_a_real_sweep_calibrates_a_study(fork_server, tmp_path, capsys):
     output, parser = tmp_path / "réseau.json", argparse.ArgumentParser()
     fabric.add_arguments(parser)
     words = f"--nproc 6 --domain 3 -b 100 -e 1M -f 70 -n 2 --device cpu --output {output}"
-    outcome = run_job(fabric.launch(parser.parse_args(words.split()), Cluster()), Cluster(), nursery=nursery)
+    outcome = run_job(fabric.launch(parser.parse_args(words.split()), Cluster()), Cluster(), fork_server=fork_server)
     assert outcome.status == "done", outcome.message
     curves = read_sweep(output).curves()
     assert set(curves) == {(tier, collective) for tier in ("inside", "across") for collective in COLLECTIVES}

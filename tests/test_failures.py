@@ -24,23 +24,23 @@ def assert_live_recovery(run, workers):
 
 @pytest.mark.parametrize("rank", [0, 3])
 @pytest.mark.parametrize("phase", STEP_PHASES)
-def test_a_kill_in_any_phase(nursery, tmp_path, phase, rank):
-    run = train(nursery, tmp_path, "train.steps=4", faults=[fault(2, rank, phase=phase)])
+def test_a_kill_in_any_phase(fork_server, tmp_path, phase, rank):
+    run = train(fork_server, tmp_path, "train.steps=4", faults=[fault(2, rank, phase=phase)])
     assert [(event["rank"], event["cause"]) for event in run.events("failure")] == [(rank, "killed by SIGKILL")]
     assert run.degrees() == [[2, 2], [1, 2] if rank == 0 else [2, 1]]
     assert_live_recovery(run, workers=4)
 
 
 @pytest.mark.parametrize(("second", "degrees"), [(6, [3, 3]), (0, [2, 4]), (5, [3, 3])])
-def test_two_kills_in_turn(nursery, tmp_path, second, degrees):
+def test_two_kills_in_turn(fork_server, tmp_path, second, degrees):
     faults = [fault(2, 1, phase="backward"), fault(3, second, phase="sync")]
-    run = train(nursery, tmp_path, "parallel.tp=4", "train.steps=5", faults=faults)
+    run = train(fork_server, tmp_path, "parallel.tp=4", "train.steps=5", faults=faults)
     assert run.degrees() == [[4, 4], [3, 4], degrees]
     assert_live_recovery(run, workers=8)
 
 
-def test_a_damaged_replica_takes_less_of_the_same_batch(nursery, tmp_path):
-    run = train(nursery, tmp_path, "train.global_batch=12", "train.steps=10", faults=[fault(2, 0)])
+def test_a_damaged_replica_takes_less_of_the_same_batch(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "train.global_batch=12", "train.steps=10", faults=[fault(2, 0)])
     first, last = run.events("layout")[0], run.events("layout")[-1]
     assert (first["batch"], last["batch"], last["tp"]) == ([6, 6], [4, 8], [[1], [2, 3]])
     for shares in last["experts"][0].values():
@@ -48,14 +48,14 @@ def test_a_damaged_replica_takes_less_of_the_same_batch(nursery, tmp_path):
     run.assert_exact()
 
 
-def test_an_aborted_step_is_not_counted(nursery, tmp_path):
-    run = train(nursery, tmp_path, "train.steps=10", "train.recompute=true", faults=[fault(10, 2, phase="sync")])
+def test_an_aborted_step_is_not_counted(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "train.steps=10", "train.recompute=true", faults=[fault(10, 2, phase="sync")])
     assert sum(run.events("load")[0]["tokens"][0]) == sum(run.events("load")[0]["dispatched"].values()) == 7 * 10 * 2
     run.assert_exact()
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_kill_from_outside_at_any_moment(nursery, tmp_path, seed):
+def test_a_kill_from_outside_at_any_moment(fork_server, tmp_path, seed):
     draw, pids = random.Random(seed), {}
     victim = draw.randrange(4)
 
@@ -65,100 +65,102 @@ def test_a_kill_from_outside_at_any_moment(nursery, tmp_path, seed):
         elif event["event"] == "step" and event["step"] == 2:
             threading.Timer(draw.uniform(0, 0.05), os.kill, (pids[victim], signal.SIGKILL)).start()
 
-    run = train(nursery, tmp_path, "train.steps=15", on_event=watch)
+    run = train(fork_server, tmp_path, "train.steps=15", on_event=watch)
     assert failed(run) == [victim]
     assert_live_recovery(run, workers=4)
 
 
-def test_a_kill_before_the_first_step(nursery, tmp_path):
+def test_a_kill_before_the_first_step(fork_server, tmp_path):
     def watch(event):
         if event["event"] == "worker" and event["rank"] == 0:
             os.kill(event["pid"], signal.SIGKILL)
 
-    run = train(nursery, tmp_path, on_event=watch)
+    run = train(fork_server, tmp_path, on_event=watch)
     assert failed(run) == [0]
     run.assert_exact()
 
 
 @pytest.mark.parametrize("action", ["kill", "hang"])
 @pytest.mark.parametrize("phase", ["recovery", "migration"])
-def test_a_second_failure_during_recovery(nursery, tmp_path, phase, action):
+def test_a_second_failure_during_recovery(fork_server, tmp_path, phase, action):
     faults = [fault(2, 1), fault(2, 0, action, phase)]
-    run = train(nursery, tmp_path, "parallel.tp=3", "train.steps=4", QUICK, faults=faults)
+    run = train(fork_server, tmp_path, "parallel.tp=3", "train.steps=4", QUICK, faults=faults)
     assert failed(run) == [1, 0]
     assert_live_recovery(run, workers=6)
 
 
-def test_a_whole_domain_at_once(nursery, tmp_path):
-    run = train(nursery, tmp_path, "parallel.ep=4", faults=[fault(3, 0), fault(3, 1)])
+def test_a_whole_domain_at_once(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "parallel.ep=4", faults=[fault(3, 0), fault(3, 1)])
     assert sorted(failed(run)) == [0, 1] and run.degrees()[-1] == [0, 2]
     assert_live_recovery(run, workers=4)
 
 
 @pytest.mark.parametrize(("phase", "rank"), list(zip(STEP_PHASES, [0, 1, 2, 3, 0], strict=True)))
-def test_a_frozen_rank_is_evicted_alone(nursery, tmp_path, phase, rank):
-    run = train(nursery, tmp_path, QUICK, "train.steps=4", faults=[fault(2, rank, "hang", phase)])
+def test_a_frozen_rank_is_evicted_alone(fork_server, tmp_path, phase, rank):
+    run = train(fork_server, tmp_path, QUICK, "train.steps=4", faults=[fault(2, rank, "hang", phase)])
     assert [(event["rank"], event["cause"]) for event in run.events("failure")] == [(rank, "no heartbeat for 1.5 s")]
     assert_live_recovery(run, workers=4)
 
 
 @pytest.mark.parametrize("phase", ["backward", "commit", "checkpoint"])
-def test_a_stuck_thread_is_evicted_alone(nursery, tmp_path, phase):
+def test_a_stuck_thread_is_evicted_alone(fork_server, tmp_path, phase):
     limits = "resilience={heartbeat_seconds: 1.5, progress_seconds: 2, storage_seconds: 3}"
-    run = train(nursery, tmp_path, limits, "train.steps=4", faults=[fault(3, 1, "stall", phase)])
+    run = train(fork_server, tmp_path, limits, "train.steps=4", faults=[fault(3, 1, "stall", phase)])
     assert failed(run) == [1] and "no progress" in run.events("failure")[0]["cause"]
     assert_live_recovery(run, workers=4)
 
 
-def test_the_last_copy_comes_from_a_checkpoint(nursery, tmp_path):
+def test_the_last_copy_comes_from_a_checkpoint(fork_server, tmp_path):
     layout = ["parallel.dp=1", "parallel.tp=3", "checkpoint.every=2"]
-    run = train(nursery, tmp_path, *layout, faults=[fault(4, 0, phase="backward")])
+    run = train(fork_server, tmp_path, *layout, faults=[fault(4, 0, phase="backward")])
     assert [event["step"] for event in run.events("rollback")] == [2]
     assert [event["step"] for event in run.events("step")] == [1, 2, 3, 3, 4, 5, 6]
     assert run.degrees() == [[3], [2]] and len(run.events("worker")) == 3
     run.assert_exact()
 
 
-def test_losing_both_copies_at_once_rolls_back(nursery, tmp_path):
-    run = train(nursery, tmp_path, "checkpoint.every=2", faults=[fault(4, 0), fault(4, 2)])
+def test_losing_both_copies_at_once_rolls_back(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "checkpoint.every=2", faults=[fault(4, 0), fault(4, 2)])
     assert [event["step"] for event in run.events("rollback")] == [2]
     run.assert_exact()
 
 
-def test_without_a_checkpoint_the_lost_units_are_named(nursery, tmp_path):
-    run = train(nursery, tmp_path, "parallel.dp=1", faults=[fault(3, 0)], status="error")
+def test_without_a_checkpoint_the_lost_units_are_named(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "parallel.dp=1", faults=[fault(3, 0)], status="error")
     assert "layers.0.attention.heads [" in run.outcome.message and "no checkpoint" in run.outcome.message
 
 
-def test_a_replica_over_the_memory_limit_is_parked_until_ranks_return(nursery, tmp_path):
+def test_a_replica_over_the_memory_limit_is_parked_until_ranks_return(fork_server, tmp_path):
     faults = [fault(2, 0), fault(4, 0, "rejoin")]
-    run = train(nursery, tmp_path, "resilience.memory_limit_gb=0.0003", "train.steps=40", faults=faults)
+    run = train(fork_server, tmp_path, "resilience.memory_limit_gb=0.0003", "train.steps=40", faults=faults)
     assert run.degrees() == [[2, 2], [0, 2], [2, 2]]
     assert_live_recovery(run, workers=5)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
-def test_a_sharded_optimizer_needs_no_rollback(nursery, tmp_path, dtype):
+def test_a_sharded_optimizer_needs_no_rollback(fork_server, tmp_path, dtype):
     layout = ["parallel={dp: 4, tp: 1, shard_optimizer: true}", f"train.dtype={dtype}"]
     faults = [fault(2, 0, phase="commit"), fault(4, 2, phase="backward"), fault(5, 0, "rejoin"), fault(30, 1)]
-    run = train(nursery, tmp_path / "run", *layout, "train.steps=32", faults=faults)
+    run = train(fork_server, tmp_path / "run", *layout, "train.steps=32", faults=faults)
     assert failed(run) == [0, 2, 1] and not run.events("rollback")
     if dtype == "float64":
         run.assert_exact()
     else:
-        unbroken = train(nursery, tmp_path / "unbroken", *layout, "train.steps=32", "parallel.shard_optimizer=false")
+        unbroken = train(
+            fork_server, tmp_path / "unbroken", *layout, "train.steps=32", "parallel.shard_optimizer=false"
+        )
         assert run.events("step")[-1]["loss"] == pytest.approx(unbroken.events("step")[-1]["loss"], rel=0.02)
 
 
-def test_an_elastic_batch_skips_and_repeats_nothing(nursery, tmp_path):
+def test_an_elastic_batch_skips_and_repeats_nothing(fork_server, tmp_path):
     batch = ["train.elastic_batch=true", "train.global_batch=8", "data.shuffle=false"]
-    run = train(nursery, tmp_path, *batch, faults=[fault(3, 0)])
+    run = train(fork_server, tmp_path, *batch, faults=[fault(3, 0)])
     assert [event["samples"] for event in run.events("step")] == [8, 8, 6, 6, 6, 6]
     run.assert_exact()
 
 
-def test_a_fault_that_never_fires_is_warned_of(nursery, tmp_path):
-    run = train(nursery, tmp_path, "train.steps=2", faults=[fault(9, 1)], unfired=1)
+def test_a_fault_that_never_fires_is_warned_of(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "train.steps=2", faults=[fault(9, 1)], unfired=1)
     assert [event["message"] for event in run.events("warning")] == [
         "a fault never fired: kill of rank 1 in forward from step 9"
     ]

@@ -40,7 +40,7 @@ def figure(text):
     print(f"\nfigure: {text}")
 
 
-def test_bfloat16_follows_transformers(nursery, tmp_path, device):
+def test_bfloat16_follows_transformers(fork_server, tmp_path, device):
     """Two steps of OLMoE, with the grouped kernel, against transformers in float32 on the same weights."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -50,7 +50,7 @@ def test_bfloat16_follows_transformers(nursery, tmp_path, device):
     np.save(tmp_path / "ids.npy", ids := np.random.default_rng(0).integers(0, 64, 2000))
     inputs = [f"model.pretrained={tmp_path / 'model'}", f"data.path={tmp_path / 'ids.npy'}", "data.seq_len=64", *PLAIN]
     options = ["train.dtype=bfloat16", "train.steps=2", "train.warmup_steps=0", "train.lr=1e-3", "train.weight_decay=0"]
-    run = train(nursery, tmp_path / "run", *inputs, *options, *NCCL, "parallel.dp=1")
+    run = train(fork_server, tmp_path / "run", *inputs, *options, *NCCL, "parallel.dp=1")
 
     model.to(device, torch.float32).set_experts_implementation("eager")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0)
@@ -80,10 +80,10 @@ def test_an_empty_expert_gets_a_zero_gradient(device):
 
 
 @pytest.mark.parametrize("phase", ["dispatch", "backward", "recovery"])
-def test_a_kill_over_nccl(nursery, tmp_path, phase):
+def test_a_kill_over_nccl(fork_server, tmp_path, phase):
     # In the same replica, so that the other still has every unit.
     faults = [fault(3, 0), fault(3, 1, phase=phase)] if phase == "recovery" else [fault(3, 0, phase=phase)]
-    run = train(nursery, tmp_path, *NCCL, "train.steps=4", faults=faults)
+    run = train(fork_server, tmp_path, *NCCL, "train.steps=4", faults=faults)
     assert run.events("backend")[0]["backend"] == "nccl" and not run.events("rollback")
     assert [event["rank"] for event in run.events("failure")] == [each["rank"] for each in faults]
     run.assert_exact()
@@ -92,7 +92,7 @@ def test_a_kill_over_nccl(nursery, tmp_path, phase):
     figure(f"{stall:.2f} s from the kill to the next commit; a step takes {steps[1]['seconds']:.2f} s")
 
 
-def test_a_rejoin_over_nccl(nursery, tmp_path):
+def test_a_rejoin_over_nccl(fork_server, tmp_path):
     layouts = []
 
     def stop_once_it_is_back(event):
@@ -103,22 +103,22 @@ def test_a_rejoin_over_nccl(nursery, tmp_path):
 
     options = [*NCCL, "train.steps=100000", "train.schedule=constant", "train.lr=1e-4"]
     faults = [fault(2, 3, phase="sync"), fault(3, 3, "rejoin")]
-    run = train(nursery, tmp_path, *options, faults=faults, on_event=stop_once_it_is_back, status="stopped")
+    run = train(fork_server, tmp_path, *options, faults=faults, on_event=stop_once_it_is_back, status="stopped")
     assert run.degrees() == [[2, 2], [2, 1], [2, 2]]
     run.assert_exact(steps=run.events("step")[-1]["step"])
     figure(f"{run.events('layout')[-1]['time'] - run.events('fault')[-1]['time']:.2f} s until the rank was at work")
 
 
-def test_a_freeze_over_nccl(nursery, tmp_path):
+def test_a_freeze_over_nccl(fork_server, tmp_path):
     options = [*NCCL, "train.steps=3", "resilience.heartbeat_seconds=4"]
-    run = train(nursery, tmp_path, *options, faults=[fault(2, 0, "hang", "backward")])
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 0, "hang", "backward")])
     assert [event["rank"] for event in run.events("failure")] == [0]
     run.assert_exact()
 
 
-def test_a_kill_over_gloo(nursery, tmp_path):
+def test_a_kill_over_gloo(fork_server, tmp_path):
     faults = [fault(2, 0, phase="backward")]
-    run = train(nursery, tmp_path, CUDA, "parallel.backend=gloo", "train.steps=3", faults=faults)
+    run = train(fork_server, tmp_path, CUDA, "parallel.backend=gloo", "train.steps=3", faults=faults)
     assert run.degrees() == [[2, 2], [1, 2]]
     run.assert_exact()
 
@@ -138,5 +138,5 @@ def count_synchronisations(_):
 
 
 @needs_cuda
-def test_a_moe_layer_synchronises_with_the_host_once(nursery):
-    run_ranks(nursery, count_synchronisations, 1)
+def test_a_moe_layer_synchronises_with_the_host_once(fork_server):
+    run_ranks(fork_server, count_synchronisations, 1)

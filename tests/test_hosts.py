@@ -1,4 +1,4 @@
-"""Several hosts, made of network namespaces, under the real torchrun and with a store of its own."""
+"""Several hosts, made of network namespaces, under the real torchrun and with a coordinator of its own."""
 
 import os
 import re
@@ -73,7 +73,7 @@ def test_a_job_outlives_a_worker_a_partition_and_a_host(network, tmp_path):
 
 
 @pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
-def test_without_its_store_a_job_ends_and_then_resumes(tmp_path, nursery, loss):
+def test_without_its_store_a_job_ends_and_then_resumes(tmp_path, fork_server, loss):
     options = [*OPTIONS, "resilience.heartbeat_seconds=1.5", "checkpoint.every=3"]
     run = Run(configure(tmp_path, *options))
     with started("store", "--port", 0) as store:
@@ -84,7 +84,7 @@ def test_without_its_store_a_job_ends_and_then_resumes(tmp_path, nursery, loss):
             assert job.wait(40) == 1 and "was lost; run the same command to resume" in job.log()
             assert not alive(run.pids().values())
     steps = run.events("step")[-1]["step"] + 2
-    assert train(nursery, tmp_path, *options, f"train.steps={steps}").assert_exact() and run.events("resume")
+    assert train(fork_server, tmp_path, *options, f"train.steps={steps}").assert_exact() and run.events("resume")
 
 
 def test_slurm_tasks_share_the_ranks_and_a_thawed_rank_is_fenced(tmp_path):

@@ -62,11 +62,13 @@ def exported(run_dir, folder):
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_steps_and_export_agree_with_transformers(nursery, tmp_path, ids, family, monkeypatch):
+def test_steps_and_export_agree_with_transformers(fork_server, tmp_path, ids, family, monkeypatch):
     model = pretrain(tmp_path / "model", family, max_shard_size="20KB")
     inputs = [f"model.pretrained={tmp_path / 'model'}", f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=1e-3"]
-    train(nursery, tmp_path / "run", *inputs, "parallel.tp=4", "train.steps=4", faults=[fault(2, 1, phase="backward")])
-    run = train(nursery, tmp_path / "run", *inputs, "parallel={dp: 1, tp: 1}")
+    train(
+        fork_server, tmp_path / "run", *inputs, "parallel.tp=4", "train.steps=4", faults=[fault(2, 1, phase="backward")]
+    )
+    run = train(fork_server, tmp_path / "run", *inputs, "parallel={dp: 1, tp: 1}")
     assert run.degrees() == [[4, 4], [3, 4], [1]]
 
     decayed, plain = ([p for p in model.parameters() if (p.dim() > 1) == matrix] for matrix in (True, False))
@@ -90,28 +92,28 @@ def test_steps_and_export_agree_with_transformers(nursery, tmp_path, ids, family
 
 
 @pytest.mark.parametrize("family", CONFIGS)
-def test_a_model_trained_from_scratch_exports(nursery, tmp_path, ids, family):
+def test_a_model_trained_from_scratch_exports(fork_server, tmp_path, ids, family):
     sizes = [f"model.model_type={family}", f"model.mlp_only_layers={[0] if family == 'qwen3_moe' else []}"]
     sizes.append("model.moe_intermediate_size=8")  # Their grouped kernel refuses odd widths.
     inputs = [*sizes, f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "parallel={dp: 1, tp: 3}", "model.rope_theta=77"]
-    train(nursery, tmp_path / "run", *inputs, "train.steps=2")
+    train(fork_server, tmp_path / "run", *inputs, "train.steps=2")
     model = exported(tmp_path / "run", tmp_path / "export")
-    third = train(nursery, tmp_path / "run", *inputs, "train.steps=3").events("step")[2]
+    third = train(fork_server, tmp_path / "run", *inputs, "train.steps=3").events("step")[2]
     assert third["loss"] == pytest.approx(loss_of(model, ids[14:21]).item(), rel=1e-5)
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 2
 
 
-def test_fused_weights_load_and_a_resume_does_not_need_them(nursery, tmp_path, ids):
+def test_fused_weights_load_and_a_resume_does_not_need_them(fork_server, tmp_path, ids):
     model = pretrain(folder := tmp_path / "model", "mixtral", save_original_format=False)
     inputs = [f"model.pretrained={folder}", f"data.path={tmp_path / 'ids.npy'}", *PLAIN]
-    first = train(nursery, tmp_path / "run", *inputs, "train.steps=1").events("step")[0]
+    first = train(fork_server, tmp_path / "run", *inputs, "train.steps=1").events("step")[0]
     assert first["loss"] == pytest.approx(loss_of(model, ids[:7]).item(), rel=1e-5)
     model.lm_head.weight.data += 1
     model.save_pretrained(folder, save_original_format=False)
     with pytest.raises(InputError, match=r"another run.*model.pretrained"):
         configure(tmp_path / "run", *inputs)
     folder.rename(tmp_path / "moved")
-    assert train(nursery, tmp_path / "run", *inputs, "train.steps=2").events("resume")[0]["step"] == 1
+    assert train(fork_server, tmp_path / "run", *inputs, "train.steps=2").events("resume")[0]["step"] == 1
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,7 @@ def stack():
 
 @pytest.mark.parametrize(("command", "store"), [("train", None), ("train", f"{HEAD}:29600"), ("run", None)])
 def test_a_save_and_stop_outlasts_torchrun(stack, tmp_path, command, store):
-    """Both hosts get SIGTERM at once. The store runs in the first agent, or by itself."""
+    """Both hosts get SIGTERM at once. The coordinator runs in the first agent, or by itself."""
     head, hosts = stack.enter_context(two_hosts())
     options = [*OPTIONS, f"resilience.store={store or 'null'}"]
     run = Run(configure(tmp_path / "run", *options, hosts=2))

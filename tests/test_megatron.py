@@ -40,14 +40,14 @@ def train_rank(argument):
                 step.backward(losses.sum(), count=len(losses))
 
 
-def train(nursery, tmp_path, name, tp, steps=1, faults=(), **changes):
+def train(fork_server, tmp_path, name, tp, steps=1, faults=(), **changes):
     """Returns the stock model that the job started from, ours (for its names), and the job's events."""
     config, arguments = described(name)
     stock = stock_model(config, arguments)
     torch.save(stock.state_dict(), tmp_path / "stock.pt")
     parallel = {"dp": 1, "tp": tp, "device": "cpu"}
     settings = {"parallel": parallel, "faults": list(faults), "output": str(tmp_path / "run")}
-    _, events = run_ranks(nursery, train_rank, tp, json.dumps([name, changes, steps, settings]))
+    _, events = run_ranks(fork_server, train_rank, tp, json.dumps([name, changes, steps, settings]))
     return stock, NonuniformGPTModel(config, **arguments), events
 
 
@@ -60,8 +60,8 @@ def of_kind(events, kind):
 
 
 @pytest.mark.parametrize(("name", "changes"), [*((name, {}) for name in MODELS), ("Mixtral", RECOMPUTE)], ids=str)
-def test_logits_and_gradients_at_tp_3_match_stock(megatron_nursery, tmp_path, name, changes):
-    stock, ours, events = train(megatron_nursery, tmp_path, name, tp=3, **changes)
+def test_logits_and_gradients_at_tp_3_match_stock(megatron_fork_server, tmp_path, name, changes):
+    stock, ours, events = train(megatron_fork_server, tmp_path, name, tp=3, **changes)
     shards = of_kind(events, "layout")[0]["shards"]
     assert sorted(shards["decoder.layers.0.self_attention.inner.heads"].values()) == [2, 3, 3]
     if name == "Mixtral":
@@ -79,9 +79,9 @@ def test_logits_and_gradients_at_tp_3_match_stock(megatron_nursery, tmp_path, na
 
 
 @pytest.mark.parametrize("name", ["Qwen", "DeepSeek's router"])
-def test_resharding_from_4_to_3_to_1_then_exporting_agrees_with_megatron(megatron_nursery, tmp_path, name):
+def test_resharding_from_4_to_3_to_1_then_exporting_agrees_with_megatron(megatron_fork_server, tmp_path, name):
     drains = [fault(2, 1, "drain"), fault(4, 0, "drain"), fault(4, 3, "drain")]
-    stock, ours, events = train(megatron_nursery, tmp_path, name, tp=4, steps=8, faults=drains)
+    stock, ours, events = train(megatron_fork_server, tmp_path, name, tp=4, steps=8, faults=drains)
     degrees = [len(layout["tp"][0]) for layout in of_kind(events, "layout")]
     assert len(of_kind(events, "fault")) == 3 and degrees[0] == 4 and 3 in degrees and degrees[-1] == 1
 
@@ -202,6 +202,6 @@ def run_example(folder):
     exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)), {})
 
 
-def test_the_documented_example_runs(megatron_nursery, tmp_path):
-    _, events = run_ranks(megatron_nursery, run_example, 3, str(tmp_path))
+def test_the_documented_example_runs(megatron_fork_server, tmp_path):
+    _, events = run_ranks(megatron_fork_server, run_example, 3, str(tmp_path))
     assert len(of_kind(events, "step")) == 10 and len(of_kind(events, "layout")[0]["experts"]) == 2

@@ -47,12 +47,12 @@ def test_the_script_survives_a_kill_and_takes_the_steps_of_nonuniform_train(tmp_
     run.assert_exact()
 
 
-def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_nursery, tmp_path):
+def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_fork_server, tmp_path):
     # Mixtral has no key norm. Without rotation its bias would have a gradient of zero, which is only rounding.
     options = [*EXOTIC, "model.model_type=mixtral", "router.jitter=0.1", "train.steps=30"]
-    unbroken = train(megatron_nursery, tmp_path / "unbroken", *options, recipe=MEGATRON)
+    unbroken = train(megatron_fork_server, tmp_path / "unbroken", *options, recipe=MEGATRON)
     faults = [fault(2, 0, phase="backward"), fault(3, 0, "rejoin")]
-    broken = train(megatron_nursery, tmp_path / "broken", *options, faults=faults, recipe=MEGATRON)
+    broken = train(megatron_fork_server, tmp_path / "broken", *options, faults=faults, recipe=MEGATRON)
     assert [event["rank"] for event in broken.events("failure")] == [0] and not broken.events("rollback")
     assert broken.degrees() == [[2, 2], [1, 2], [2, 2]]
     print(f"losses differ by {np.abs(np.divide(losses(broken), losses(unbroken)) - 1).max():.1e}")
@@ -63,16 +63,18 @@ def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_nursery, tmp_
         assert max(distance(ours[name], theirs[name]) for name in theirs) <= EXACT, field
 
 
-def test_ranks_without_heads_tokens_or_samples(megatron_nursery, tmp_path):
+def test_ranks_without_heads_tokens_or_samples(megatron_fork_server, tmp_path):
     options = [*EXOTIC, "model.num_attention_heads=2", "train.global_batch=1", "data.seq_len=2", "train.steps=2"]
     options += ["model.intermediate_size=2", "validation={every: 1, samples: 1}"]
-    alone = train(megatron_nursery, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
-    spread = train(megatron_nursery, tmp_path / "spread", *options, "parallel.tp=3", "parallel.ep=6", recipe=MEGATRON)
+    alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
+    spread = train(
+        megatron_fork_server, tmp_path / "spread", *options, "parallel.tp=3", "parallel.ep=6", recipe=MEGATRON
+    )
     assert losses(spread) == pytest.approx(losses(alone), rel=EXACT, abs=0)
 
 
 @pytest.mark.usefixtures("megatron_on_cpu")
-def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_nursery, tmp_path):
+def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_fork_server, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
     ids = torch.randint(256, (200,), generator=torch.Generator().manual_seed(0))
@@ -86,7 +88,7 @@ def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_nurser
     save(stock := stock_model(transformer_config(config), model_arguments(config)), tmp_path / "stock")
 
     options.append(f"megatron.checkpoint={tmp_path / 'stock'}")
-    run = train(megatron_nursery, tmp_path / "run", *options, "train.steps=1", recipe=MEGATRON)
+    run = train(megatron_fork_server, tmp_path / "run", *options, "train.steps=1", recipe=MEGATRON)
     assert losses(run) == pytest.approx([stock_loss(stock, batches[0]).item()], rel=1e-5)
 
     config, arguments, weights = load_run(tmp_path / "run")
@@ -94,7 +96,7 @@ def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_nurser
     assert distance(*(stock_logits(model, batches[1][:, :-1]).detach() for model in (exported, stock))) > 0.01
     shutil.rmtree(tmp_path / "stock")  # A resumed run does not need it.
     run = train(
-        megatron_nursery, tmp_path / "run", *options, "train.steps=2", "parallel={dp: 1, tp: 3}", recipe=MEGATRON
+        megatron_fork_server, tmp_path / "run", *options, "train.steps=2", "parallel={dp: 1, tp: 3}", recipe=MEGATRON
     )
     assert losses(run)[1] == pytest.approx(stock_loss(exported, batches[1]).item(), rel=1e-5)
 
@@ -105,12 +107,12 @@ def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_nurser
     assert main(["export", str(tmp_path / "run"), str(tmp_path / "folder")]) == 2
 
 
-def test_bfloat16_from_an_exported_hugging_face_folder(megatron_nursery, tmp_path):
+def test_bfloat16_from_an_exported_hugging_face_folder(megatron_fork_server, tmp_path):
     options = ["router.bias_update_rate=0", "data.shuffle=false", "train.lr=0", "train.steps=1"]
-    first = train(megatron_nursery, tmp_path / "first", *options, recipe=MEGATRON)
+    first = train(megatron_fork_server, tmp_path / "first", *options, recipe=MEGATRON)
     assert main(["export", str(tmp_path / "first"), str(tmp_path / "folder")]) == 0
     options += [f"model={{pretrained: {tmp_path / 'folder'}}}", "train.seed=1", "train.dtype=bfloat16"]
-    second = train(megatron_nursery, tmp_path / "second", *options, recipe=MEGATRON)
+    second = train(megatron_fork_server, tmp_path / "second", *options, recipe=MEGATRON)
     assert losses(second) == pytest.approx(losses(first), rel=0.01)
     assert torch.equal(*(run.checkpoint().units("layers.0.mlp.columns.up").float() for run in (first, second)))
 

@@ -77,11 +77,11 @@ def save_again_in_parallel(folder):
         save(model, Path(folder, "split"))
 
 
-def test_a_checkpoint_of_tensor_and_expert_parallel_ranks_loads(megatron_nursery, tmp_path):
+def test_a_checkpoint_of_tensor_and_expert_parallel_ranks_loads(megatron_fork_server, tmp_path):
     config, arguments = described("Mixtral", num_moe_experts=8, moe_layer_freq=2)
     arguments["vocab_size"] = 100
     save(stock := stock_model(config, arguments), tmp_path / "whole")
-    run_ranks(megatron_nursery, save_again_in_parallel, 2, str(tmp_path))
+    run_ranks(megatron_fork_server, save_again_in_parallel, 2, str(tmp_path))
     assert {file.name[:4] for file in tmp_path.glob("split/*.distcp")} == {"__0_", "__1_"}
     assert_same_units(NonuniformGPTModel(config, **arguments), tmp_path / "split", weights_of(stock))
 

@@ -37,9 +37,9 @@ def imbalance(load):
 
 
 @pytest.mark.parametrize("overlap", ["true", "false"])
-def test_a_killed_rank_rejoins_during_warm_up(nursery, tmp_path, overlap):
+def test_a_killed_rank_rejoins_during_warm_up(fork_server, tmp_path, overlap):
     options = [LONG, "train.warmup_steps=35", f"migration.overlap={overlap}", "train.global_batch=6"]
-    run = train(nursery, tmp_path, *options, faults=[fault(2, 0), fault(4, 0, "rejoin")])
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 0), fault(4, 0, "rejoin")])
     assert run.degrees() == [[2, 2], [1, 2], [2, 2]]
     assert run.events("layout")[-1]["batch"] == [3, 3]
     assert [event["rank"] for event in run.events("worker")].count(0) == 2
@@ -47,39 +47,39 @@ def test_a_killed_rank_rejoins_during_warm_up(nursery, tmp_path, overlap):
 
 
 @pytest.mark.parametrize("sharded", ["false", "true"])
-def test_no_row_is_read_before_it_has_arrived(nursery, tmp_path, sharded):
+def test_no_row_is_read_before_it_has_arrived(fork_server, tmp_path, sharded):
     options = [LONG, "parallel={dp: 3, tp: 2}", f"parallel.shard_optimizer={sharded}", "migration.budget_mb=0.03"]
     faults = [fault(2, 0), fault(3, 0, "rejoin"), fault(4, 3, "drain")]
-    run = train(nursery, tmp_path, *options, faults=faults, recipe="test_migration:poisoned")
+    run = train(fork_server, tmp_path, *options, faults=faults, recipe="test_migration:poisoned")
     assert run.degrees()[-1] == [2, 1, 2] and not run.events("rollback")
     run.assert_exact()
 
 
-def test_samples_stay_in_order_across_epochs(nursery, tmp_path):
+def test_samples_stay_in_order_across_epochs(fork_server, tmp_path):
     (data := tmp_path / "text.txt").write_text("".join(chr(33 + i * i % 89) for i in range(171)))
     layout = ["parallel={dp: 4, tp: 1}", f"data.path={data}", LONG]
-    run = train(nursery, tmp_path / "run", *layout, faults=[fault(2, 1), fault(4, 1, "rejoin")])
+    run = train(fork_server, tmp_path / "run", *layout, faults=[fault(2, 1), fault(4, 1, "rejoin")])
     assert run.degrees() == [[1, 1, 1, 1], [1, 0, 1, 1], [1, 1, 1, 1]]
     run.assert_exact()
 
 
-def test_a_slot_restarts_up_to_its_limit(nursery, tmp_path):
-    run = train(nursery, tmp_path, "resilience.max_restarts=1", LONG, faults=[fault(2, 3), fault(30, 3)])
+def test_a_slot_restarts_up_to_its_limit(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "resilience.max_restarts=1", LONG, faults=[fault(2, 3), fault(30, 3)])
     assert run.degrees()[-2:] == [[2, 2], [2, 1]] and len(run.events("failure")) == 2
     assert [event["rank"] for event in run.events("worker")].count(3) == 2
     run.assert_exact()
 
 
 @pytest.mark.parametrize("options", [[], ["migration.overlap=false"], ["parallel.shard_optimizer=true"]])
-def test_a_drained_rank_hands_over_the_only_copy(nursery, tmp_path, options):
+def test_a_drained_rank_hands_over_the_only_copy(fork_server, tmp_path, options):
     layout = ["parallel.dp=1", "parallel.tp=3", "train.steps=8"]
-    run = train(nursery, tmp_path, *layout, *options, faults=[fault(2, 0, "drain")])
+    run = train(fork_server, tmp_path, *layout, *options, faults=[fault(2, 0, "drain")])
     assert [event["rank"] for event in run.events("left")] == [0] and run.degrees() == [[3], [2]]
     assert not run.events("failure") and not run.events("rollback")
     run.assert_exact()
 
 
-def test_sigterm_to_a_worker_drains_it(nursery, tmp_path):
+def test_sigterm_to_a_worker_drains_it(fork_server, tmp_path):
     pids = {}
 
     def watch(event):
@@ -88,14 +88,14 @@ def test_sigterm_to_a_worker_drains_it(nursery, tmp_path):
         elif event["event"] == "step" and event["step"] == 2:
             os.kill(pids[1], signal.SIGTERM)
 
-    run = train(nursery, tmp_path, "train.steps=20", on_event=watch)
+    run = train(fork_server, tmp_path, "train.steps=20", on_event=watch)
     assert [event["rank"] for event in run.events("left")] == [1] and not run.events("failure")
     run.assert_exact()
 
 
-def test_a_small_budget_spreads_a_move_over_steps(nursery, tmp_path):
+def test_a_small_budget_spreads_a_move_over_steps(fork_server, tmp_path):
     layout = ["parallel.dp=1", "train.steps=20", "migration.budget_mb=0.02"]
-    run = train(nursery, tmp_path, *layout, faults=[fault(2, 1, "drain")])
+    run = train(fork_server, tmp_path, *layout, faults=[fault(2, 1, "drain")])
     (migration,) = run.events("migration")
     steps = migration["last_step"] - migration["first_step"] + 1
     assert steps > 3 and migration["bytes"] <= steps * 20_000
@@ -104,26 +104,28 @@ def test_a_small_budget_spreads_a_move_over_steps(nursery, tmp_path):
 
 @pytest.mark.parametrize("budget", [1024, 0.01])
 @pytest.mark.parametrize("victim", ["source", "destination"])
-def test_a_kill_in_the_middle_of_a_migration(nursery, tmp_path, victim, budget):
+def test_a_kill_in_the_middle_of_a_migration(fork_server, tmp_path, victim, budget):
     faults = [fault(2, 1, "drain"), fault(2, 1 if victim == "source" else 0, phase="migration")]
-    run = train(nursery, tmp_path, "parallel.tp=3", "train.steps=12", f"migration.budget_mb={budget}", faults=faults)
+    run = train(
+        fork_server, tmp_path, "parallel.tp=3", "train.steps=12", f"migration.budget_mb={budget}", faults=faults
+    )
     assert len(run.events("failure")) == 1 and not run.events("rollback")
     run.assert_exact()
 
 
-def test_a_newcomer_dies_while_it_catches_up(nursery, tmp_path):
+def test_a_newcomer_dies_while_it_catches_up(fork_server, tmp_path):
     faults = [fault(2, 1), fault(4, 1, "rejoin"), fault(4, 1, phase="migration")]
-    run = train(nursery, tmp_path, LONG, faults=faults)
+    run = train(fork_server, tmp_path, LONG, faults=faults)
     assert [event["rank"] for event in run.events("failure")] == [1, 1]
     run.assert_exact()
 
 
 @pytest.mark.parametrize("ranks", [4, 3])
-def test_a_skewed_router_is_balanced(nursery, tmp_path, ranks):
+def test_a_skewed_router_is_balanced(fork_server, tmp_path, ranks):
     model = ["model.num_experts=8", "router={aux_loss_coef: 0}", "train.lr=1e-4", "data.seq_len=32"]
     layout = ["parallel={dp: 1, tp: 4}", "train.global_batch=8", "train.micro_batch=8"]
     run = train(
-        nursery,
+        fork_server,
         tmp_path,
         *model,
         *layout,
@@ -138,11 +140,11 @@ def test_a_skewed_router_is_balanced(nursery, tmp_path, ranks):
     run.assert_exact()
 
 
-def test_a_slow_rank_gets_less_work_and_a_very_slow_one_leaves(nursery, tmp_path):
+def test_a_slow_rank_gets_less_work_and_a_very_slow_one_leaves(fork_server, tmp_path):
     layout = ["parallel={dp: 4, tp: 1}", "train.global_batch=16", "train.steps=30", "resilience.straggler_steps=3"]
     faults = [fault(2, 1, "slow", factor=3), fault(2, 2, "slow", factor=25)]
     # Rebalancing more often than the monitor judges must not keep it from judging.
-    run = train(nursery, tmp_path, *layout, "train.micro_batch=1", "migration.rebalance_every=2", faults=faults)
+    run = train(fork_server, tmp_path, *layout, "train.micro_batch=1", "migration.rebalance_every=2", faults=faults)
     batch = run.events("layout")[-1]["batch"]
     assert 0 < batch[1] < min(batch[0], batch[3]) and [event["rank"] for event in run.events("left")] == [2]
     run.assert_exact()

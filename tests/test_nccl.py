@@ -22,7 +22,7 @@ from moe.training.recipe import native
 from nonuniform import AdamW, Batching, Job
 from nonuniform.comm.collectives import all_sum
 from nonuniform.comm.group import Group
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 
 pytestmark = [pytest.mark.usefixtures("on_stand_in"), pytest.mark.timeout(120)]
 MANY_BUCKETS = "parallel.bucket_mb=0.001"
@@ -35,9 +35,9 @@ def failures(run):
 
 
 @pytest.mark.parametrize("phase", ["dispatch", "backward", "sync"])
-def test_folds_sums_tokens_and_migration_keep_one_order(nursery, tmp_path, on_stand_in, phase):
+def test_folds_sums_tokens_and_migration_keep_one_order(fork_server, tmp_path, on_stand_in, phase):
     options = [MANY_BUCKETS, PATIENT, "parallel.tp=3", "train.micro_batch=2", "migration.budget_mb=0.01"]
-    run = train(nursery, tmp_path, *options, faults=[fault(3, 1, phase=phase), fault(4, 5, "drain")])
+    run = train(fork_server, tmp_path, *options, faults=[fault(3, 1, phase=phase), fault(4, 5, "drain")])
     assert run.events("backend")[0]["backend"] == "nccl" and stand_in.check(on_stand_in) > 1000
     assert failures(run) == [(1, "killed by SIGKILL")] and not run.events("warning")
     run.assert_exact()
@@ -52,13 +52,13 @@ def use_other_weights(_):
     for step in job.steps(5):
         with step:
             for _ in step.micro_batches():
-                hidden = all_sum(model[0](torch.ones(3)), step.mesh.replica)
+                hidden = all_sum(model[0](torch.ones(3)), step.mesh.tp)
                 skips = job.rank == 1 and step.number in (1, 4)
                 step.backward((hidden if skips else model[1](hidden)).sum(), 1)
 
 
-def test_ranks_that_use_different_weights_keep_one_order(nursery):
-    _, events = run_ranks(nursery, use_other_weights, 4)
+def test_ranks_that_use_different_weights_keep_one_order(fork_server):
+    _, events = run_ranks(fork_server, use_other_weights, 4)
     (warning,) = of_kind(events, "warning")
     assert "only after backward" in warning["message"]
 
@@ -66,12 +66,12 @@ def test_ranks_that_use_different_weights_keep_one_order(nursery):
 def look_at_a_new_mesh(_):
     mesh = Job(nn.Identity(), AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "tp": 2}}).mesh
     replica, *others = stand_in.activate().communicators
-    assert replica.connected == {(1 - mesh.replica.index, way) for way in ("from 0", "from 1")}
+    assert replica.connected == {(1 - mesh.tp.index, way) for way in ("from 0", "from 1")}
     assert len(others) == 4 and os.environ["NCCL_RUNTIME_CONNECT"] == "0"
 
 
-def test_communicators_are_connected_before_the_first_step(nursery):
-    run_ranks(nursery, look_at_a_new_mesh, 4)
+def test_communicators_are_connected_before_the_first_step(fork_server):
+    run_ranks(fork_server, look_at_a_new_mesh, 4)
 
 
 def abort_hangs(setup):
@@ -81,9 +81,9 @@ def abort_hangs(setup):
     return native(setup)
 
 
-def test_a_rank_that_cannot_abort_exits(nursery, tmp_path):
+def test_a_rank_that_cannot_abort_exits(fork_server, tmp_path):
     options = [PATIENT, "parallel.dp=3", "resilience.abort_seconds=2"]
-    run = train(nursery, tmp_path, *options, faults=[fault(2, 1)], recipe="test_nccl:abort_hangs")
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 1)], recipe="test_nccl:abort_hangs")
     assert failures(run) == [(1, "killed by SIGKILL"), (2, "its communicators were not aborted within 2 s")]
     run.assert_exact()
 
@@ -102,14 +102,14 @@ def launch_into_two_dead_ends(_):
     job.transact(launch)
 
 
-def test_the_communicator_that_is_launching_is_aborted_last(nursery):
-    _, events = run_ranks(nursery, launch_into_two_dead_ends, 2)
+def test_the_communicator_that_is_launching_is_aborted_last(fork_server):
+    _, events = run_ranks(fork_server, launch_into_two_dead_ends, 2)
     assert [event["rank"] for event in of_kind(events, "failure")] == [1]
 
 
 def once(method, replacement, when):
     """Have the stand-in's communicators do `replacement` first, the first time that `when()` holds."""
-    real, told = getattr(library.Communicator, method), Link.current()
+    real, told = getattr(library.Communicator, method), Client.current()
 
     async def replaced(communicator, *arguments):
         if when():
@@ -143,8 +143,8 @@ def connecting_hangs(setup):
 @pytest.mark.parametrize(
     ("recipe", "limit"), [("network_fails", PATIENT), ("connecting_hangs", "resilience.progress_seconds=2")]
 )
-def test_broken_communicators_are_rebuilt_and_no_rank_is_lost(nursery, tmp_path, recipe, limit):
-    run = train(nursery, tmp_path, limit, recipe=f"test_nccl:{recipe}")
+def test_broken_communicators_are_rebuilt_and_no_rank_is_lost(fork_server, tmp_path, recipe, limit):
+    run = train(fork_server, tmp_path, limit, recipe=f"test_nccl:{recipe}")
     assert "fired" in run.events("warning")[0]["message"] and not failures(run)
     run.assert_exact()
 
@@ -159,17 +159,17 @@ def wait_outside_a_collective(_):
             stand_in.activate().cuda.synchronize()  # As a script's `loss.item()` would.
 
 
-def test_ranks_that_are_blocked_behind_their_gpu_are_not_taken_for_stuck(nursery):
-    _, events = run_ranks(nursery, wait_outside_a_collective, 3)
+def test_ranks_that_are_blocked_behind_their_gpu_are_not_taken_for_stuck(fork_server):
+    _, events = run_ranks(fork_server, wait_outside_a_collective, 3)
     assert [event["rank"] for event in of_kind(events, "failure")] == [2]
 
 
 @pytest.mark.parametrize("junk", kernels.JUNK)
 @pytest.mark.parametrize(("phase", "layout"), [("dispatch", "{dp: 2, tp: 3}"), ("sync", "{dp: 3, tp: 1}")])
-def test_junk_from_a_peers_abort_ends_nothing(nursery, tmp_path, on_stand_in, monkeypatch, junk, phase, layout):
+def test_junk_from_a_peers_abort_ends_nothing(fork_server, tmp_path, on_stand_in, monkeypatch, junk, phase, layout):
     """Rank 0 aborts before rank 1 has heard of the failure."""
     monkeypatch.setenv(library.JUNK, junk)
-    run = train(nursery, tmp_path, f"parallel={layout}", "train.steps=3", faults=[fault(2, 2, phase=phase)])
+    run = train(fork_server, tmp_path, f"parallel={layout}", "train.steps=3", faults=[fault(2, 2, phase=phase)])
     assert stand_in.count_junk(on_stand_in) and failures(run) == [(2, "killed by SIGKILL")]
     run.assert_exact()
 
@@ -191,9 +191,9 @@ def distrust_a_sum(where):
 
 
 @pytest.mark.parametrize("where", ["step", "transact"])
-def test_an_error_that_junk_causes_in_a_script_ends_nothing(nursery, on_stand_in, monkeypatch, where):
+def test_an_error_that_junk_causes_in_a_script_ends_nothing(fork_server, on_stand_in, monkeypatch, where):
     monkeypatch.setenv(library.JUNK, "ones")
-    _, events = run_ranks(nursery, distrust_a_sum, 3, where)
+    _, events = run_ranks(fork_server, distrust_a_sum, 3, where)
     assert stand_in.count_junk(on_stand_in) and len(of_kind(events, "step")) == 1
 
 
@@ -207,9 +207,9 @@ def keep_running_statistics(_):
     assert (model.running_mean.item(), model.num_batches_tracked.item()) == (1 - 0.5**3, 3)
 
 
-def test_junk_does_not_stay_in_a_models_buffers(nursery, on_stand_in, monkeypatch):
+def test_junk_does_not_stay_in_a_models_buffers(fork_server, on_stand_in, monkeypatch):
     monkeypatch.setenv(library.JUNK, "ones")
-    run_ranks(nursery, keep_running_statistics, 3)
+    run_ranks(fork_server, keep_running_statistics, 3)
     assert stand_in.count_junk(on_stand_in)
 
 
@@ -229,9 +229,9 @@ def lose_the_source_of_the_first_weights(folder):
 
 
 @pytest.mark.parametrize("junk", ["noise", "zeros"])
-def test_junk_never_becomes_the_first_weights(nursery, tmp_path, on_stand_in, monkeypatch, junk):
+def test_junk_never_becomes_the_first_weights(fork_server, tmp_path, on_stand_in, monkeypatch, junk):
     monkeypatch.setenv(library.JUNK, junk)
-    run_ranks(nursery, lose_the_source_of_the_first_weights, 3, str(tmp_path))
+    run_ranks(fork_server, lose_the_source_of_the_first_weights, 3, str(tmp_path))
     torch.manual_seed(1)
     built = nn.Linear(5, 5).weight.detach()
     assert stand_in.count_junk(on_stand_in)

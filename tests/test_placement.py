@@ -15,7 +15,7 @@ from nonuniform.config.schema import Settings
 from nonuniform.partition.target import Planner
 from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
-from nonuniform.runtime.rebalancer import Steering
+from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.refiner import refine
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=80)
@@ -256,13 +256,13 @@ def test_overflow_is_that_of_the_worst_set_of_ranks(seed):
 
 def test_frequent_rebalancing_does_not_chase_the_noise_of_steady_loads():
     planner = Planner(Topology.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
-    steering = Steering(planner, Settings(migration={"rebalance_every": 2}), drain=None)
+    rebalancer = Rebalancer(planner, Settings(migration={"rebalance_every": 2}), drain=None)
     random, placed, moved = np.random.default_rng(0), planner.home, []
     shares = random.dirichlet(np.where(placed["experts"][:, 0], 4, 2))
     for step in range(1, 121):
         # Tokens come in runs that choose alike, as those of one sequence do.
-        steering.observe(1, step, {"experts": 16.0 * random.multinomial(512, shares)}, np.ones(2), np.ones(2))
+        rebalancer.observe(1, step, {"experts": 16.0 * random.multinomial(512, shares)}, np.ones(2), np.ones(2))
         if step % 2 == 0:
-            before, placed = placed, refine(planner, np.ones(2), placed, steering.loads).placements
+            before, placed = placed, refine(planner, np.ones(2), placed, rebalancer.loads).placements
             moved.append((placed["experts"] & ~before["experts"]).sum())
     assert sum(moved[:20]) > 0 and sum(moved[20:]) <= 2, moved

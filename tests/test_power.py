@@ -186,7 +186,7 @@ def boosted_job(argument):
             if rejoins and step.number > 10 and step.mesh.world.size < 4:
                 time.sleep(0.5)  # The replacement needs time to start.
             for batch in step.micro_batches():
-                work = step.mesh.meter.work = len(batch.samples) / step.mesh.replica.size
+                work = step.mesh.meter.work = len(batch.samples) / step.mesh.tp.size
                 step.mesh.meter.stretches = lambda work=work: [work * USUAL / gpus.limits(rank)[-1]]
                 step.backward(model(torch.ones(1)).sum(), 1)
             if step.number == steps and rejoins:  # Not left to the exit.
@@ -198,10 +198,10 @@ def boosted_job(argument):
     [([fault(10, 1, "rejoin")], 40), ([fault(10, 0)], 12), ([], 12)],
     ids=["rejoin", "sigkill", "exit"],
 )
-def test_a_job_boosts_the_survivor_and_the_limit_comes_back(nursery, gpus, then, steps):
+def test_a_job_boosts_the_survivor_and_the_limit_comes_back(fork_server, gpus, then, steps):
     for index in range(4):
         gpus.add(index, highest=2 * USUAL)
-    _, events = run_ranks(nursery, boosted_job, 4, [str(gpus.folder), [fault(2, 1), *then], steps])
+    _, events = run_ranks(fork_server, boosted_job, 4, [str(gpus.folder), [fault(2, 1), *then], steps])
     wait_for(lambda: gpus.limits() == [USUAL, 2 * USUAL, USUAL], 30)
     assert [gpus.limits(index) for index in (1, 2, 3)] == [[USUAL]] * 3
     layouts = [(event["tp"][0], event["batch"]) for event in events if event["event"] == "layout"]
@@ -229,7 +229,7 @@ def test_the_limit_comes_back_when_the_launcher_is_killed(gpus, tmp_path):
     wait_for(lambda: not any(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in family), 30)
 
 
-def test_without_a_gpu_training_falls_back_and_stays_exact(nursery, tmp_path):
-    run = train(nursery, tmp_path, "power={boost: true, measure_steps: 2}", faults=[fault(2, 1)])
+def test_without_a_gpu_training_falls_back_and_stays_exact(fork_server, tmp_path):
+    run = train(fork_server, tmp_path, "power={boost: true, measure_steps: 2}", faults=[fault(2, 1)])
     run.assert_exact()
     assert [(event["rank"], event["status"]) for event in run.events("power")] == [(0, "refused")]

@@ -255,7 +255,7 @@ def test_damaged_lines_are_counted_and_left_out(script):
 
 def test_a_clock_that_goes_back_makes_no_negative_time(script):
     run = script.launch().steps(5).log("checkpoint", -3, step=5).steps(5).run()
-    assert run.goodput.wall == 7 and all(stretch.seconds >= 0 for stretch in run.ledger.stretches)
+    assert run.goodput.wall == 7 and all(stretch.seconds >= 0 for stretch in run.checkpoints.stretches)
 
 
 @pytest.mark.parametrize("launched", [False, True])
@@ -323,7 +323,7 @@ def test_without_tensorboard_the_error_says_what_to_install(script, monkeypatch)
         write_tensorboard(script.save())
 
 
-def test_the_report_of_a_real_failure_and_rejoin(nursery, tmp_path):
+def test_the_report_of_a_real_failure_and_rejoin(fork_server, tmp_path):
     midway = []
 
     def report_while_running(event):
@@ -332,7 +332,7 @@ def test_the_report_of_a_real_failure_and_rejoin(nursery, tmp_path):
 
     faults = [fault(4, 3, phase="backward"), fault(6, 3, "rejoin")]
     options = ["train.steps=50", "power={boost: true, dry_run: true}"]
-    events = train(nursery, tmp_path, *options, faults=faults, on_event=report_while_running).events()
+    events = train(fork_server, tmp_path, *options, faults=faults, on_event=report_while_running).events()
     assert "still going" in midway[0]
 
     run, html = Run(tmp_path), write_report(tmp_path).read_text(encoding="utf-8")

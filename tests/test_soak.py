@@ -9,13 +9,13 @@ from nonuniform.config.schema import RandomFaults
 
 
 @pytest.mark.parametrize("seed", [0, 5])
-def test_random_faults(nursery, tmp_path, seed):
-    result = soak(nursery, tmp_path, draw_options(seed, steps=30), steps=30)
+def test_random_faults(fork_server, tmp_path, seed):
+    result = soak(fork_server, tmp_path, draw_options(seed, steps=30), steps=30)
     assert result.faults.total() >= 3
 
 
-def test_survivors_do_not_grow_over_many_generations(nursery, tmp_path):
-    assert endure(nursery, tmp_path, kills=10).compared >= 2
+def test_survivors_do_not_grow_over_many_generations(fork_server, tmp_path):
+    assert endure(fork_server, tmp_path, kills=10).compared >= 2
 
 
 def test_a_schedule_is_seeded_and_keeps_its_limits():

@@ -131,8 +131,8 @@ def two_ranks_of_a_host_cannot_share_a_card(_):
         two_ranks_of_a_host_cannot_share_a_card,
     ],
 )
-def test_it_keeps_the_rule(nursery, on_stand_in, program):
-    run_ranks(nursery, program, 2)
+def test_it_keeps_the_rule(fork_server, on_stand_in, program):
+    run_ranks(fork_server, program, 2)
 
 
 def launch_in_opposite_orders(_):
@@ -162,10 +162,10 @@ def launch_before_it_is_ready(_):
         (launch_before_it_is_ready, "before it was ready"),
     ],
 )
-def test_breaking_a_rule_fails_the_test(nursery, tmp_path, monkeypatch, program, complaint):
+def test_breaking_a_rule_fails_the_test(fork_server, tmp_path, monkeypatch, program, complaint):
     for name, value in stand_in.environment(tmp_path).items():
         monkeypatch.setenv(name, value)
-    run_ranks(nursery, program, 2)
+    run_ranks(fork_server, program, 2)
     with pytest.raises(AssertionError, match=complaint):
         stand_in.check(tmp_path)
 

@@ -39,8 +39,8 @@ def train_ordinary_module(folder):
     torch.save(model.state_dict(), f"{folder}/{job.rank}.pt")
 
 
-def test_an_ordinary_module_survives_and_its_copies_stay_identical(nursery, tmp_path):
-    _, events = run_ranks(nursery, train_ordinary_module, 3, str(tmp_path))
+def test_an_ordinary_module_survives_and_its_copies_stay_identical(fork_server, tmp_path):
+    _, events = run_ranks(fork_server, train_ordinary_module, 3, str(tmp_path))
     assert [event["rank"] for event in of_kind(events, "failure")] == [0]
     model, data = regression(seed=0)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
@@ -69,9 +69,9 @@ def norm_of_four_units(placement):
 
 
 @pytest.mark.parametrize("second", [[0, 0, 1, 1], [0, 0, 0, 1], [0, 0, 0, 0], "duplicated"])
-def test_the_norm_counts_each_unit_once(nursery, second):
+def test_the_norm_counts_each_unit_once(fork_server, second):
     placement = [[1, 1, 1, 0], [0, 0, 1, 1]] if second == "duplicated" else [[1 - held for held in second], second]
-    _, events = run_ranks(nursery, norm_of_four_units, 2, placement)
+    _, events = run_ranks(fork_server, norm_of_four_units, 2, placement)
     assert of_kind(events, "step")[0]["grad_norm"] == pytest.approx(120**0.5)
 
 
@@ -93,9 +93,9 @@ def uneven_dispatch(stale):
                 torch.testing.assert_close(hidden.grad, choices.sum(1, keepdim=True).expand(-1, 4).float())
 
 
-def test_ranks_with_5_7_and_0_tokens_dispatch_and_a_stale_plan_is_named(nursery):
-    assert of_kind(run_ranks(nursery, uneven_dispatch, 3, False)[1], "step")[0]["tokens"] == 12
-    assert "different plans" in run_ranks(nursery, uneven_dispatch, 3, True, status="error")[0].message
+def test_ranks_with_5_7_and_0_tokens_dispatch_and_a_stale_plan_is_named(fork_server):
+    assert of_kind(run_ranks(fork_server, uneven_dispatch, 3, False)[1], "step")[0]["tokens"] == 12
+    assert "different plans" in run_ranks(fork_server, uneven_dispatch, 3, True, status="error")[0].message
 
 
 def misbehave(how):
@@ -121,8 +121,8 @@ BUGS = {
 
 
 @pytest.mark.parametrize("bug", BUGS)
-def test_a_bug_ends_the_job_instead_of_evicting_rank_after_rank(nursery, bug):
-    outcome, events = run_ranks(nursery, misbehave, 4, bug, status="error")
+def test_a_bug_ends_the_job_instead_of_evicting_rank_after_rank(fork_server, bug):
+    outcome, events = run_ranks(fork_server, misbehave, 4, bug, status="error")
     assert bug in outcome.message and outcome.exit_code == 1
     assert len(of_kind(events, "step")) == 2
     assert len(of_kind(events, "failure")) == (2 if bug == "points to a bug" else 0)
@@ -140,8 +140,8 @@ def dawdle(_):
                 step.backward(squared_errors(model, data[list(batch.samples)]).sum(), len(batch.samples))
 
 
-def test_a_slow_start_and_a_long_step_evict_nobody(nursery):
-    _, events = run_ranks(nursery, dawdle, 2)
+def test_a_slow_start_and_a_long_step_evict_nobody(fork_server):
+    _, events = run_ranks(fork_server, dawdle, 2)
     assert not of_kind(events, "failure") and of_kind(events, "step")[1]["seconds"] > 3
 
 
@@ -168,6 +168,6 @@ def train_and_look_for_leftovers(phase):
 
 
 @pytest.mark.parametrize("phase", ["backward", "sync"])
-def test_the_redo_starts_without_the_aborted_steps_tensors(nursery, phase):
-    _, events = run_ranks(nursery, train_and_look_for_leftovers, 4, phase)
+def test_the_redo_starts_without_the_aborted_steps_tensors(fork_server, phase):
+    _, events = run_ranks(fork_server, train_and_look_for_leftovers, 4, phase)
     assert [event["rank"] for event in of_kind(events, "failure")] == [1]

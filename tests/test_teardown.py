@@ -44,6 +44,6 @@ def freeze_in_a_large_message(_):
     wait_for(lambda: gloo_workers() == 0, 10)
 
 
-def test_a_message_cut_in_the_middle_holds_one_communicator_until_its_timeout(nursery):
-    _, events = run_ranks(nursery, freeze_in_a_large_message, 2)
+def test_a_message_cut_in_the_middle_holds_one_communicator_until_its_timeout(fork_server):
+    _, events = run_ranks(fork_server, freeze_in_a_large_message, 2)
     assert [event["rank"] for event in events if event["event"] == "failure"] == [1]

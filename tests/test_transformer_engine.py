@@ -45,11 +45,11 @@ def test_products_and_gradients_match_plain_torch(backend):
 
 @needs_engine
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_training_through_a_kill_follows_the_torch_back_end(nursery, tmp_path, backend):
+def test_training_through_a_kill_follows_the_torch_back_end(fork_server, tmp_path, backend):
     linear_or_skip(backend)
     options = ["model.hidden_size=64", "model.moe_intermediate_size=32", "train.dtype=bfloat16", "parallel.device=cuda"]
-    plain = train(nursery, tmp_path / "torch", *options)
-    engine = train(nursery, tmp_path / "engine", *options, f"model.expert_backend={backend}", faults=[fault(3, 1)])
+    plain = train(fork_server, tmp_path / "torch", *options)
+    engine = train(fork_server, tmp_path / "engine", *options, f"model.expert_backend={backend}", faults=[fault(3, 1)])
     ours, theirs = ([event["loss"] for event in run.events("step")] for run in (engine, plain))
     assert ours == pytest.approx(theirs, rel=0.03)
 

@@ -19,7 +19,7 @@ COMMANDS = {
     "status": "show a live job",
     "drain": "take a rank out of a live job gracefully",
     "join": "start a worker for an empty slot of a live job",
-    "store": "run the store of a multi-host job by itself",
+    "store": "run the coordinator of a multi-host job by itself",
     "report": "write RUN_DIR/report.html",
     "simulate": "estimate goodput at cluster scale",
     "fabric": "sweep the bandwidth of collectives",

@@ -25,7 +25,7 @@ def conclude(outcome: Outcome) -> int:
 
 
 class Display:
-    """Draws on a thread of its own, so that a blocked terminal cannot hold up the store."""
+    """Draws on a thread of its own, so that a blocked terminal cannot hold up the coordinator."""
 
     def __init__(self, bar: bool = True, stderr: bool = False) -> None:
         self._console = Console(highlight=False, soft_wrap=True, stderr=stderr)

@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--factor", "-f", type=int, default=4, help="between sizes (default: 4)")
     parser.add_argument("--iterations", "-n", type=int, default=10, help="for each size (default: 10)")
     parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto")
-    parser.add_argument("--store", metavar="HOST:PORT", help="a store started with `nonuniform store`")
+    parser.add_argument("--store", metavar="HOST:PORT", help="a coordinator started with `nonuniform store`")
     parser.add_argument("--output", type=Path, metavar="FILE", help="write JSON for cluster.calibration")
 
 

@@ -18,7 +18,7 @@ _PLUGIN = "moe.integrations.deepspeed"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", "--ranks", type=int, required=True, metavar="N", help="ranks to start on this host")
-    parser.add_argument("--store", metavar="HOST:PORT", help="a store started with `nonuniform store`")
+    parser.add_argument("--store", metavar="HOST:PORT", help="a coordinator started with `nonuniform store`")
     parser.add_argument(
         "--preload",
         action="append",

@@ -5,7 +5,7 @@ import asyncio
 import signal
 
 from moe.cli.display import Display, conclude
-from nonuniform.coordinator.server import Outcome, Store
+from nonuniform.coordinator.server import Coordinator, Outcome
 from nonuniform.errors import InputError
 
 
@@ -18,12 +18,12 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.port < 1 << 16:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}")
 
-    async def serve(store: Store) -> Outcome:
-        host, port = await store.listen((args.host, args.port))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, store.stop)
+    async def serve(coordinator: Coordinator) -> Outcome:
+        host, port = await coordinator.listen((args.host, args.port))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, coordinator.stop)
         print(f"the store is listening on {host}:{port}", flush=True)
-        return await store.run()
+        return await coordinator.run()
 
     with Display() as display:
-        outcome = asyncio.run(serve(Store(display)))
+        outcome = asyncio.run(serve(Coordinator(display)))
     return conclude(outcome)

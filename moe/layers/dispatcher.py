@@ -40,7 +40,7 @@ class Dispatch:
     """
 
     def __init__(self, choices: Tensor, experts: Shard, batch: MicroBatch) -> None:
-        self._group = group = batch.mesh.group
+        self._group = group = batch.mesh.ep
         self._experts, device = experts, choices.device
         batch.mesh.reach("dispatch")
         flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.

@@ -80,7 +80,7 @@ class Router(nn.Module):
         sequence = torch.arange(tokens.mine.start, tokens.mine.stop, device=device) // tokens.seq_len
         cells = (sequence[:, None] * experts + choices.experts).flatten()
         counts = cells.new_zeros(len(tokens.batch.samples) * experts).scatter_add_(0, cells, torch.ones_like(cells))
-        counts = tokens.mesh.replica.all_reduce(counts).view(-1, experts).to(choices.probabilities.dtype)
+        counts = tokens.mesh.tp.all_reduce(counts).view(-1, experts).to(choices.probabilities.dtype)
         return (counts[sequence] * choices.probabilities).sum() * (experts / (self.top_k * tokens.seq_len))
 
     def _noise(self, tokens: TokenSlice, width: int) -> Tensor:

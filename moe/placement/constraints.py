@@ -10,7 +10,7 @@ from nonuniform.partition.topology import Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)
-class Duty:
+class Constraints:
     """Each expert in `copies` failure domains, on the live ranks of one group, within `slots` per rank."""
 
     speeds: Floats
@@ -44,7 +44,7 @@ class Duty:
         return (self.useful & (self.presence(holds) == 0))[:, self.domains]
 
     def spares(self, holds: Mask) -> Mask:
-        """[experts, ranks]: the copies that the duty does not need, taken one at a time."""
+        """[experts, ranks]: the copies that the constraints do not need, taken one at a time."""
         presence = self.presence(holds)
         surplus = (presence > 0).sum(axis=1, keepdims=True) > self.copies
         return holds & (surplus | (presence != 1))[:, self.domains]

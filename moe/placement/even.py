@@ -2,35 +2,35 @@
 
 import numpy as np
 
-from moe.placement.constraints import Duty
+from moe.placement.constraints import Constraints
 from nonuniform.partition.topology import Floats, Ints, Mask
 
 
-def place_evenly(duty: Duty, previous: Mask, home: Mask | None, burden: Floats) -> Mask:
+def place_evenly(constraints: Constraints, previous: Mask, home: Mask | None, burden: Floats) -> Mask:
     """The required copies only, in proportion to speed, moving few. All masks are [experts, ranks]."""
     experts, ranks = previous.shape
     if home is None:
-        quota = _quotas(duty, previous.sum(axis=0), burden)
+        quota = _quotas(constraints, previous.sum(axis=0), burden)
         # Dealing the experts round in order never gives a domain the same one twice.
         home = np.zeros_like(previous)
         home[np.arange(quota.sum()) % experts, np.repeat(np.arange(ranks), quota)] = True
         previous = previous if previous.any() else home
 
-    holds = duty.without_spares(previous, dispensable=~home)
-    quota = _quotas(duty, holds.sum(axis=0), burden)
+    holds = constraints.without_spares(previous, dispensable=~home)
+    quota = _quotas(constraints, holds.sum(axis=0), burden)
     for rank in np.flatnonzero(holds.sum(axis=0) > quota):
         # Let go first of what a rank with room can take, and among those of what is away from home.
-        wanted = (duty.openings(holds & (np.arange(ranks) != rank)) & (holds.sum(axis=0) < quota)).any(axis=1)
+        wanted = (constraints.openings(holds & (np.arange(ranks) != rank)) & (holds.sum(axis=0) < quota)).any(axis=1)
         held = np.flatnonzero(holds[:, rank])
         holds[held[np.lexsort((~home[held, rank], wanted[held]))[quota[rank] :]], rank] = False
-    return complete(duty, holds, quota, home)
+    return complete(constraints, holds, quota, home)
 
 
-def complete(duty: Duty, holds: Mask, quota: Ints, home: Mask) -> Mask:
+def complete(constraints: Constraints, holds: Mask, quota: Ints, home: Mask) -> Mask:
     """Add the copies that `holds` lacks, within `quota` [ranks] if that can be done, and at `home` first."""
     holds = holds.copy()
-    while (short := duty.missing(holds) > 0).any():
-        openings, room = duty.openings(holds), quota - holds.sum(axis=0)
+    while (short := constraints.missing(holds) > 0).any():
+        openings, room = constraints.openings(holds), quota - holds.sum(axis=0)
         direct = openings & short[:, None] & (room > 0)
         if direct.any():
             # The expert with the fewest places to go chooses first.
@@ -50,16 +50,16 @@ def complete(duty: Duty, holds: Mask, quota: Ints, home: Mask) -> Mask:
     return holds
 
 
-def _quotas(duty: Duty, held: Ints, burden: Floats) -> Ints:
+def _quotas(constraints: Constraints, held: Ints, burden: Floats) -> Ints:
     """[ranks]: the copies for each, by speed, within its slots and the experts that its domain can use.
 
     Ties go to a rank that holds that many already, then to the least burdened.
     """
-    ranks = np.repeat(np.arange(len(held)), duty.slots)
-    nth = np.tile(np.arange(1, duty.slots + 1), len(held))
-    finish = np.round(nth / duty.speeds[ranks], 9)
+    ranks = np.repeat(np.arange(len(held)), constraints.slots)
+    nth = np.tile(np.arange(1, constraints.slots + 1), len(held))
+    finish = np.round(nth / constraints.speeds[ranks], 9)
     ranks = ranks[np.lexsort((burden[ranks], nth > held[ranks], finish))]
-    domains = duty.domains[ranks]
-    in_domain = (domains[:, None] == np.arange(duty.useful.shape[1])).cumsum(axis=0)
-    fits = in_domain[np.arange(len(ranks)), domains] <= duty.useful.sum(axis=0)[domains]
-    return np.bincount(ranks[fits][: len(duty.useful) * duty.copies], minlength=len(held))
+    domains = constraints.domains[ranks]
+    in_domain = (domains[:, None] == np.arange(constraints.useful.shape[1])).cumsum(axis=0)
+    fits = in_domain[np.arange(len(ranks)), domains] <= constraints.useful.sum(axis=0)[domains]
+    return np.bincount(ranks[fits][: len(constraints.useful) * constraints.copies], minlength=len(held))

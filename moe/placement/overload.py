@@ -10,7 +10,7 @@ from nonuniform.partition.topology import Floats, Ints, Mask
 _SWEEPS = 8
 
 
-class Pressure(NamedTuple):
+class Overload(NamedTuple):
     """One entry for each copy, then one for an empty slot on each rank, whose expert is -1."""
 
     experts: Ints
@@ -51,7 +51,7 @@ def overflow(loads: Ints, holds: Mask, limits: Ints) -> Ints:
     return left
 
 
-def pressure(loads: Ints, holds: Mask, limits: Ints) -> Pressure:
+def overload(loads: Ints, holds: Mask, limits: Ints) -> Overload:
     """Pass demand and room to and fro between experts and ranks.
 
     This tends to the exact values where the copies link ranks without cycles, and is a guide elsewhere.
@@ -67,7 +67,7 @@ def pressure(loads: Ints, holds: Mask, limits: Ints) -> Pressure:
         usable = np.maximum(room, 0)
         excess = loads - np.bincount(experts, usable, len(loads))
         demand = np.maximum(excess[experts] + usable, 0)
-    return Pressure(
+    return Overload(
         np.append(experts, np.full(width, -1)),
         np.append(ranks, np.arange(width)),
         np.append(demand, np.zeros(width)),
@@ -76,7 +76,7 @@ def pressure(loads: Ints, holds: Mask, limits: Ints) -> Pressure:
     )
 
 
-def open_slots(state: Pressure, holds: Mask, spares: Mask, slots: int) -> Ints:
+def open_slots(state: Overload, holds: Mask, spares: Mask, slots: int) -> Ints:
     """The entries that another expert may take: `spares` [experts, ranks], and empty slots that exist."""
     empty = holds.sum(axis=0) < slots
     return np.flatnonzero(np.where(state.experts < 0, empty[state.ranks], spares[state.experts, state.ranks]))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe.placement.balance import place_by_load
-from moe.placement.constraints import Duty, least_slots, nominal_slots, share_copies
+from moe.placement.constraints import Constraints, least_slots, nominal_slots, share_copies
 from moe.placement.even import place_evenly
 from nonuniform.partition.topology import Ints, Mask, Placement
 from nonuniform.partition.units import Request
@@ -39,15 +39,15 @@ class ExpertPolicy:
             copies, useful = max(share, 1), ~covered[:, reached] | (share == 0)
             nominal = nominal_slots(experts, copies, width, len(ranks), self.spare)
             slots = min(max(nominal, least_slots(experts, copies, sizes, useful.sum(axis=0))), experts)
-            duty = Duty(request.speeds[ranks], local, useful, copies, slots)
+            constraints = Constraints(request.speeds[ranks], local, useful, copies, slots)
             previous = _starting_point(request, ranks, groups)
             span = topology.neighbours(request.scope, ranks[0])
             shrunk = bool(request.previous[:, span][:, request.speeds[span] == 0].any())
-            key = duty.key, previous.tobytes(), (ranks % width).tobytes(), shrunk
+            key = constraints.key, previous.tobytes(), (ranks % width).tobytes(), shrunk
             if key not in answers:
-                answers[key] = _place_group(request, duty, ranks, previous, shrunk)
+                answers[key] = _place_group(request, constraints, ranks, previous, shrunk)
             placement[:, ranks] = answers[key]
-            covered[:, reached] |= duty.presence(answers[key]) > 0
+            covered[:, reached] |= constraints.presence(answers[key]) > 0
         return placement
 
 
@@ -68,13 +68,13 @@ def _starting_point(request: Request, ranks: Ints, groups: list[Ints]) -> Mask:
     return own
 
 
-def _place_group(request: Request, duty: Duty, ranks: Ints, previous: Mask, shrunk: bool) -> Mask:
+def _place_group(request: Request, constraints: Constraints, ranks: Ints, previous: Mask, shrunk: bool) -> Mask:
     """[experts, ranks] for the live `ranks` of one group."""
     whole = len(ranks) == request.topology.width(request.scope)
     if request.loads is not None and request.loads.any():
-        return place_by_load(duty, previous, request.loads, whole, shrunk, request.thorough)
+        return place_by_load(constraints, previous, request.loads, whole, shrunk, request.thorough)
     home = None if request.home is None else request.home[:, ranks]
-    healthy = whole and np.ptp(duty.speeds) == 0
-    if home is not None and healthy and not duty.missing(home).any() and not duty.spares(home).any():
+    healthy = whole and np.ptp(constraints.speeds) == 0
+    if home is not None and healthy and not constraints.missing(home).any() and not constraints.spares(home).any():
         return home
-    return place_evenly(duty, previous, home, request.burden[ranks])
+    return place_evenly(constraints, previous, home, request.burden[ranks])

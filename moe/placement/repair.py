@@ -3,41 +3,43 @@
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
-from moe.placement.constraints import Duty
+from moe.placement.constraints import Constraints
 from moe.placement.even import complete
-from moe.placement.overload import open_slots, pressure
+from moe.placement.overload import open_slots, overload
 from nonuniform.partition.topology import Ints, Mask
 
 
-def repair(duty: Duty, previous: Mask, loads: Ints) -> Mask:
+def repair(constraints: Constraints, previous: Mask, loads: Ints) -> Mask:
     """`previous` [experts, ranks] within its slots, with its lost copies back and with no rank empty."""
-    limits = (loads.sum() * duty.speeds / duty.speeds.sum()).astype(np.int64)
+    limits = (loads.sum() * constraints.speeds / constraints.speeds.sum()).astype(np.int64)
     holds = previous.copy()
-    while len(crowded := np.flatnonzero(holds.sum(axis=0) > duty.slots)):
-        cost = np.where(holds, loads[:, None] + loads.sum() * ~duty.spares(holds), np.inf)
+    while len(crowded := np.flatnonzero(holds.sum(axis=0) > constraints.slots)):
+        cost = np.where(holds, loads[:, None] + loads.sum() * ~constraints.spares(holds), np.inf)
         holds[cost[:, crowded[0]].argmin(), crowded[0]] = False
 
-    while (duty.missing(holds) > 0).any():
-        if not _adopt(duty, holds, loads, limits):
-            holds = duty.without_spares(holds, dispensable=~previous)
-            holds = complete(duty, holds, np.full(len(limits), duty.slots), home=previous)
+    while (constraints.missing(holds) > 0).any():
+        if not _adopt(constraints, holds, loads, limits):
+            holds = constraints.without_spares(holds, dispensable=~previous)
+            holds = complete(constraints, holds, np.full(len(limits), constraints.slots), home=previous)
 
     for rank in np.flatnonzero(~previous.any(axis=0)):
-        share = np.clip(len(loads) * duty.copies * duty.speeds[rank] // duty.speeds.sum(), 1, duty.slots)
+        share = np.clip(
+            len(loads) * constraints.copies * constraints.speeds[rank] // constraints.speeds.sum(), 1, constraints.slots
+        )
         while holds[:, rank].sum() < share:
-            ranking = np.lexsort((loads / holds.sum(axis=1), pressure(loads, holds, limits).excess))
+            ranking = np.lexsort((loads / holds.sum(axis=1), overload(loads, holds, limits).excess))
             holds[ranking[~holds[ranking, rank]][-1], rank] = True
     return holds
 
 
-def _adopt(duty: Duty, holds: Mask, loads: Ints, limits: Ints) -> bool:
+def _adopt(constraints: Constraints, holds: Mask, loads: Ints, limits: Ints) -> bool:
     """Give the busiest experts that lack a copy one each, on different ranks. False if none has a place."""
-    state = pressure(loads, holds, limits)
-    short = np.flatnonzero(duty.missing(holds) > 0)
+    state = overload(loads, holds, limits)
+    short = np.flatnonzero(constraints.missing(holds) > 0)
     # Half as many as there are ranks leaves each a choice. That matters only for the last ones.
     at_once = np.clip(len(short) - len(limits), -(-len(limits) // 2), len(limits))
     short = short[np.argsort(-loads[short], kind="stable")[:at_once]]
-    slots = open_slots(state, holds, duty.spares(holds), duty.slots)
+    slots = open_slots(state, holds, constraints.spares(holds), constraints.slots)
     # Squares, so that several small overloads are preferred to a large one.
     loss = state.demand**2 - np.maximum(state.demand - np.maximum(state.room, 0), 0) ** 2
     slots = slots[np.lexsort((state.experts[slots] >= 0, loss[slots]))]
@@ -46,7 +48,7 @@ def _adopt(duty: Duty, holds: Mask, loads: Ints, limits: Ints) -> bool:
     evicted = np.where(state.experts[slots] < 0, -1 - state.ranks[slots], state.experts[slots])
     slots = slots[np.unique(evicted, return_index=True)[1]]
 
-    allowed = duty.openings(holds)[np.ix_(short, state.ranks[slots])]
+    allowed = constraints.openings(holds)[np.ix_(short, state.ranks[slots])]
     excess = state.excess[short, None]
     cost = loss[slots] + excess * (excess - 2 * state.room[slots]) + (state.experts[slots] >= 0)
     rows, columns = linear_sum_assignment(np.where(allowed, cost, 1e3 * float(loads.sum()) ** 2))

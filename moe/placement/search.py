@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 
-from moe.placement.constraints import Duty
-from moe.placement.overload import open_slots, overflow, pressure
+from moe.placement.constraints import Constraints
+from moe.placement.overload import open_slots, overflow, overload
 from nonuniform.partition.topology import Floats, Ints, Mask
 
 _PRICE = 0.002
@@ -24,7 +24,7 @@ _PATIENCE = 4
 class Search:
     """Moves are counted from `previous` [experts, ranks]. `loads` is [experts] and `limits` [ranks]."""
 
-    duty: Duty
+    constraints: Constraints
     previous: Mask
     loads: Ints
     limits: Ints
@@ -67,9 +67,9 @@ class Search:
 
     def _changes(self, holds: Mask) -> Iterator[tuple[Floats, Ints]]:
         """For each kind of change, its best estimated gains and the cells of `holds` that they flip."""
-        duty, width = self.duty, holds.shape[1]
-        state, spares = pressure(self.loads, holds, self.limits), duty.spares(holds)
-        slots = open_slots(state, holds, spares, duty.slots)
+        constraints, width = self.constraints, holds.shape[1]
+        state, spares = overload(self.loads, holds, self.limits), constraints.spares(holds)
+        slots = open_slots(state, holds, spares, constraints.slots)
         targets = state.ranks[slots, None]
         cells = state.experts * width + state.ranks  # Negative for an empty slot.
         experts, ranks = state.experts[:-width], state.ranks[:-width]
@@ -82,7 +82,11 @@ class Search:
         yield _best(added - worth[slots, None], cells[slots, None], np.arange(len(holds)) * width + targets)
 
         # moved[i, j]: copy j leaves its rank for the place of entry i.
-        legal = duty.openings(holds)[experts] | spare[:, None] | (duty.domains[ranks, None] == duty.domains)
+        legal = (
+            constraints.openings(holds)[experts]
+            | spare[:, None]
+            | (constraints.domains[ranks, None] == constraints.domains)
+        )
         moved = state.taken(slice(None), state.demand[:-width]) - worth[:-width]
         moved -= np.where(legal, cost[experts], np.inf).T[state.ranks]
         swapped = np.where(np.tri(len(experts), dtype=bool), -np.inf, moved[:-width] + moved[:-width].T)

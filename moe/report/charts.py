@@ -110,7 +110,7 @@ def _timeline(run: Run) -> Figure | None:
         return None
     ranks = run.timeline.spans()
     eventful = sorted(ranks, key=lambda rank: -len(ranks[rank]))[:MAX_RANKS]
-    rows: dict[str, list[Span]] = {"job": [(each.begin, each.end, each.state) for each in run.ledger.stretches]}
+    rows: dict[str, list[Span]] = {"job": [(each.begin, each.end, each.state) for each in run.checkpoints.stretches]}
     rows |= {f"rank {rank}": ranks[rank] for rank in sorted(eventful)}
     figure, clock = Figure((11, 1.0 + 0.2 * len(rows))), Clock(run)
     axes = figure.subplots()

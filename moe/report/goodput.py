@@ -50,7 +50,7 @@ class Stretch:
         return self.end - self.begin
 
 
-class Ledger:
+class CheckpointCommitter:
     """Books the time from each commit to the next. It grows with changes of state, not with steps."""
 
     def __init__(self, timeline: Timeline) -> None:

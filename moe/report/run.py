@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from moe.report.goodput import Ledger
+from moe.report.goodput import CheckpointCommitter
 from moe.report.incidents import Incidents
 from moe.report.layouts import Layouts
 from moe.report.log import End, Event, Layout, Load, Log, RankEvent, Rewind, Start, Step, Validation
@@ -15,7 +15,7 @@ PARTS = ("compute", "communication", "data", "optimizer")
 class Run:
     def __init__(self, run_dir: Path) -> None:
         self.timeline = Timeline()
-        self.ledger = Ledger(self.timeline)
+        self.checkpoints = CheckpointCommitter(self.timeline)
         self.layouts = Layouts()
         self.incidents = Incidents()
         # By step, without the steps that were undone:
@@ -36,11 +36,11 @@ class Run:
         log = Log(run_dir)
         for event in log:
             self.timeline.add(event)
-            self.ledger.add(event)
+            self.checkpoints.add(event)
             self.incidents.add(event)
             self._add(event)
         self.unreadable = log.unreadable
-        self.goodput = self.ledger.close()
+        self.goodput = self.checkpoints.close()
 
     def _add(self, event: Event) -> None:
         match event:

@@ -9,14 +9,17 @@ from moe.training.setup import Setup
 from nonuniform.coordinator.server import Outcome
 from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
 
 TOKENIZER_FOLDER = "tokenizer"
 
 
 def launch(
-    setup: Setup, cluster: Cluster, on_event: Callable[[Event], None] | None = None, nursery: Nursery | None = None
+    setup: Setup,
+    cluster: Cluster,
+    on_event: Callable[[Event], None] | None = None,
+    fork_server: ForkServer | None = None,
 ) -> Outcome:
     config = setup.config
     job = Launch(
@@ -30,7 +33,7 @@ def launch(
     )
 
     def keep_inputs() -> None:
-        """Only once the store has locked `output` for this job."""
+        """Only once the coordinator has locked `output` for this job."""
         if cluster.index == 0:
             text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             (config.output / "config.yaml").write_text(text, encoding="utf-8")
@@ -39,4 +42,4 @@ def launch(
                 if file.parent != folder:
                     shutil.copyfile(file, folder / (file.name if index else "tokenizer.json"))
 
-    return run_job(job, cluster, config.resilience.store, on_event, nursery, keep_inputs)
+    return run_job(job, cluster, config.resilience.store, on_event, fork_server, keep_inputs)

@@ -1,4 +1,4 @@
-"""The store's side of a checkpoint: it collects the writers' reports and writes the manifest last."""
+"""The coordinator's side of a checkpoint: it collects the writers' reports and writes the manifest last."""
 
 import asyncio
 import shutil
@@ -23,7 +23,7 @@ class _Attempt:
     error: str | None = None
 
 
-class Ledger:
+class CheckpointCommitter:
     """Every attempt ends in one verdict for all ranks: `saved`, `failed`, or `retry` if a writer was lost."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Ledger:
         self._settings, self._log, self._alive, self._announce = settings, log, alive, announce
         self._attempts: dict[str, _Attempt] = {}
         self._concluded: deque[str] = deque(maxlen=16)
-        self._disk = ThreadPoolExecutor(1, "nonuniform.ledger")
+        self._disk = ThreadPoolExecutor(1, "nonuniform.checkpoints")
         self._publishing: set[asyncio.Task[None]] = set()
         self.newest: int | None = None
         """The step of the run's newest checkpoint."""

@@ -1,4 +1,4 @@
-"""A rank's side of a checkpoint: copy its units, write them behind the next steps, and tell the store."""
+"""A rank's side of a checkpoint: copy its units, write them behind the next steps, and tell the coordinator."""
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +16,7 @@ from nonuniform.state.model import ModelState
 
 
 class Reporter(Protocol):
-    """What a saver needs of its rank's connection to the store."""
+    """What a saver needs of its rank's connection to the coordinator."""
 
     rank: int
 
@@ -30,13 +30,13 @@ class Saver:
 
     def __init__(
         self,
-        link: Reporter,
+        client: Reporter,
         state: ModelState,
         meter: Meter,
         metadata: dict[str, Any],
         on_written: Callable[[int], None],
     ) -> None:
-        self._link, self._state, self._meter = link, state, meter
+        self._client, self._state, self._meter = client, state, meter
         self._metadata, self._on_written = metadata, on_written
         self._thread = ThreadPoolExecutor(1, "nonuniform.saver")
         self._writing: Future[None] | None = None
@@ -56,7 +56,7 @@ class Saver:
         """Begin to save the committed state, unless that is under way. `periodic` marks the run's own series."""
         if (staging := staging_folder(folder, f"{generation}-{commits}")) == self._staging:
             return
-        rank = self._link.rank
+        rank = self._client.rank
         writers = np.flatnonzero(np.any([owners.any(axis=0) for owners in plan.owners.values()], axis=0)).tolist()
         manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
         report: dict[str, Any] = {
@@ -84,14 +84,14 @@ class Saver:
                 report["error"] = f"rank {rank}: {error}"
             tensors.clear()
             self._on_written(report["step"])
-            self._link.send("written", **report)
+            self._client.send("written", **report)
 
         self._staging, self._writing = staging, self._thread.submit(write)
 
     def wait(self) -> dict[str, Any]:
-        """The store's verdict on the save that was started last."""
+        """The coordinator's verdict on the save that was started last."""
         assert self._writing is not None
         with self._meter.doing("storage"):
             self._writing.result()
         with self._meter.doing("verdict"):
-            return self._link.await_verdict(str(self._staging))
+            return self._client.await_verdict(str(self._staging))

@@ -18,7 +18,7 @@ class Generation(Protocol):
     broken: threading.Event
     """Set once this rank knows that no more steps will commit in it."""
     over: threading.Event
-    """Set once the store has ended it."""
+    """Set once the coordinator has ended it."""
 
     def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
         """Leave a small message for `ranks`."""
@@ -32,10 +32,10 @@ class Generation(Protocol):
         """Raise `Interrupted` if it is broken."""
 
     def fail(self, reason: str) -> None:
-        """Mark it broken without blaming a rank. The store then ends it."""
+        """Mark it broken without blaming a rank. The coordinator then ends it."""
 
     def stands(self) -> bool:
-        """Ask the store whether it is still unbroken."""
+        """Ask the coordinator whether it is still unbroken."""
 
     def give_up(self, reason: str) -> None:
         """Have this rank evicted. Its process ends."""

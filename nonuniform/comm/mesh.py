@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from operator import attrgetter
 
 import torch
 
@@ -19,16 +20,18 @@ _WATCH_SECONDS = 0.1
 class Mesh:
     """The training thread connects and uses the groups. A thread of the mesh's own watches them, and aborts them.
 
-    No rank aborts before the store has ended the generation. So while the store says that it stands, no result is junk.
+    No rank aborts before the coordinator has ended the generation. So while it stands there, no result is junk.
     """
 
     world: Group
-    replica: Group
-    group: Group
-    """The expert group. These three carry what the step waits for: tokens and small messages."""
-    slots: dict[Scope, Group]
+    tp: Group
+    """The live ranks of this rank's replica."""
+    ep: Group
+    """Those of its expert group. These three carry what the step waits for: tokens and small messages."""
+    dp: dict[Scope, Group]
+    """For each scope, the ranks in the same slot of each replica, or of each expert group."""
     fold: Group
-    """These carry gradients, behind backward."""
+    """It and `dp` carry gradients, behind backward."""
     migration: Group
 
     def __init__(
@@ -53,6 +56,11 @@ class Mesh:
         except Interrupted:
             self.close()
             raise
+
+    # Released programs know the groups by these names.
+    replica = property(attrgetter("tp"))
+    group = property(attrgetter("ep"))
+    slots = property(attrgetter("dp"))
 
     @property
     def broken(self) -> bool:
@@ -87,7 +95,7 @@ class Mesh:
             return self._generation.stands()
 
     def close(self) -> None:
-        """Wait until the store has ended the generation, and its communicators are aborted."""
+        """Wait until the coordinator has ended the generation, and its communicators are aborted."""
         self._generation.fail(f"rank {self.rank} has closed its groups")
         with self.meter.doing("communication"):
             self._watcher.join()
@@ -110,11 +118,11 @@ class Mesh:
     def _build(self) -> None:
         topology, everyone = self.topology, range(self.topology.world)
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
-        self.replica = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), for_tokens=True)
-        self.group = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), for_tokens=True)
+        self.tp = self._connect("tokens", topology.neighbours(Scope.REPLICA, self.rank), for_tokens=True)
+        self.ep = self._connect("tokens", topology.neighbours(Scope.GROUP, self.rank), for_tokens=True)
         self.world = self._connect("tokens", everyone)
         self.reach("recovery")
-        self.slots = {scope: self._connect("gradients", topology.counterparts(scope, self.rank)) for scope in Scope}
+        self.dp = {scope: self._connect("gradients", topology.counterparts(scope, self.rank)) for scope in Scope}
         self.fold = self._connect("gradients", everyone)
         self.migration = self._connect("migration", everyone)
 

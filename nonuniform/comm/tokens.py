@@ -23,7 +23,7 @@ class MicroBatch:
 
     def tokens(self, seq_len: int) -> "TokenSlice":
         """Share out the tokens among the replica's ranks, by speed."""
-        replica = self.mesh.replica
+        replica = self.mesh.tp
         rows = apportion(len(self.samples) * seq_len, self.plan.speeds[replica.ranks]).tolist()
         start = sum(rows[: replica.index])
         return TokenSlice(self, seq_len, rows, slice(start, start + rows[replica.index]))
@@ -46,11 +46,11 @@ class TokenSlice:
 
     def gather(self, values: Tensor) -> Tensor:
         """[my tokens, ...] -> [all tokens, ...]"""
-        return collectives.gather(values, self.rows, self.mesh.replica)
+        return collectives.gather(values, self.rows, self.mesh.tp)
 
     def reduce_scatter(self, values: Tensor) -> Tensor:
         """[all tokens, ...], a partial sum -> [my tokens, ...]"""
-        return collectives.reduce_scatter(values, self.rows, self.mesh.replica)
+        return collectives.reduce_scatter(values, self.rows, self.mesh.tp)
 
     def count_work(self, multiply_adds: int) -> None:
         """Tell the meter how much there was to do, so that a busy rank is not taken for a slow one."""

@@ -1,4 +1,4 @@
-"""A worker's connection to the store. Its thread sends heartbeats and hears of commits and generations."""
+"""A worker's connection to the coordinator. Its thread sends heartbeats and hears of commits and generations."""
 
 import base64
 import os
@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from nonuniform.coordinator.protocol import Address, Connection, Message, beat_seconds, store_patience
+from nonuniform.coordinator.protocol import Address, Connection, Message, beat_seconds, coordinator_patience
 from nonuniform.errors import InputError, Interrupted
 
 
 class Generation:
-    """One membership. It is `broken` as soon as this rank knows, and `over` once the store says so."""
+    """One membership. It is `broken` as soon as this rank knows, and `over` once the coordinator says so."""
 
-    def __init__(self, link: "Link", message: Message) -> None:
-        self._link = link
+    def __init__(self, client: "Client", message: Message) -> None:
+        self._client = client
         self.number: int = message["number"]
         self.members: tuple[int, ...] = tuple(message["members"])
         self.leaving: list[int] = message["leaving"]
@@ -34,10 +34,10 @@ class Generation:
         self.commit: Message | None = None
 
     def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
-        self._link.send("post", generation=self.number, key=key, value=base64.b64encode(value).decode(), ranks=ranks)
+        self._client.send("post", generation=self.number, key=key, value=base64.b64encode(value).decode(), ranks=ranks)
 
     def fetch(self, key: str) -> bytes:
-        self._link.wait_until(lambda: key in self.mail or self.over.is_set())
+        self._client.wait_until(lambda: key in self.mail or self.over.is_set())
         if self.over.is_set():
             raise Interrupted
         return self.mail[key]
@@ -52,16 +52,16 @@ class Generation:
     def fail(self, reason: str) -> None:
         if not self.broken.is_set():
             self.broken.set()
-            self._link.send("broken", generation=self.number, reason=reason)
+            self._client.send("broken", generation=self.number, reason=reason)
 
     def stands(self) -> bool:
-        if not self.broken.is_set() and not self._link.ask("stands", generation=self.number)["stands"]:
+        if not self.broken.is_set() and not self._client.ask("stands", generation=self.number)["stands"]:
             self.broken.set()
         return not self.broken.is_set()
 
     def give_up(self, reason: str) -> None:
-        if not self._link.finished:
-            self._link.give_up(reason)
+        if not self._client.finished:
+            self._client.give_up(reason)
 
     def end(self) -> None:
         self.broken.set()
@@ -70,18 +70,18 @@ class Generation:
     def vote(self, sent: Callable[[], None] = lambda: None, **fields: Any) -> Message:
         """Returns the commit, which must be obeyed even if the generation has ended since."""
         self.commit = None
-        self._link.send("vote", generation=self.number, **fields)
+        self._client.send("vote", generation=self.number, **fields)
         sent()
-        self._link.wait_until(lambda: self.commit is not None or self.over.is_set())
+        self._client.wait_until(lambda: self.commit is not None or self.over.is_set())
         if self.commit is None:
             raise Interrupted
         return self.commit
 
 
-class Link:
+class Client:
     """There is one per worker process."""
 
-    _current: "Link | None" = None
+    _current: "Client | None" = None
 
     def __init__(self, address: Address, run: str, rank: int, incarnation: int, world: int, hosts: int) -> None:
         self.rank, self.incarnation, self.world, self.hosts = rank, incarnation, world, hosts
@@ -92,20 +92,20 @@ class Link:
         self._taken_up: Generation | None = None
         self._verdicts: dict[str, Message] = {}
         self._heartbeat = 10.0
-        self._connection = Connection.to(address, store_patience(self._heartbeat))
+        self._connection = Connection.to(address, coordinator_patience(self._heartbeat))
         self.local_address: str = self._connection.socket.getsockname()[0]
         self._sending, self._asking, self._changed = threading.Lock(), threading.Lock(), threading.Condition()
         self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.send("worker", run=run, rank=rank, incarnation=incarnation, pid=os.getpid(), host=socket.gethostname())
-        threading.Thread(target=self._listen, name="nonuniform.link", daemon=True).start()
-        Link._current = self
+        threading.Thread(target=self._listen, name="nonuniform.client", daemon=True).start()
+        Client._current = self
 
     @classmethod
     def exists(cls) -> bool:
         return cls._current is not None
 
     @classmethod
-    def current(cls) -> "Link":
+    def current(cls) -> "Client":
         if cls._current is None:
             raise InputError("this script must be started with `nonuniform run --nproc N SCRIPT`")
         return cls._current
@@ -118,7 +118,7 @@ class Link:
                 self._connection.send(kind, draining=self.draining, **fields)
         except OSError:
             time.sleep(1)  # The listener may yet read why.
-            self._store_lost()
+            self._coordinator_lost()
 
     def ask(self, kind: str, **fields: Any) -> Message:
         with self._asking:
@@ -136,14 +136,14 @@ class Link:
         """Have this rank evicted, and end its process."""
         self.send("unfit", message=reason)
         while True:
-            time.sleep(60)  # The store's answer ends the process, and so does the loss of the store.
+            time.sleep(60)  # The coordinator's answer ends the process, and so does the loss of the coordinator.
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
             self._changed.wait_for(condition)
 
     def await_verdict(self, staging: str) -> Message:
-        """The store's verdict on the checkpoint that is being written to `staging`."""
+        """The coordinator's verdict on the checkpoint that is being written to `staging`."""
         self.wait_until(lambda: staging in self._verdicts)
         return self._verdicts[staging]
 
@@ -166,12 +166,12 @@ class Link:
                         for message in self._connection.read():
                             self._handle(message)
                         self._changed.notify_all()
-                elif time.monotonic() - heard > store_patience(self._heartbeat):
+                elif time.monotonic() - heard > coordinator_patience(self._heartbeat):
                     break
         except OSError:
             pass
         if not self.finished:
-            self._store_lost()
+            self._coordinator_lost()
 
     def _handle(self, message: Message) -> None:
         self._heartbeat = message.get("heartbeat", self._heartbeat)
@@ -194,8 +194,8 @@ class Link:
                     exit_now(1, f"rank {self.rank} is fenced ({message['message']}) and exits")
                 exit_now(0 if message["status"] in ("done", "stopped") else 1)
 
-    def _store_lost(self) -> NoReturn:
-        exit_now(1, f"rank {self.rank} has lost the store and exits")
+    def _coordinator_lost(self) -> NoReturn:
+        exit_now(1, f"rank {self.rank} has lost the coordinator and exits")
 
 
 def exit_now(code: int, message: str | None = None) -> NoReturn:

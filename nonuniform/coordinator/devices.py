@@ -1,4 +1,4 @@
-"""The store's record of which GPU each slot has, and its one choice of the job's backend."""
+"""The coordinator's record of which GPU each slot has, and its one choice of the job's backend."""
 
 from collections import defaultdict
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What the store knows of each rank, and the rules by which it finds one frozen or stuck."""
+"""What the coordinator knows of each rank, and the rules by which it finds one frozen or stuck."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ class Slot:
             self.ticks, self.progressed = message["ticks"], now
 
     def forgive(self, seconds: float) -> None:
-        """Do not hold against the rank a time in which the store was not listening."""
+        """Do not hold against the rank a time in which the coordinator was not listening."""
         self.heard += seconds
         self.progressed += seconds
         self.launched += seconds

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from nonuniform.checkpoint.commit import Ledger
+from nonuniform.checkpoint.commit import CheckpointCommitter
 from nonuniform.config.schema import Settings
 from nonuniform.coordinator.devices import Choice, Devices
 from nonuniform.coordinator.faults import fault_event, unfired
@@ -45,7 +45,7 @@ class Membership:
 
     def configure(self, settings: Settings) -> None:
         self.settings = settings
-        self.ledger = Ledger(settings, self.log, self._member_since, self.announce)
+        self.checkpoints = CheckpointCommitter(settings, self.log, self._member_since, self.announce)
         faults = settings.all_faults()
         self.faults = unfired(faults, read_events(settings.output, "fault") if settings.output and faults else ())
 
@@ -169,7 +169,7 @@ class Membership:
         if report["kind"] != "validation":
             self.step = report["step"]
         if report.get("saved"):
-            self.ledger.newest = self.step
+            self.checkpoints.newest = self.step
 
         members = self.members
         for slot in members:
@@ -184,8 +184,8 @@ class Membership:
         self.announce(
             "commit",
             leaving=[slot.rank for slot in self.members if slot.leaving and not self.stopping],
-            save=stepped and self.ledger.due(self.step),
-            saved=self.ledger.newest == self.step,
+            save=stepped and self.checkpoints.due(self.step),
+            saved=self.checkpoints.newest == self.step,
             stop=self.stopping,
             changing=changing,
             waiting=waiting,
@@ -201,7 +201,7 @@ class Membership:
         if slot.worker is not None:
             slot.worker.send("end", status=status, message=message)
         slot.status, slot.worker = "empty", None
-        self.ledger.review()
+        self.checkpoints.review()
 
     def _regroup_if_idle(self) -> None:
         if not self.members:

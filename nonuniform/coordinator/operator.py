@@ -21,8 +21,8 @@ class LiveJob(NamedTuple):
         if not (run_dir / EVENTS).is_file():
             raise InputError(f"{run_dir} is not a run folder: it has no {EVENTS}; give a job's output")
         try:
-            store = json.loads((run_dir / STORE_FILE).read_bytes())
-            return cls(run_dir, (store["host"], store["port"]), store["run"])
+            address = json.loads((run_dir / STORE_FILE).read_bytes())
+            return cls(run_dir, (address["host"], address["port"]), address["run"])
         except (OSError, ValueError, KeyError, TypeError):
             raise NotRunningError(f"no job is running in {run_dir}") from None
 
@@ -42,7 +42,7 @@ class LiveJob(NamedTuple):
                 raise
             raise NotRunningError(f"no job is running in {self.run_dir}") from None
         except OSError as error:
-            raise JobError(f"the store at {self.address[0]}:{self.address[1]} does not answer: {error}") from None
+            raise JobError(f"the coordinator at {self.address[0]}:{self.address[1]} does not answer: {error}") from None
 
 
 class NotRunningError(InputError):

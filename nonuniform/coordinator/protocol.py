@@ -25,8 +25,8 @@ def beat_seconds(heartbeat_seconds: float) -> float:
     return min(heartbeat_seconds / 5, 1.0)
 
 
-def store_patience(heartbeat_seconds: float) -> float:
-    """How long a silent store is waited for. By then it has evicted whoever waits, if it lives."""
+def coordinator_patience(heartbeat_seconds: float) -> float:
+    """How long a silent coordinator is waited for. By then it has evicted whoever waits, if it lives."""
     return max(3 * heartbeat_seconds, 5.0)
 
 

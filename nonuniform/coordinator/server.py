@@ -1,4 +1,4 @@
-"""The store: the one process that agents, workers and operators talk to. It needs no GPU and no torch."""
+"""The coordinator: the one process that agents, workers and operators talk to. It needs no GPU and no torch."""
 
 import asyncio
 import contextlib
@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
         return {"done": 0, "stopped": 0, "refused": 2}.get(self.status, 1)
 
 
-class Store:
+class Coordinator:
     """Serves one job, which its first agent describes."""
 
     def __init__(self, listener: Callable[[Event], None] = lambda event: None) -> None:
@@ -50,7 +50,7 @@ class Store:
         try:
             self._server = await asyncio.start_server(self._serve, *address, limit=MAX_MESSAGE_BYTES, backlog=4096)
         except OSError as error:
-            raise InputError(f"the store cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
+            raise InputError(f"the coordinator cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
         host, port = self._server.sockets[0].getsockname()[:2]
         self._address = (socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
         return host, port
@@ -78,7 +78,7 @@ class Store:
                     self._lose_agent(job, agent)
                 job.tick()
         finally:
-            await self._close(self._outcome or Outcome("error", "the store was interrupted"))
+            await self._close(self._outcome or Outcome("error", "the coordinator was interrupted"))
         return self._outcome
 
     def stop(self) -> None:
@@ -93,7 +93,7 @@ class Store:
         self._outcome = outcome
         self._server.close()
         if (job := self._job) is not None:
-            await job.ledger.close()
+            await job.checkpoints.close()
             job.journal.flush()
             for fault in job.faults.values() if outcome.status == "done" else ():
                 self._log.emit("warning", message=f"a fault never fired: {fault}")
@@ -139,7 +139,7 @@ class Store:
                 self.end("refused", str(error))
         except Exception as error:
             if slot is not None or peer in self._agents:  # A stranger's nonsense must not end the job.
-                self.end("error", f"the store failed: {error!r}")
+                self.end("error", f"the coordinator failed: {error!r}")
                 raise
         finally:
             self._peers.discard(peer)
@@ -167,7 +167,7 @@ class Store:
 
     def _admit_agent(self, peer: Peer, hello: Message) -> None:
         if hello["run"] not in (None, self._run):
-            raise InputError("the store now serves another job")
+            raise InputError("the coordinator now serves another job")
         launch = hello["launch"]
         if self._job is None:
             job = Membership(launch["world"], self._log, self.end)
@@ -179,7 +179,9 @@ class Store:
                 job.configure(parse(Settings, {"resilience": {"startup_seconds": launch["startup_seconds"]}}))
             self._job = job
         elif any(launch[key] != self._launch[key] for key in ("world", "hosts", "settings")):
-            raise InputError("this host's config differs from that of the job at the store; give all the same one")
+            raise InputError(
+                "this host's config differs from that of the job at the coordinator; give all the same one"
+            )
         slots = [self._job.slots[rank] for rank in hello["ranks"]]
         if hello["run"] is None and (taken := [s.rank for s in slots if s.status not in ("empty", "wanted")]):
             raise InputError(f"ranks {taken} are already running")
@@ -270,7 +272,7 @@ class Store:
                 job.fired(message["index"], message["step"])
                 peer.send("answer")
             case "written":
-                job.ledger.report(slot.rank, message)
+                job.checkpoints.report(slot.rank, message)
             case "drain":
                 job.drain(job.slots[message["rank"]])
             case "warning":
@@ -304,7 +306,7 @@ class Store:
             return {
                 "step": job.step,
                 "generation": job.generation,
-                "checkpoint": job.ledger.newest,
+                "checkpoint": job.checkpoints.newest,
                 "ranks": [{field: getattr(slot, field) for field in fields} for slot in job.slots],
                 "layout": job.journal.layout,
                 "last_step": job.journal.last_step,

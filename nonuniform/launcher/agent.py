@@ -11,10 +11,17 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from nonuniform.config.schema import Settings, parse
-from nonuniform.coordinator.protocol import MAX_MESSAGE_BYTES, Address, Message, Peer, beat_seconds, store_patience
-from nonuniform.coordinator.server import Outcome, Store
+from nonuniform.coordinator.protocol import (
+    MAX_MESSAGE_BYTES,
+    Address,
+    Message,
+    Peer,
+    beat_seconds,
+    coordinator_patience,
+)
+from nonuniform.coordinator.server import Coordinator, Outcome
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
 from nonuniform.processes import outlive_parent
 
@@ -42,15 +49,15 @@ class Launch:
 def run_job(
     launch: Launch,
     cluster: Cluster,
-    store: str | None = None,
+    coordinator: str | None = None,
     on_event: Callable[[Event], None] | None = None,
-    nursery: Nursery | None = None,
+    fork_server: ForkServer | None = None,
     on_start: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Run this host's share of a job to its end, with the store in this process unless `store` names one."""
-    address, listen = cluster.store(store)
+    """Run this host's share of a job to its end. The coordinator is in this process, unless its address is given."""
+    address, listen = cluster.coordinator_address(coordinator)
     agent = Agent(launch, cluster.ranks(launch.world), on_event if cluster.index == 0 else None, on_start)
-    return agent.run(address, listen, nursery)
+    return agent.run(address, listen, fork_server)
 
 
 class Agent:
@@ -65,25 +72,29 @@ class Agent:
         limits = parse(Settings, launch.settings).resilience
         self._heartbeat, self._startup_seconds = limits.heartbeat_seconds, limits.startup_seconds
         self._run: str | None = None
-        self._store: Peer | None = None
+        self._coordinator: Peer | None = None
         self._children: list[Message] = []
         self._terminating = False
 
-    def run(self, address: Address, listen: Address | None = None, nursery: Nursery | None = None) -> Outcome:
-        with contextlib.nullcontext(nursery) if nursery else Nursery(self._launch.preload) as self._nursery:
+    def run(self, address: Address, listen: Address | None = None, fork_server: ForkServer | None = None) -> Outcome:
+        with (
+            contextlib.nullcontext(fork_server)
+            if fork_server
+            else ForkServer(self._launch.preload) as self._fork_server
+        ):
             return asyncio.run(self._main(address, listen))
 
     async def _main(self, address: Address, listen: Address | None) -> Outcome:
-        loop, own_store, serving = asyncio.get_running_loop(), None, None
+        loop, own_coordinator, serving = asyncio.get_running_loop(), None, None
         self._ended: asyncio.Future[Outcome] = loop.create_future()
         if listen is not None:
-            own_store = Store()
-            address = (address[0], (await own_store.listen(listen))[1])
-            serving = asyncio.create_task(own_store.run())
+            own_coordinator = Coordinator()
+            address = (address[0], (await own_coordinator.listen(listen))[1])
+            serving = asyncio.create_task(own_coordinator.run())
         if threading.current_thread() is threading.main_thread():
-            loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_store)
+            loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_coordinator)
         self._address = address
-        loop.add_reader(self._nursery.connection.socket, self._from_nursery)
+        loop.add_reader(self._fork_server.connection.socket, self._from_fork_server)
         talking = asyncio.create_task(self._stay_connected())
         outcome = Outcome("error", "interrupted")
         try:
@@ -91,108 +102,110 @@ class Agent:
             return outcome
         finally:
             talking.cancel()
-            if own_store is not None and serving is not None:
-                own_store.end(*outcome)
+            if own_coordinator is not None and serving is not None:
+                own_coordinator.end(*outcome)
                 await serving
             await self._reap(_EXIT_SECONDS if outcome.exit_code == 0 else 0)
-            loop.remove_reader(self._nursery.connection.socket)
+            loop.remove_reader(self._fork_server.connection.socket)
 
     def _end(self, status: str, message: str) -> None:
         if not self._ended.done():
             self._ended.set_result(Outcome(status, message))
 
-    def _on_sigterm(self, own_store: Store | None) -> None:
+    def _on_sigterm(self, own_coordinator: Coordinator | None) -> None:
         outlive_parent()  # torchrun may kill it before the save or the handover is over.
-        if own_store is not None:
-            own_store.stop()
+        if own_coordinator is not None:
+            own_coordinator.stop()
         else:
             self._terminate()
 
     def _terminate(self) -> None:
         """This host is going away: its ranks hand over their units first."""
         self._terminating = True
-        if self._store is not None:
-            self._store.send("terminate")
+        if self._coordinator is not None:
+            self._coordinator.send("terminate")
         if not self._children:
             self._end("stopped", "")
 
     async def _stay_connected(self) -> None:
-        """A host that was cut off keeps trying. A store that refuses the connection is gone."""
+        """A host that was cut off keeps trying. A coordinator that refuses the connection is gone."""
         where = f"{self._address[0]}:{self._address[1]}"
         heard = time.monotonic()
         while time.monotonic() - heard < self._startup_seconds:
             try:
                 opening = asyncio.open_connection(*self._address, limit=MAX_MESSAGE_BYTES)
-                self._store = Peer(*await asyncio.wait_for(opening, self._heartbeat))
+                self._coordinator = Peer(*await asyncio.wait_for(opening, self._heartbeat))
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) and self._run is not None:
                     break
                 await asyncio.sleep(beat_seconds(self._heartbeat))
                 continue
             try:
-                answered = await self._talk(self._store)
+                answered = await self._talk(self._coordinator)
             except Exception as error:
                 return self._end("error", f"the agent failed: {error!r}")
             finally:
-                self._store.close()
-                self._store = None
+                self._coordinator.close()
+                self._coordinator = None
             if not answered:
-                break  # Its host accepts connections, but the store itself is frozen.
+                break  # Its host accepts connections, but the coordinator itself is frozen.
             heard = time.monotonic()
         if self._run is None:
-            return self._end("error", f"no store answered at {where}; start `nonuniform store` there")
-        self._end("error", f"the store at {where} was lost; run the same command to resume from the last checkpoint")
+            return self._end("error", f"no coordinator answered at {where}; start `nonuniform store` there")
+        self._end(
+            "error", f"the coordinator at {where} was lost; run the same command to resume from the last checkpoint"
+        )
 
-    async def _talk(self, store: Peer) -> bool:
+    async def _talk(self, coordinator: Peer) -> bool:
         watch = self._on_event is not None
-        store.send("agent", launch=asdict(self._launch), ranks=self._ranks, run=self._run, watch=watch)
+        coordinator.send("agent", launch=asdict(self._launch), ranks=self._ranks, run=self._run, watch=watch)
         answered = False
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(store_patience(self._heartbeat)) as patience:
-                async for message in store.messages():
+            async with asyncio.timeout(coordinator_patience(self._heartbeat)) as patience:
+                async for message in coordinator.messages():
                     answered = True
-                    self._from_store(store, message)
-                    patience.reschedule(asyncio.get_running_loop().time() + store_patience(self._heartbeat))
+                    self._from_coordinator(coordinator, message)
+                    patience.reschedule(asyncio.get_running_loop().time() + coordinator_patience(self._heartbeat))
         return answered
 
-    def _from_store(self, store: Peer, message: Message) -> None:
+    def _from_coordinator(self, coordinator: Peer, message: Message) -> None:
         child = {key: message.get(key) for key in ("rank", "incarnation")}
         match message["kind"]:
             case "beat":
                 self._heartbeat = message["heartbeat"]
-                store.send("beat")
+                coordinator.send("beat")
             case "welcome" if self._run is None:
                 self._run = message["run"]
                 self._on_start()
             case "spawn":
                 self._children.append(child)
-                self._nursery.connection.send(
+                self._fork_server.connection.send(
                     "spawn",
                     child=child,
                     launch=asdict(self._launch),
-                    store=self._address,
+                    coordinator=self._address,
                     run=self._run,
                     environment=dict(os.environ),
                 )
             case "kill":
-                self._nursery.connection.send("kill", child=child)
+                self._fork_server.connection.send("kill", child=child)
             case "event" if self._on_event is not None:
                 self._on_event(message["event"])
             case "end":
                 self._end(message["status"], message["message"])
 
-    def _from_nursery(self) -> None:
+    def _from_fork_server(self) -> None:
         try:
-            for message in self._nursery.connection.read():
+            for message in self._fork_server.connection.read():
                 if message["kind"] == "exited":
                     self._children.remove({key: message[key] for key in ("rank", "incarnation")})
-                    if self._store is not None:
-                        self._store.send(**message)
+                    if self._coordinator is not None:
+                        self._coordinator.send(**message)
                     if self._terminating and not self._children:
                         self._end("stopped", "")
         except ConnectionError:
             self._children.clear()
-            asyncio.get_running_loop().remove_reader(self._nursery.connection.socket)
+            asyncio.get_running_loop().remove_reader(self._fork_server.connection.socket)
             self._end("error", "the process that starts the workers has died")
 
     async def _reap(self, grace: float) -> None:
@@ -202,4 +215,4 @@ class Agent:
             while self._children and time.monotonic() < deadline:
                 await asyncio.sleep(0.01)
             for child in self._children:
-                self._nursery.connection.send("kill", child=child)
+                self._fork_server.connection.send("kill", child=child)

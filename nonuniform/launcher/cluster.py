@@ -42,14 +42,14 @@ class Cluster:
             )
         return range(self.index * world // self.agents, (self.index + 1) * world // self.agents)
 
-    def store(self, configured: str | None) -> tuple[Address, Address | None]:
-        """Where the store is, and where to listen if it is this agent's to run."""
+    def coordinator_address(self, configured: str | None) -> tuple[Address, Address | None]:
+        """Where the coordinator is, and where to listen if it is this agent's to run."""
         if configured is not None:
             return parse_address(configured), None
         if self.agents == 1:
             return ("127.0.0.1", 0), ("127.0.0.1", 0)
         if self.master is None:
-            raise InputError("several hosts need a store: set resilience.store (or --store), or MASTER_ADDR")
+            raise InputError("several hosts need a coordinator: set resilience.store (or --store), or MASTER_ADDR")
         # The launcher's own store has MASTER_PORT.
         address = (self.master[0] if self.hosts > 1 else "127.0.0.1", self.master[1] + 1)
         listen = ("0.0.0.0" if self.hosts > 1 else "127.0.0.1", address[1])

@@ -18,8 +18,8 @@ from nonuniform.processes import PYTHON, die_with_parent, python_environment
 _PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.launcher.worker")
 
 
-class Nursery:
-    """The agent's handle. One nursery can serve one job after another."""
+class ForkServer:
+    """The agent's handle. One fork server can serve one job after another."""
 
     def __init__(self, preload: Sequence[str] = ()) -> None:
         ours, theirs = socket.socketpair()
@@ -38,7 +38,7 @@ class Nursery:
 
     def __exit__(self, *_: object) -> None:
         self.connection.socket.close()
-        self._process.kill()  # The agent has ended its workers, and the nursery may still be importing.
+        self._process.kill()  # The agent has ended its workers, and the fork server may still be importing.
         self._process.wait()
 
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from nonuniform.comm.mesh import Mesh
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.errors import InputError, JobError
-from nonuniform.runtime.loop_driver import Lockstep
+from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.torch_private import ALL_GATHER_SINGLE, TENSOR_TO_OBJECT, finished_work
 
 _BACKEND = "nonuniform"
@@ -35,7 +35,7 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 class ScriptGroup(dist.ProcessGroup):
     """Ranks keep their numbers and the world its size. Every collective has finished when it returns."""
 
-    lockstep: Lockstep | None = None
+    driver: LoopDriver | None = None
     _warned = False
 
     def __init__(self, rank: int, size: int) -> None:
@@ -43,7 +43,7 @@ class ScriptGroup(dist.ProcessGroup):
 
     @classmethod
     def alone(cls) -> bool:
-        return cls.lockstep is None or cls.lockstep.arriving or cls.lockstep.ended
+        return cls.driver is None or cls.driver.arriving or cls.driver.ended
 
     def getBackendName(self) -> str:
         return _BACKEND
@@ -98,7 +98,7 @@ class ScriptGroup(dist.ProcessGroup):
         """The `tensor` of each live rank, or only that of `source`."""
         if self.size() != int(os.environ["WORLD_SIZE"]) and self.size() > 1:
             raise InputError("a process group of some of the ranks cannot follow the membership; use the whole world")
-        if (lockstep := self.lockstep) is None or self.alone() or self.size() == 1:
+        if (driver := self.driver) is None or self.alone() or self.size() == 1:
             return {self.rank(): tensor.detach()}
 
         def exchange(mesh: Mesh) -> dict[int, Tensor]:
@@ -110,11 +110,11 @@ class ScriptGroup(dist.ProcessGroup):
                 rows = {source: world.to_host(world.copy_from(source, mine))} if source in world.ranks else {}
             return {rank: torch.tensor(row).view(tensor.dtype).view(tensor.shape) for rank, row in rows.items()}
 
-        parts = lockstep.together(f"{what} of {tensor.nbytes} bytes", exchange)
+        parts = driver.together(f"{what} of {tensor.nbytes} bytes", exchange)
         if warn and len(parts) < self.size() and not ScriptGroup._warned:
             ScriptGroup._warned = True
-            if lockstep.leads:
-                lockstep.warn(
+            if driver.leads:
+                driver.warn(
                     f"the script's own {what} now covers {len(parts)} ranks, and get_world_size() is still "
                     f"{self.size()}; for a mean use ReduceOp.AVG"
                 )
@@ -137,14 +137,14 @@ def install() -> None:
             return
         dist.destroy_process_group()
     dist.Backend.register_backend(_BACKEND, lambda _, rank, size, __: ScriptGroup(rank, size), devices=["cpu", "cuda"])
-    link = Link.current()
-    _real_init(_BACKEND, store=dist.HashStore(), rank=link.rank, world_size=link.world)
+    client = Client.current()
+    _real_init(_BACKEND, store=dist.HashStore(), rank=client.rank, world_size=client.world)
 
 
-def follow(lockstep: Lockstep) -> None:
-    """From now on, the script's collectives go to the live ranks of `lockstep`'s job."""
+def follow(driver: LoopDriver) -> None:
+    """From now on, the script's collectives go to the live ranks of `driver`'s job."""
     install()
-    ScriptGroup.lockstep = lockstep
+    ScriptGroup.driver = driver
 
 
 def intercept() -> None:
@@ -165,7 +165,7 @@ def _in_charge() -> bool:
 
 
 def _init_process_group(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if ScriptGroup.lockstep is not None or Link.current().ask("own_group")["late"]:
+    if ScriptGroup.driver is not None or Client.current().ask("own_group")["late"]:
         return install()
     given = inspect.signature(real).bind(*args, **kwargs).arguments
     if given.get("store") is None and given.get("init_method") in (None, "env://"):

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import torch
 
-from nonuniform.coordinator.client import Link, exit_now
+from nonuniform.coordinator.client import Client, exit_now
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, JobError
 from nonuniform.processes import usable_cores
@@ -48,33 +48,33 @@ def main(request: Message) -> NoReturn:
     keep_freed_memory()
     faulthandler.enable(2)  # A native crash is survived, so this is the only trace that it leaves.
     try:
-        link = Link(
-            tuple(request["store"]), request["run"], rank, request["child"]["incarnation"], world, launch["hosts"]
+        client = Client(
+            tuple(request["coordinator"]), request["run"], rank, request["child"]["incarnation"], world, launch["hosts"]
         )
     except OSError as error:
-        exit_now(1, f"rank {rank} cannot reach the store: {error}")
-    signal.signal(signal.SIGTERM, lambda *_: setattr(link, "draining", True))
+        exit_now(1, f"rank {rank} cannot reach the coordinator: {error}")
+    signal.signal(signal.SIGTERM, lambda *_: setattr(client, "draining", True))
 
     try:
         pkgutil.resolve_name(launch["function"])(launch["argument"])
     except SystemExit as error:
         if error.code not in (0, None):
-            _fail(link, "error", status="error", message=f"rank {rank} called exit({error.code!r})")
+            _fail(client, "error", status="error", message=f"rank {rank} called exit({error.code!r})")
     except (InputError, JobError) as error:
-        _fail(link, "error", status="refused" if isinstance(error, InputError) else "error", message=str(error))
+        _fail(client, "error", status="refused" if isinstance(error, InputError) else "error", message=str(error))
     except torch.AcceleratorError as error:
-        _fail(link, "device_error", message=f"its device failed: {error}")
+        _fail(client, "device_error", message=f"its device failed: {error}")
     except BaseException:
-        _fail(link, "error", status="error", message=f"rank {rank} raised an error:\n{traceback.format_exc()}")
+        _fail(client, "error", status="error", message=f"rank {rank} raised an error:\n{traceback.format_exc()}")
     gc.collect()  # Closes the files that a script left open.
     atexit._run_exitfuncs()
     sys.stdout.flush()
-    link.finish()
+    client.finish()
     exit_now(0)
 
 
-def _fail(link: Link, kind: str, **fields: str) -> NoReturn:
+def _fail(client: Client, kind: str, **fields: str) -> NoReturn:
     sys.stdout.flush()
-    link.send(kind, **fields)
-    threading.Event().wait(30)  # The store's answer ends the process; an exit now could overtake the reason.
+    client.send(kind, **fields)
+    threading.Event().wait(30)  # The coordinator's answer ends the process; an exit now could overtake the reason.
     exit_now(1, fields["message"])

@@ -88,7 +88,7 @@ class Attention(nn.Module):
         return causal_attention(query, key, value)
 
     def _normalise_over_all_heads(self, query: Tensor, key: Tensor, tokens: TokenSlice) -> tuple[Tensor, Tensor]:
-        replica = tokens.mesh.replica
+        replica = tokens.mesh.tp
         # A key head that several ranks have is counted by the first of them.
         first = self.kv_heads.workers[self.kv_heads.ids][:, replica.ranks].argmax(axis=1) == replica.index
         counted = torch.from_numpy(first).to(key.device, non_blocking=True)

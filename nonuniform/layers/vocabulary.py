@@ -45,7 +45,7 @@ class Vocabulary(nn.Module):
         everyone, weight, targets = (tokens.gather(hidden), self.rows["weight"].flatten(0, 1), targets.flatten())
         tokens.count_work(len(everyone) * weight.numel())
         parts = _LogitSummary.apply(everyone, weight, self._local_rows(targets))
-        replica, mine = tokens.mesh.replica, tokens.rows[tokens.mesh.replica.index]
+        replica, mine = tokens.mesh.tp, tokens.rows[tokens.mesh.tp.index]
         parts = collectives.start_all_to_all(parts, tokens.rows, [mine] * replica.size, replica)()
         log_sums, target_logits = parts.view(replica.size, mine, 2).unbind(2)
         return (log_sums.logsumexp(0) - target_logits.sum(0)) * (targets[tokens.mine] >= 0)

@@ -1,4 +1,4 @@
-"""The run folder's lock and event log. The store is their only writer."""
+"""The run folder's lock and event log. The coordinator is their only writer."""
 
 import contextlib
 import fcntl
@@ -36,8 +36,8 @@ class EventLog:
         self._descriptors: list[int] = []
         self._torn = self._failing = False
 
-    def open(self, run_dir: Path | None, store: dict[str, Any]) -> None:
-        """Take `run_dir` for this job alone, and leave the store's address in it."""
+    def open(self, run_dir: Path | None, address: dict[str, Any]) -> None:
+        """Take `run_dir` for this job alone, and leave the coordinator's address in it."""
         if run_dir is not None:
             try:
                 run_dir.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,7 @@ class EventLog:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._descriptors.append(log := os.open(run_dir / EVENTS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666))
                 self._torn = os.pread(log, 1, max(os.fstat(log).st_size - 1, 0)) not in (b"", b"\n")
-                (run_dir / STORE_FILE).write_text(json.dumps(store))
+                (run_dir / STORE_FILE).write_text(json.dumps(address))
             except OSError as error:
                 self.close()
                 if isinstance(error, BlockingIOError):

@@ -1,4 +1,4 @@
-"""How a worker gets its device from the store, and then the job's backend."""
+"""How a worker gets its device from the coordinator, and then the job's backend."""
 
 import os
 from functools import cache
@@ -9,7 +9,7 @@ import torch
 from nonuniform.comm import gpu
 from nonuniform.comm.backend import Backend
 from nonuniform.config.schema import Parallel, Resilience
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.devices import Choice
 from nonuniform.errors import InputError
 
@@ -17,27 +17,27 @@ _LEAST_PATIENCE_SECONDS = 3600.0
 _MOST_PATIENCE_SECONDS = 7 * 24 * 3600.0
 
 
-def claim_device(link: Link, parallel: Parallel) -> torch.device:
+def claim_device(client: Client, parallel: Parallel) -> torch.device:
     """The device that this rank's slot is bound to. A rank whose GPU is gone, or fails its test, is evicted."""
-    return _claim(link, parallel.device, parallel.backend)
+    return _claim(client, parallel.device, parallel.backend)
 
 
 @cache  # A plug-in needs the device before it makes its job.
-def _claim(link: Link, kind: str, backend: str) -> torch.device:
+def _claim(client: Client, kind: str, backend: str) -> torch.device:
     try:
         visible = [] if kind == "cpu" else gpu.visible()
     except RuntimeError as error:
-        link.give_up(f"its GPUs cannot be listed: {error}")
+        client.give_up(f"its GPUs cannot be listed: {error}")
     if not visible and (kind == "cuda" or backend == "nccl"):
         setting = "device is cuda" if kind == "cuda" else "backend is nccl"
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
-    uuid = link.ask("device", visible=visible, local_rank=int(os.environ["LOCAL_RANK"]))["gpu"]
+    uuid = client.ask("device", visible=visible, local_rank=int(os.environ["LOCAL_RANK"]))["gpu"]
     if uuid is None:
         return torch.device("cpu")
     try:
         device = gpu.take(visible.index(uuid))
     except RuntimeError as error:
-        link.give_up(f"its GPU failed a test ({uuid}): {error}")
+        client.give_up(f"its GPU failed a test ({uuid}): {error}")
     if backend != "gloo":
         from nonuniform.comm import nccl
 
@@ -47,22 +47,22 @@ def _claim(link: Link, kind: str, backend: str) -> torch.device:
     return device
 
 
-def await_backend(link: Link, device: torch.device, limits: Resilience) -> Backend:
-    """Wait until this rank is a member. By then the store has chosen the backend."""
-    link.wait_until(lambda: link.generation is not None)
-    assert link.generation is not None
-    choice = Choice(**link.generation.choice)
+def await_backend(client: Client, device: torch.device, limits: Resilience) -> Backend:
+    """Wait until this rank is a member. By then the coordinator has chosen the backend."""
+    client.wait_until(lambda: client.generation is not None)
+    assert client.generation is not None
+    choice = Choice(**client.generation.choice)
     if choice.backend == "nccl":
         from nonuniform.comm import nccl
 
-        # The first of several hosts may reach its own store on loopback too.
-        on_loopback = link.hosts == 1 and ip_address(link.local_address).is_loopback
-        nccl.configure(link.rank, on_loopback, choice.shared)
+        # The first of several hosts may reach its own coordinator on loopback too.
+        on_loopback = client.hosts == 1 and ip_address(client.local_address).is_loopback
+        nccl.configure(client.rank, on_loopback, choice.shared)
     longest_wait = max(limits.startup_seconds, limits.storage_seconds, limits.progress_seconds or 0)
     return Backend(
         choice.backend,
         device,
-        link.local_address,
+        client.local_address,
         connect_seconds=max(limits.heartbeat_seconds, 3),
         patience=min(max(2 * longest_wait, _LEAST_PATIENCE_SECONDS), _MOST_PATIENCE_SECONDS),
         abort_seconds=limits.abort_seconds,

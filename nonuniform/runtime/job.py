@@ -15,7 +15,7 @@ from nonuniform.checkpoint.format import checkpoint_folder
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
@@ -24,9 +24,9 @@ from nonuniform.processes import usable_cores
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector
 from nonuniform.runtime.layout import Annotate
-from nonuniform.runtime.manager import Crew
+from nonuniform.runtime.manager import Manager
 from nonuniform.runtime.step import Step, Totals
-from nonuniform.runtime.step_planner import Batching, Course
+from nonuniform.runtime.step_planner import Batching, StepPlanner
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights
@@ -63,51 +63,53 @@ class Job:
 
         Newcomers join at any commit or, `by_invitation`, only at a `transact` that invites them.
         """
-        self._link = link = Link.current()
+        self._client = client = Client.current()
         if not isinstance(settings, Settings):
-            settings = parse(Settings, {"parallel": {"dp": link.world}, **(settings or {})})
-        if settings.parallel.world != link.world:
+            settings = parse(Settings, {"parallel": {"dp": client.world}, **(settings or {})})
+        if settings.parallel.world != client.world:
             raise InputError(
-                f"parallel.dp x parallel.tp is {settings.parallel.world}, but {link.world} ranks were started"
+                f"parallel.dp x parallel.tp is {settings.parallel.world}, but {client.world} ranks were started"
             )
         shared = settings.shared()
-        self.rank, self._optimizer, self._batching = link.rank, optimizer, batching
+        self.rank, self._optimizer, self._batching = client.rank, optimizer, batching
         self._output = None if shared["output"] is None else Path(shared["output"])
-        self.device = claim_device(link, settings.parallel)
+        self.device = claim_device(client, settings.parallel)
         self._meter = meter = Meter(self.device, int(os.environ["LOCAL_WORLD_SIZE"]) > usable_cores())
-        self._state = ModelState(model, optimizer.moments, link.rank, self.device)
+        self._state = ModelState(model, optimizer.moments, client.rank, self.device)
 
-        link.pulse = meter.pulse
-        answer = link.ask("join", settings=shared, by_invitation=by_invitation)
+        client.pulse = meter.pulse
+        answer = client.ask("join", settings=shared, by_invitation=by_invitation)
         faults = {int(i): Fault(**fault) for i, fault in answer["faults"].items()}
         self._injector = Injector(
             faults,
-            record=lambda index, step: link.ask("fault", index=index, step=step),
+            record=lambda index, step: client.ask("fault", index=index, step=step),
             slow_down=lambda factor: setattr(meter, "slowdown", factor),
         )
-        self._saver = Saver(link, self._state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint"))
-        backend = await_backend(link, self.device, settings.resilience)
+        self._saver = Saver(
+            client, self._state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint")
+        )
+        backend = await_backend(client, self.device, settings.resilience)
         source = initial or SeededWeights(0)
-        self._crew = Crew(link, settings, backend, meter, self._state, source, self._saver, self._reach)
-        limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: link.send("power", told=told))
-        boost = Boost(self._crew.planner, settings.power, link.rank, limit)
-        self._course = Course(self._crew, self._state, settings, batching, annotate, boost)
+        self._manager = Manager(client, settings, backend, meter, self._state, source, self._saver, self._reach)
+        limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send("power", told=told))
+        boost = Boost(self._manager.planner, settings.power, client.rank, limit)
+        self._step_planner = StepPlanner(self._manager, self._state, settings, batching, annotate, boost)
         self._free_again = False
         self.recover()
 
     @property
     def completed(self) -> int:
         """The number of committed steps. It goes down only in a rollback."""
-        return self._crew.progress.step
+        return self._manager.progress.step
 
     @property
     def extra(self) -> dict[str, Any]:
         """JSON state of the caller's. Change it alike on all ranks; it reaches newcomers and checkpoints."""
-        return self._crew.progress.extra
+        return self._manager.progress.extra
 
     @property
     def mesh(self) -> Mesh:
-        return self._crew.mesh
+        return self._manager.mesh
 
     @property
     def state(self) -> ModelState:
@@ -115,20 +117,20 @@ class Job:
 
     @property
     def orders(self) -> Message:
-        """The store's word at the last commit: whether newcomers are `waiting`, and whether to `stop`."""
-        return self._crew.orders
+        """The coordinator's word at the last commit: whether newcomers are `waiting`, and whether to `stop`."""
+        return self._manager.orders
 
     def steps(self, until: int) -> Iterator[Step]:
         """Attempts, until step `until` has committed and is saved. An aborted step comes again."""
-        crew, every = self._crew, self._batching.validate_every
+        manager, every = self._manager, self._batching.validate_every
         while True:
-            progress, stopping = crew.progress, crew.orders.get("stop", False)
+            progress, stopping = manager.progress, manager.orders.get("stop", False)
             validate = every > 0 and progress.validated < progress.step and not stopping
             validate &= progress.step >= until or progress.step % max(every, 1) == 0
-            if crew.orders and not validate and (progress.step >= until or stopping):
-                if self._output is None or crew.orders["saved"] or self._save_and_wait(None):
+            if manager.orders and not validate and (progress.step >= until or stopping):
+                if self._output is None or manager.orders["saved"] or self._save_and_wait(None):
                     return
-            elif not crew.intact:
+            elif not manager.intact:
                 self.recover()
             elif (step := self.begin(training=not validate)) is not None:
                 yield step
@@ -137,13 +139,13 @@ class Job:
 
     def recover(self) -> None:
         """Regroup if the last attempt was aborted or the membership is changing. It may roll back."""
-        while not self._crew.intact:
-            self._crew.close_mesh()
+        while not self._manager.intact:
+            self._manager.close_mesh()
             # Before the new communicators are made, which need memory of their own.
-            self._course.abandon()
+            self._step_planner.abandon()
             _free_aborted_work()
             with contextlib.suppress(Interrupted):
-                self._crew.regroup()
+                self._manager.regroup()
                 self._free_again = True
                 self._meter.reset()
 
@@ -154,7 +156,7 @@ class Job:
         `samples` replaces the size of the batch. A validation of none is not logged.
         """
         try:
-            return self._course.begin(training, self._commit, samples)
+            return self._step_planner.begin(training, self._commit, samples)
         except Interrupted:
             return None
 
@@ -165,44 +167,45 @@ class Job:
                 self.mesh.world.check()
                 with self.mesh.excusing_junk():
                     result = work(self.mesh)
-                self._crew.vote(0, {"kind": "interlude", "step": self.completed, "invite": invite})
+                self._manager.vote(0, {"kind": "interlude", "step": self.completed, "invite": invite})
                 return result
-            self._crew.orders = {}
+            self._manager.orders = {}
             self.recover()
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the committed state to `folder` and wait until it is whole. All ranks call this together."""
-        while not (self._crew.orders and self._save_and_wait(Path(folder).resolve())):
+        while not (self._manager.orders and self._save_and_wait(Path(folder).resolve())):
             self.recover()
-        self._crew.progress.fallback = (self.completed, str(Path(folder).resolve()))
+        self._manager.progress.fallback = (self.completed, str(Path(folder).resolve()))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from the checkpoint in `folder`, whatever layout wrote it. All ranks call this together."""
         while True:
             self.recover()
             try:
-                self._crew.load(Path(folder).resolve())
-                return self._course.restart()
+                self._manager.load(Path(folder).resolve())
+                return self._step_planner.restart()
             except Interrupted:
-                self._crew.orders = {}
+                self._manager.orders = {}
 
     def close(self) -> None:
         """Leave the job, so that this process can go on alone. Returning from the script does the same."""
-        generation = self._crew.generation
+        generation = self._manager.generation
         assert generation is not None
-        if not self._crew.orders:
-            self._crew.close_mesh()  # Collectives may be in flight, so the store has to end the generation first.
-        self._link.finish()
+        if not self._manager.orders:
+            # Collectives may be in flight, so the coordinator has to end the generation first.
+            self._manager.close_mesh()
+        self._client.finish()
         generation.end()
-        self._crew.close_mesh()
+        self._manager.close_mesh()
 
     def _commit(self, step: Step) -> None:
-        crew, steering = self._crew, self._crew.steering
+        manager, rebalancer = self._manager, self._manager.rebalancer
         with step.mesh.excusing_junk():
-            totals = step.total_up(steering.has_refinement)
-        report = self._course.report(step) | self._record(step, totals)
-        idle = self.rank in steering.leaving and not step.plan.uses(self.rank) and not self._saver.busy
-        crew.vote(step.plan.digest, report, idle, **step.own_figures())
+            totals = step.total_up(rebalancer.has_refinement)
+        report = self._step_planner.report(step) | self._record(step, totals)
+        idle = self.rank in rebalancer.leaving and not step.plan.uses(self.rank) and not self._saver.busy
+        manager.vote(step.plan.digest, report, idle, **step.own_figures())
 
         # From here on all is local, so every survivor gets to the same state.
         self._meter.reset()
@@ -212,11 +215,11 @@ class Job:
                 apply_update(self._state, self._optimizer, step.number, totals.count or 1.0, totals.grad_norm)
                 self._state.commit_tallies(totals.tallies)
                 self._state.clear_gradients()
-            crew.progress.step, crew.progress.samples = step.number, step.samples.stop
+            manager.progress.step, manager.progress.samples = step.number, step.samples.stop
         elif step.samples:
-            crew.progress.validated = step.number
-        self._course.commit(step, totals)
-        if crew.orders["save"]:
+            manager.progress.validated = step.number
+        self._step_planner.commit(step, totals)
+        if manager.orders["save"]:
             self._start_save(None)
 
     def _record(self, step: Step, totals: Totals) -> Message:
@@ -230,16 +233,18 @@ class Job:
             "tokens": round(totals.count),
             "samples": len(step.samples),
         }
-        return {"kind": "step", "step": step.number, "fields": fields} | self._course.load_report(step, totals)
+        return {"kind": "step", "step": step.number, "fields": fields} | self._step_planner.load_report(step, totals)
 
     def _start_save(self, folder: Path | None) -> None:
-        crew = self._crew
-        assert crew.committed is not None and crew.generation is not None
+        manager = self._manager
+        assert manager.committed is not None and manager.generation is not None
         periodic = folder is None
         if folder is None:
             assert self._output is not None
             folder = checkpoint_folder(self._output, self.completed)
-        self._saver.start(folder, crew.committed, crew.progress, crew.generation.number, crew.commits, periodic)
+        self._saver.start(
+            folder, manager.committed, manager.progress, manager.generation.number, manager.commits, periodic
+        )
 
     def _save_and_wait(self, folder: Path | None) -> bool:
         """False if a writer was lost, after which the ranks must regroup."""
@@ -248,14 +253,14 @@ class Job:
         if verdict["verdict"] == "failed":
             raise JobError(f"the checkpoint of step {self.completed} could not be written: {verdict['error']}")
         if verdict["verdict"] == "retry":
-            self._crew.orders = {}
+            self._manager.orders = {}
         return verdict["verdict"] == "saved"
 
     def _reach(self, phase: str) -> None:
         if phase == "forward" and self._free_again:
             self._free_again = False
             _free_aborted_work()  # Only now has the caller's loop let go of the aborted step, and so of its gradients.
-        if (generation := self._crew.generation) is not None and (phase != "recovery" or generation.number > 1):
+        if (generation := self._manager.generation) is not None and (phase != "recovery" or generation.number > 1):
             self._injector.reach(phase, (generation.step if phase == "recovery" else self.completed) + 1)
 
 

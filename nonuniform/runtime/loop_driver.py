@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 
 from nonuniform.comm.mesh import Mesh
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.runtime.job import Job
 from nonuniform.runtime.step import Step
@@ -34,16 +34,16 @@ def _lasting_tensors() -> Iterator[None]:
         yield
 
 
-class Lockstep:
+class LoopDriver:
     """Drives a `Job` made `by_invitation`. Every call names what it does, and the ranks compare the names.
 
     If ranks that started together differ, the job ends with an error. A newcomer that differs is evicted.
     """
 
     def __init__(self, job: Job) -> None:
-        self.job, self._link = job, Link.current()
-        assert self._link.generation is not None
-        self.arriving = job.rank in self._link.generation.invited
+        self.job, self._client = job, Client.current()
+        assert self._client.generation is not None
+        self.arriving = job.rank in self._client.generation.invited
         """True in a newcomer until its first step. Meanwhile the others wait in that step, and it acts alone."""
         self.is_open = False
         self.unwinding = False
@@ -62,7 +62,7 @@ class Lockstep:
         return self.job.mesh.world.index == 0
 
     def warn(self, message: str) -> None:
-        self._link.send("warning", message=message)
+        self._client.send("warning", message=message)
 
     def invite(self) -> None:
         """Let in the ranks that are waiting. Call it before `open`; like any regrouping, it may roll back."""
@@ -159,14 +159,14 @@ class Lockstep:
             try:
                 next(self.job.steps(self.job.completed), None)
             except JobError as error:  # `atexit` would only print it.
-                self._link.ask("error", status="error", message=str(error))
+                self._client.ask("error", status="error", message=str(error))
 
     def _compare(self, mesh: Mesh, what: str, same: Mapping[str, int]) -> None:
         text = json.dumps([what[:64], *same.values()]).encode().ljust(_HEADER_BYTES)
         while len(set(headers := mesh.world.stack_bytes(text))) > 1:
             ranks, told = mesh.world.ranks.tolist(), [json.loads(header) for header in headers]
-            assert self._link.generation is not None
-            joined = [self._link.generation.invited.get(rank, 0) for rank in ranks]
+            assert self._client.generation is not None
+            joined = [self._client.generation.invited.get(rank, 0) for rank in ranks]
             elders = [index for index, generation in enumerate(joined) if generation == min(joined)]
             eldest, own = elders[0], mesh.world.index
             dissent = next((index for index in elders if told[index] != told[eldest]), None)
@@ -179,7 +179,7 @@ class Lockstep:
             elif told[own] != told[eldest]:
                 if told[eldest][0] == _END:
                     raise SystemExit(0)  # A newcomer that counts its steps from 0 has more to go than the job.
-                self._link.give_up(_disagreement(ranks, told, eldest, own, list(same)))
+                self._client.give_up(_disagreement(ranks, told, eldest, own, list(same)))
 
 
 def _disagreement(ranks: list[int], told: list[list[object]], one: int, other: int, complaints: list[str]) -> str:

@@ -10,25 +10,25 @@ from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.backend import Backend
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings
-from nonuniform.coordinator.client import Generation, Link
+from nonuniform.coordinator.client import Client, Generation
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.target import Planner
-from nonuniform.runtime.rebalancer import Steering
+from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.recovery import describe_loss, take_inventory
 from nonuniform.state.model import ModelState, Source
 
 
-class Crew:
+class Manager:
     """Regrouping is a transaction like a step, so after any vote all ranks agree on what comes next."""
 
     mesh: Mesh
 
     def __init__(
         self,
-        link: Link,
+        client: Client,
         settings: Settings,
         backend: Backend,
         meter: Meter,
@@ -38,12 +38,12 @@ class Crew:
         reach: Callable[[str], None],
     ) -> None:
         self._saver, self._reach = saver, reach
-        self._link, self._backend, self._meter, self._state, self._initial = (link, backend, meter, state, initial)
+        self._client, self._backend, self._meter, self._state, self._initial = (client, backend, meter, state, initial)
         self._output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
-        topology = settings.parallel.topology(link.hosts)
+        topology = settings.parallel.topology(client.hosts)
         self.planner = Planner(topology, state.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
-        self.steering = Steering(self.planner, settings, lambda rank: link.send("drain", rank=rank))
+        self.rebalancer = Rebalancer(self.planner, settings, lambda rank: client.send("drain", rank=rank))
         self.generation: Generation | None = None
         self.committed: Plan | None = None
         """None while this rank has no valid state."""
@@ -67,7 +67,7 @@ class Crew:
             self.orders = self.generation.vote(
                 lambda: self._reach("commit") if stepping else None,
                 digest=digest,
-                report=report if self._link.rank == self.steering.leader else None,
+                report=report if self._client.rank == self.rebalancer.leader else None,
                 idle=idle,
                 **figures,
             )
@@ -82,9 +82,9 @@ class Crew:
     def regroup(self) -> None:
         """Join the next generation and agree with it on the state to go on from. Call `close_mesh` first."""
         with self._meter.doing("communication"):
-            self.generation = generation = self._link.next_generation(after=self.generation)
+            self.generation = generation = self._client.next_generation(after=self.generation)
         self.commits = 0
-        self.mesh = Mesh(self.planner.topology, self._link.rank, generation, self._backend, self._meter, self._reach)
+        self.mesh = Mesh(self.planner.topology, self._client.rank, generation, self._backend, self._meter, self._reach)
         inventory = take_inventory(self.mesh.world, self.planner, self.committed, self.progress)
         if inventory is None or inventory.plan.lost():
             if self._saver.started:
@@ -95,8 +95,8 @@ class Crew:
             own = found is None or found[0].parent.parent == self._output
             return self._restore(found, "rollback" if generation.step else "resume", own)
         self.committed, self.progress = inventory.plan, inventory.progress
-        self.steering.pace[~inventory.current] = 1
-        self.steering.replan(
+        self.rebalancer.pace[~inventory.current] = 1
+        self.rebalancer.replan(
             self.mesh.world, int(inventory.current.argmax()), generation.leaving, inventory.plan.workers
         )
         self.vote(self.committed.digest, {"kind": "regroup", "step": self.progress.step})
@@ -111,7 +111,7 @@ class Crew:
         return manifest
 
     def warn(self, message: str) -> None:
-        self._link.send("warning", message=message)
+        self._client.send("warning", message=message)
 
     def _restore(self, checkpoint: tuple[Path, Manifest] | None, event: str, own: bool) -> None:
         world, source = self.mesh.world, self._initial
@@ -120,8 +120,8 @@ class Crew:
             source = reader = CheckpointReader(*checkpoint)
             reader.check_fits(self._state)
         self.committed, self.orders = None, {}
-        self.steering.replan(world, int(world.ranks[0]), self.generation.leaving, None)
-        plan = Plan.settled(self.planner, self.steering.target)
+        self.rebalancer.replan(world, int(world.ranks[0]), self.generation.leaving, None)
+        plan = Plan.settled(self.planner, self.rebalancer.target)
         self._state.rearrange(plan)
         with self._meter.doing("storage"):
             self._state.load(source)

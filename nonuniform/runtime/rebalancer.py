@@ -33,7 +33,7 @@ def share(group: Group, source: int, make: Callable[[], Mapping[str, Mapping[str
     return shared
 
 
-class Steering:
+class Rebalancer:
     """Measured loads and speeds, and the target that follows from them."""
 
     target: Target

@@ -14,7 +14,7 @@ from nonuniform.partition.splits import replica_speeds, split_batch
 from nonuniform.partition.topology import Floats, Ints
 from nonuniform.power.controller import Boost
 from nonuniform.runtime.layout import Annotate, describe_layout
-from nonuniform.runtime.manager import Crew
+from nonuniform.runtime.manager import Manager
 from nonuniform.runtime.step import Step, Totals
 from nonuniform.state.gradients import GradientSync
 from nonuniform.state.model import ModelState
@@ -39,19 +39,19 @@ class Batching:
             raise InputError(f"global_batch and micro_batch must be at least 1, not {self}")
 
 
-class Course:
+class StepPlanner:
     """Once the target is reached, every step reuses the same plan, buckets and routes."""
 
     def __init__(
         self,
-        crew: Crew,
+        manager: Manager,
         state: ModelState,
         settings: Settings,
         batching: Batching,
         annotate: Annotate | None,
         boost: Boost,
     ) -> None:
-        self._crew, self._state, self._batching, self._annotate = crew, state, batching, annotate
+        self._manager, self._state, self._batching, self._annotate = manager, state, batching, annotate
         self._boost = boost
         self._budget = settings.migration.budget_mb * 1e6 if settings.migration.overlap else None
         self._staging_bytes = 2 * (self._budget or 0)  # For what a rank receives, and as much that it sends.
@@ -80,10 +80,10 @@ class Course:
         self._state.clear_gradients()
 
     def begin(self, training: bool, commit: Callable[[Step], None], size: int | None = None) -> Step:
-        crew, state, mesh = self._crew, self._state, self._crew.mesh
-        leaving, crew.orders = crew.orders["leaving"], {}
+        manager, state, mesh = self._manager, self._state, self._manager.mesh
+        leaving, manager.orders = manager.orders["leaving"], {}
         mesh.world.check()
-        if size == 0 and (plan := self._last) is not None and plan is crew.committed:
+        if size == 0 and (plan := self._last) is not None and plan is manager.committed:
             # With no work to hide behind, optional moves wait for the next step.
             transfer = self._steady or Transfer(state, plan, plan, mesh, self._staging_bytes)
         else:
@@ -102,7 +102,7 @@ class Course:
         if self._budget is None:
             transfer.finish()
 
-        progress = crew.progress
+        progress = manager.progress
         if training:
             batch = self._batch(plan, size or self._batching.global_batch)
             number, samples = progress.step + 1, range(progress.samples, progress.samples + int(batch.sum()))
@@ -114,18 +114,18 @@ class Course:
 
     def report(self, step: Step) -> Message:
         """What the log should say of the step's layout and moves."""
-        crew, plan, reported = self._crew, step.plan, self._reported
-        if step.mesh.rank != crew.steering.leader or plan is reported:
+        manager, plan, reported = self._manager, step.plan, self._reported
+        if step.mesh.rank != manager.rebalancer.leader or plan is reported:
             return {}
-        target = crew.steering.target.placements
+        target = manager.rebalancer.target.placements
         report: Message = {
             "moved": step.transfer.bytes,
             "more_to_move": any((goal & ~plan.holders[name]).any() for name, goal in target.items()),
         }
         if step.training and (reported is None or not plan.computes_like(reported)):
-            report["layout"] = describe_layout(crew.planner, plan, step.batch)
+            report["layout"] = describe_layout(manager.planner, plan, step.batch)
             if self._annotate is not None:
-                report["layout"] |= self._annotate(crew.planner, plan, step.batch, crew.steering.loads)
+                report["layout"] |= self._annotate(manager.planner, plan, step.batch, manager.rebalancer.loads)
         return report
 
     def load_report(self, step: Step, totals: Totals) -> Message:
@@ -134,7 +134,7 @@ class Course:
         return {"loads": [load.astype(np.int64).tolist() for load in loads.values()]}
 
     def commit(self, step: Step, totals: Totals) -> None:
-        self._crew.committed = self._last = step.plan
+        self._manager.committed = self._last = step.plan
         self._buffer_copies = []
         self._refined = totals.refined
         self._published = not step.training  # No update has followed its transfer.
@@ -142,38 +142,40 @@ class Course:
             self._judge_overlap(step, totals)
             reshared = self._boost.observe(totals.seconds, totals.work)
             self._reported = None if reshared else step.plan
-            self._crew.steering.observe(step.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work)
+            self._manager.rebalancer.observe(
+                step.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work
+            )
 
     def _judge_overlap(self, step: Step, totals: Totals) -> None:
         known, self._fills_differ = self._fills_differ, not totals.filled_alike
         self._overlap = totals.filled_alike
-        if self._fills_differ and not known and step.mesh.rank == self._crew.steering.leader:
-            self._crew.warn(
+        if self._fills_differ and not known and step.mesh.rank == self._manager.rebalancer.leader:
+            self._manager.warn(
                 "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
             )
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:
-        crew, steering, committed = self._crew, self._crew.steering, self._crew.committed
+        manager, rebalancer, committed = self._manager, self._manager.rebalancer, self._manager.committed
         assert committed is not None
-        if leaving != steering.leaving:
-            steering.replan(crew.mesh.world, steering.leader, leaving, committed.workers)
+        if leaving != rebalancer.leaving:
+            rebalancer.replan(manager.mesh.world, rebalancer.leader, leaving, committed.workers)
         elif self._refined:
-            steering.adopt_refinement(crew.mesh.world)
+            rebalancer.adopt_refinement(manager.mesh.world)
         elif self._steady is not None:
             return committed, self._steady
 
-        with crew.mesh.meter.doing("migration"):
-            plan = next_plan(crew.planner, committed, steering.target, self._budget)
+        with manager.mesh.meter.doing("migration"):
+            plan = next_plan(manager.planner, committed, rebalancer.target, self._budget)
             plan = committed if plan.digest == committed.digest else plan
             # What this rank drops now is gone even if the step aborts.
-            crew.committed = committed.within(plan)
+            manager.committed = committed.within(plan)
             self._state.rearrange(plan)
-            transfer = Transfer(self._state, committed, plan, crew.mesh, self._staging_bytes)
+            transfer = Transfer(self._state, committed, plan, manager.mesh, self._staging_bytes)
         self._steady = transfer if plan is committed else None
         return plan, transfer
 
     def _batch(self, plan: Plan, size: int) -> Ints:
-        topology = self._crew.planner.topology
+        topology = self._manager.planner.topology
         healthy = topology.tp if self._batching.elastic else None
         return split_batch(size, self._boost.speeds(plan), healthy)
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from nonuniform.comm.group import Group
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings, parse
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.splits import apportion
@@ -30,29 +30,29 @@ _WARM_UP = 2
 
 def measure(request: dict[str, Any]) -> None:
     """What each worker of `nonuniform fabric` runs. Rank 0 prints and writes."""
-    link, settings = Link.current(), parse(Settings, request["settings"])
+    client, settings = Client.current(), parse(Settings, request["settings"])
     layout = settings.parallel
-    claimed = claim_device(link, layout)
+    claimed = claim_device(client, layout)
     meter = Meter(claimed)
-    link.pulse = meter.pulse
-    link.ask("join", settings=request["settings"], by_invitation=False)
-    backend = await_backend(link, claimed, settings.resilience)
-    generation = link.next_generation(None)
+    client.pulse = meter.pulse
+    client.ask("join", settings=request["settings"], by_invitation=False)
+    backend = await_backend(client, claimed, settings.resilience)
+    generation = client.next_generation(None)
     device, library = _device_name(backend.device), "NCCL" if backend.name == "nccl" else "gloo"
     flops, memory_bandwidth = _device_speeds(backend.device)
 
     def say(text: str) -> None:
-        if link.rank == 0:
+        if client.rank == 0:
             _print(text)
 
-    say(f"# {link.world} ranks on {link.hosts} host(s), in domains of {layout.tp}: {device}, {library}")
+    say(f"# {client.world} ranks on {client.hosts} host(s), in domains of {layout.tp}: {device}, {library}")
     say(f"# rank 0: {flops / 1e12:.4g} TFLOP/s, {memory_bandwidth / 1e9:.4g} GB/s of memory traffic")
     points: list[Point] = []
     try:
-        if len(generation.members) < link.world:
+        if len(generation.members) < client.world:
             raise Interrupted
-        mesh = Mesh(layout.topology(), link.rank, generation, backend, meter)
-        tiers: dict[Tier, Group] = {"inside": mesh.replica, "across": mesh.slots[Scope.REPLICA]}
+        mesh = Mesh(layout.topology(), client.rank, generation, backend, meter)
+        tiers: dict[Tier, Group] = {"inside": mesh.tp, "across": mesh.dp[Scope.REPLICA]}
         for tier, group in tiers.items():
             for collective in COLLECTIVES if group.size > 1 else ():
                 curve = list(_sweep(mesh.world, group, tier, collective, request["sizes"], request["iterations"]))
@@ -63,7 +63,7 @@ def measure(request: dict[str, Any]) -> None:
         generation.vote(digest=0, idle=False, report={"kind": "regroup", "step": 0})
     except Interrupted:
         raise JobError("a rank was lost, or the ranks could not reach each other; the sweep is void") from None
-    if link.rank == 0:
+    if client.rank == 0:
         result = Sweep(
             device=device,
             backend=library,

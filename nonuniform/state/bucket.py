@@ -89,7 +89,7 @@ class BucketSum:
     STAGES = 3
 
     def __init__(self, bucket: Bucket, mesh: Mesh) -> None:
-        self._mesh, self._slot = mesh, mesh.slots[bucket.scope]
+        self._mesh, self._slot = mesh, mesh.dp[bucket.scope]
         sizes = [len(homes.summed) * tensor.unit_size for tensor, homes in bucket.members]
         self._flat = torch.empty(sum(sizes), dtype=bucket.members[0][0].state_dtype, device=mesh.device)
         spaces = self._flat.split(sizes)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks import degraded, goodput, healthy, layer, recovery, slow_link
 from benchmarks.bench import Bench
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 
 BENCHMARKS = {
     function.__name__: function
@@ -37,7 +37,7 @@ if unknown := set(args.names) - set(BENCHMARKS):
     parser.error(f"there is no benchmark {', '.join(unknown)}; the names are\n{listing}")
 
 print("Figures are medians, with the least and the greatest in brackets.")
-with Nursery(["moe.training.trainer", "benchmarks.probe"]) as nursery, tempfile.TemporaryDirectory() as folder:
+with ForkServer(["moe.training.trainer", "benchmarks.probe"]) as fork_server, tempfile.TemporaryDirectory() as folder:
     for name in args.names or BENCHMARKS:
         print(f"\n{name} (load average {os.getloadavg()[0]:.1f})", flush=True)
-        BENCHMARKS[name](Bench(nursery, Path(folder), args.rounds))
+        BENCHMARKS[name](Bench(fork_server, Path(folder), args.rounds))

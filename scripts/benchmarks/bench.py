@@ -15,7 +15,7 @@ from moe.training.launch import launch
 from moe.training.prepare import prepare
 from nonuniform.config.loader import load_config
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.launcher.fork_server import Nursery
+from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event, read_events
 
 ROOT = Path(__file__).parent.parent.parent
@@ -72,7 +72,7 @@ def busiest(ranks: dict[int, dict[str, Any]]) -> float:
 
 @dataclass(frozen=True)
 class Bench:
-    nursery: Nursery
+    fork_server: ForkServer
     folder: Path
     rounds: int
 
@@ -92,7 +92,7 @@ class Bench:
     ) -> Measured:
         output = Path(tempfile.mkdtemp(dir=self.folder))
         setup = prepare(load_config(Config, config, [*overrides, f"output={output}"]), 1, f"benchmarks.probe:{recipe}")
-        outcome = launch(setup, Cluster(), on_event, self.nursery)
+        outcome = launch(setup, Cluster(), on_event, self.fork_server)
         if outcome.status not in ("done", "stopped"):
             raise SystemExit(outcome.message)
         probes: dict[int, dict[int, dict[str, Any]]] = {}

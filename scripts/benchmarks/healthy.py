@@ -93,7 +93,7 @@ def supervision(bench: Bench) -> None:
         # The last rank to vote waits for nothing but the commit.
         "the vote's round trip": run.series(lambda ranks: min(probe["vote"] for probe in ranks.values())),
         "a worker's heartbeat thread": run.series(lambda ranks: max(probe["heartbeats"] for probe in ranks.values())),
-        "the store's and agent's CPU": np.diff(store[1:]),
+        "the coordinator's and agent's CPU": np.diff(store[1:]),
     }
     for name, seconds in parts.items():
         print(f"  {name}: {spread(seconds * 1e3, '.2f')} ms a step")

@@ -18,7 +18,7 @@ from nonuniform.launcher.cluster import Cluster
 def moe_layer(bench: Bench) -> None:
     """the MoE layer against the one of transformers"""
     result = bench.folder / "layer.json"
-    outcome = run_job(Launch(f"{__name__}:time_both", str(result), 1), Cluster(), nursery=bench.nursery)
+    outcome = run_job(Launch(f"{__name__}:time_both", str(result), 1), Cluster(), fork_server=bench.fork_server)
     if outcome.exit_code:
         raise SystemExit(outcome.message)
     what, ours, theirs = json.loads(result.read_text())

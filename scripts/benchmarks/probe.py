@@ -45,8 +45,8 @@ def probed(setup: Setup) -> Recipe:
     def logged_commit(job: Job, step: Step) -> None:
         commit(job, step)
         marks.append(time.thread_time())
-        link = next(thread for thread in threading.enumerate() if thread.name == "nonuniform.link")
-        now = {"cpu": time.process_time(), "heartbeats": time.clock_gettime(time.pthread_getcpuclockid(link.ident))}
+        client = next(thread for thread in threading.enumerate() if thread.name == "nonuniform.client")
+        now = {"cpu": time.process_time(), "heartbeats": time.clock_gettime(time.pthread_getcpuclockid(client.ident))}
         fields = [field for _, tensor in job.state.tensors() for field in tensor.fields.items()]
         heap = [_heap.popleft() for _ in range(len(_heap))]
         record = {key: now[key] - totals[key] for key in now} | {

@@ -1,6 +1,6 @@
 """A stand-in for NCCL and CUDA's streams, on CPUs. It carries real data between real processes.
 
-Preload this package in a nursery. A worker then sees the stand-in's GPUs if its environment has the variables of
+Preload this package in a fork server. A worker then sees the stand-in's GPUs if its environment has the variables of
 `environment`, and the real ones otherwise. `check` raises if the job broke one of NCCL's rules.
 
 `library` has the rules, each with its source. Sources are files of NCCL 2.28.9 and its user guide.
@@ -14,7 +14,7 @@ import torch
 from nccl.bindings import nccl
 
 from nonuniform.comm import gpu
-from nonuniform.coordinator.client import Generation, Link
+from nonuniform.coordinator.client import Client, Generation
 from stand_in import library
 from stand_in.record import FOLDER, check, count_junk, violate
 from stand_in.streams import Cuda
@@ -65,14 +65,14 @@ def _watch_votes(cuda):
 
 
 def _delay_news():
-    handle = Link._handle
+    handle = Client._handle
 
-    def late(link, message):
-        if message["kind"] == "generation" and message["number"] > 1 and link.rank % 2:
+    def late(client, message):
+        if message["kind"] == "generation" and message["number"] > 1 and client.rank % 2:
             time.sleep(LATE_SECONDS)
-        handle(link, message)
+        handle(client, message)
 
-    Link._handle = late
+    Client._handle = late
 
 
 def _visible(real=gpu.visible):

@@ -9,7 +9,7 @@ import stand_in
 from moe.cli import main
 from nonuniform.launcher import fork_server
 
-nursery._PRELOADED += ("stand_in",)
+fork_server._PRELOADED += ("stand_in",)
 with tempfile.TemporaryDirectory() as folder:
     os.environ.update(stand_in.environment(folder) | os.environ)
     status = main()

@@ -28,14 +28,14 @@ def save(
     engine: DeepSpeedEngine, stepper: Stepper, folder: Path, client_state: Mapping[str, Any], latest: bool
 ) -> bool:
     """False if a failure rolled the job back meanwhile."""
-    lockstep, job = stepper.lockstep, stepper.lockstep.job
+    driver, job = stepper.driver, stepper.driver.job
     client = {}
     for key, value in client_state.items():
         try:
             client[key] = to_plain(value)
         except TypeError as error:
             raise InputError(f"client_state[{key!r}]: {error}; use numbers, text, tensors and containers") from None
-    if lockstep.arriving:
+    if driver.arriving:
         return False
 
     def convert(mesh: Mesh) -> None:
@@ -52,7 +52,7 @@ def save(
             (partial := folder.with_name(f".{LATEST}.partial")).write_text(folder.name)
             os.replace(partial, folder.with_name(LATEST))
 
-    lockstep.together(f"save_checkpoint of {folder.name[-40:]}", lambda _: None)
+    driver.together(f"save_checkpoint of {folder.name[-40:]}", lambda _: None)
     if stepper.follow_job():
         return False
     stepper.record()
@@ -62,9 +62,9 @@ def save(
     if stepper.follow_job():
         return False
     try:
-        lockstep.together("save_checkpoint", convert)
+        driver.together("save_checkpoint", convert)
         if latest:
-            lockstep.together("save_checkpoint", name_latest)
+            driver.together("save_checkpoint", name_latest)
     except (OSError, RuntimeError) as error:
         raise JobError(f"the checkpoint in {folder} could not be finished: {error}") from None
     stepper.follow_job()
@@ -88,7 +88,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
 
     Returns the client's state. A newcomer gets only that, since the job that it has joined is further on.
     """
-    lockstep, job = stepper.lockstep, stepper.lockstep.job
+    driver, job = stepper.driver, stepper.driver.job
     ours = next((path for path in (folder / OURS, folder) if (path / MANIFEST).is_file()), None)
     source: Source
     if ours is None:
@@ -101,7 +101,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
         client = position.get("counters", {}) | {k: from_plain(v) for k, v in position.get("client", {}).items()}
         source = _WeightsOnly(ours, manifest)
         source.check_fits(job.state)
-    if lockstep.arriving:
+    if driver.arriving:
         return client
 
     def fill(step: Step) -> None:
@@ -109,16 +109,16 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
         with step.mesh.meter.doing("storage"):
             job.state.load(source)
 
-    if 0 < stepper.first_step == job.completed and lockstep.leads:
-        lockstep.warn(f"the job had resumed at step {engine.global_steps}, and now loads {folder} in place of that")
+    if 0 < stepper.first_step == job.completed and driver.leads:
+        driver.warn(f"the job had resumed at step {engine.global_steps}, and now loads {folder} in place of that")
     stepper.discard()
     if ours is not None and "optimizer" in parts:
-        lockstep.together("load_checkpoint", lambda _: None)
+        driver.together("load_checkpoint", lambda _: None)
         job.load(ours)
         job.extra.pop("client", None)
         taken = {"updates": position["updates"], "groups": position["groups"]}
     else:
-        lockstep.interlude("load_checkpoint", fill)
+        driver.interlude("load_checkpoint", fill)
         taken = {"updates": 0}
     # As in stock, the loader stays where it is: the script may have its own way to skip ahead.
     stepper.go_to(taken | {part: position[part] for part in ("counters", "scheduler") if part in parts})
@@ -126,8 +126,8 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
     if ours is None and "optimizer" in parts:
         if "scheduler" in parts and position["scheduler"] and engine.lr_scheduler is not None:
             _take_rates_from_scheduler(engine)
-        if lockstep.leads:
-            lockstep.warn(f"{folder} is a stock checkpoint: its weights are loaded, and the optimizer starts afresh")
+        if driver.leads:
+            driver.warn(f"{folder} is a stock checkpoint: its weights are loaded, and the optimizer starts afresh")
     stepper.record()
     return client
 

@@ -28,12 +28,12 @@ from moe.integrations.deepspeed.relaunch import relaunch_if_unsupervised
 from moe.integrations.deepspeed.stepper import LossFunction, Stepper
 from moe.placement import ExpertPolicy
 from moe.placement.describe import describe_experts
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 from nonuniform.errors import InputError
 from nonuniform.launcher import script_group
 from nonuniform.runtime.device import claim_device
 from nonuniform.runtime.job import Job
-from nonuniform.runtime.loop_driver import Lockstep
+from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching
 
@@ -65,14 +65,14 @@ def initialize(
         raise InputError("the model was built under zero.Init, but ZeRO-3 is not supported; build it as usual")
     if optimizer is None and "optimizer" not in values:
         raise InputError('initialize needs an optimizer: pass one, or give the config an "optimizer" section')
-    if script_group.ScriptGroup.lockstep is not None:
+    if script_group.ScriptGroup.driver is not None:
         raise InputError("a script can call initialize only once; put all that it trains in one module")
     relaunch_if_unsupervised()
     if not torch.distributed.is_initialized():
         script_group.install()
     deepspeed.init_distributed()
-    link = Link.current()
-    device = claim_device(link, read_settings(values.get(SECTION), link.world, ep_size=1, zero_stage=0).parallel)
+    client = Client.current()
+    device = claim_device(client, read_settings(values.get(SECTION), client.world, ep_size=1, zero_stage=0).parallel)
     engine = Engine(args, model, optimizer, model_parameters, lr_scheduler, collate_fn, values, device)
     engine.join(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
@@ -87,10 +87,12 @@ class Engine(LocalEngine):
 
     def join(self, training_data: Any) -> None:
         """Hand the experts and the optimizer's state to the job, and take this rank's place in it."""
-        link, model, config = Link.current(), self.module, self._config
+        client, model, config = Client.current(), self.module, self._config
         sizes = [module.ep_size for module in model.modules() if isinstance(module, MoE)]
         sizes += [config.expert_parallel_config.autoep_size] if config.expert_parallel_config.enabled else []
-        settings = read_settings(self.config.get(SECTION), link.world, max(sizes, default=1), config.zero_config.stage)
+        settings = read_settings(
+            self.config.get(SECTION), client.world, max(sizes, default=1), config.zero_config.stage
+        )
         if training_data is not None:
             self.training_data, samples = training_data, self.train_batch_size() // self.gradient_accumulation_steps()
             self.training_dataloader = Loader(
@@ -98,11 +100,11 @@ class Engine(LocalEngine):
                 samples,
                 self.dataloader_drop_last(),
                 self.collate_fn,
-                link.rank,
-                link.world,
+                client.rank,
+                client.world,
                 self._speeds,
             )
-        policy = ExpertPolicy(settings.parallel.copies(link.hosts), settings.parallel.spare_experts)
+        policy = ExpertPolicy(settings.parallel.copies(client.hosts), settings.parallel.spare_experts)
         adopt_layers(model, policy, self._round_trip)
         adopt_blocks(model, policy, self._round_trip)
         layers = [module for module in model.modules() if isinstance(module, AdoptedExperts)]
@@ -110,22 +112,22 @@ class Engine(LocalEngine):
         built, batching = BuiltWeights(layers), Batching(self.train_batch_size(), self.train_micro_batch_size_per_gpu())
 
         job = Job(model, rule, batching, settings, initial=built, annotate=describe_experts, by_invitation=True)
-        lockstep = Lockstep(job)
+        driver = LoopDriver(job)
         if not job.extra:  # Neither resumed nor joined late.
-            lockstep.interlude("initialize", built.deal)
+            driver.interlude("initialize", built.deal)
         built.release()
         self.job = job
         self.param_names = {parameter: name for name, parameter in model.named_parameters()}
-        self._stepper = Stepper(self, lockstep, rule, settings.parallel.shard_optimizer)
+        self._stepper = Stepper(self, driver, rule, settings.parallel.shard_optimizer)
         self._stepper.record()
         model.register_forward_pre_hook(torch.compiler.disable(self._stepper.before_forward))
         model.register_forward_hook(torch.compiler.disable(self._stepper.after_forward))
-        self.optimizer.register_state_dict_pre_hook(functools.cache(lambda _: lockstep.warn(NO_OPTIMIZER_STATE)))
-        script_group.follow(lockstep)
-        atexit.register(lockstep.end)
-        notice = redundancy_notice(settings, link.hosts) if layers else None
-        if notice and lockstep.leads and not lockstep.arriving:
-            lockstep.warn(notice)
+        self.optimizer.register_state_dict_pre_hook(functools.cache(lambda _: driver.warn(NO_OPTIMIZER_STATE)))
+        script_group.follow(driver)
+        atexit.register(driver.end)
+        notice = redundancy_notice(settings, client.hosts) if layers else None
+        if notice and driver.leads and not driver.arriving:
+            driver.warn(notice)
 
     @property
     def live_ranks(self) -> list[int]:

@@ -5,12 +5,12 @@ import sys
 
 import torch.distributed as dist
 
-from nonuniform.coordinator.client import Link
+from nonuniform.coordinator.client import Client
 
 
 def relaunch_if_unsupervised() -> None:
     """Replace this process by `nonuniform run`, which starts the script afresh as its one worker."""
-    if Link.exists() or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if Client.exists() or "TORCHELASTIC_RUN_ID" not in os.environ:
         return
     if dist.is_initialized():
         dist.barrier()  # A peer may still need this process for a collective of the start-up.

@@ -17,7 +17,7 @@ from moe.layers.dispatcher import Dispatch
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError, Interrupted
 from nonuniform.partition.topology import Floats
-from nonuniform.runtime.loop_driver import Lockstep
+from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.torch_private import map_tensors
 
@@ -29,11 +29,11 @@ _DIFFERENT_BATCHES = "passed different batches to train_batch; each must pass th
 class Stepper:
     """Opens and closes a job's steps for an engine, and keeps the engine's counters in line with them."""
 
-    def __init__(self, engine: DeepSpeedEngine, lockstep: Lockstep, rule: ClientOptimizer, sharded: bool) -> None:
-        self._engine, self.lockstep, self.rule, self._sharded = engine, lockstep, rule, sharded
-        self._job = lockstep.job
+    def __init__(self, engine: DeepSpeedEngine, driver: LoopDriver, rule: ClientOptimizer, sharded: bool) -> None:
+        self._engine, self.driver, self.rule, self._sharded = engine, driver, rule, sharded
+        self._job = driver.job
         self._completed = -1
-        self._noticed = lockstep.arriving
+        self._noticed = driver.arriving
         self.first_step = self._job.completed
         """The job's step when this rank joined it."""
         self._weights: list[float] = []
@@ -69,12 +69,12 @@ class Stepper:
         """The committed step, or None if the job was rolled back and the batch is no longer the next."""
         if self._weights:
             raise InputError("train_batch was called between engine.backward and the engine.step that applies it")
-        self.lockstep.discard()
+        self.driver.discard()
         same = {_DIFFERENT_BATCHES: batch.fingerprint()}
         while self._invite():
-            self.lockstep.open(fingerprints(self.record()) | same, batch.size)
-            with self.lockstep.attempt():
-                if (step := self.lockstep.step) is not None:
+            self.driver.open(fingerprints(self.record()) | same, batch.size)
+            with self.driver.attempt():
+                if (step := self.driver.step) is not None:
                     for part in step.micro_batches():
                         self._train_part(step, part, batch, loss_fn)
             if (step := self._close()) is not None:
@@ -83,39 +83,39 @@ class Stepper:
 
     def open(self) -> None:
         """Make sure that a step of the usual loop is open."""
-        if not self.lockstep.is_open:
+        if not self.driver.is_open:
             self._invite()
-            self.lockstep.open(fingerprints(self.record()))
+            self.driver.open(fingerprints(self.record()))
 
     def speeds(self) -> Floats:
         """[world], in the open step. Any will do in one that is interrupted."""
         self.open()
-        step = self.lockstep.step
+        step = self.driver.step
         return np.ones(self._engine.world_size) if step is None else step.plan.speeds
 
     def before_forward(self, *_: Any) -> None:
-        if torch.is_grad_enabled() and not self.lockstep.unwinding:
+        if torch.is_grad_enabled() and not self.driver.unwinding:
             self.open()
-            with self.lockstep.attempt():
-                if (step := self.lockstep.step) is not None:
+            with self.driver.attempt():
+                if (step := self.driver.step) is not None:
                     step.micro_batch(range(0), last=False)  # Only `step()` says which backward was the last.
                     self._idle = not self._weight(step)
 
     def after_forward(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
         """In an interrupted step of the usual loop, keep junk in the output from tripping the script's own checks."""
-        lockstep = self.lockstep
-        if lockstep.unwinding or not lockstep.is_open or (lockstep.step and lockstep.step.mesh.results_are_real()):
+        driver = self.driver
+        if driver.unwinding or not driver.is_open or (driver.step and driver.step.mesh.results_are_real()):
             return output
         return map_tensors(_tamed, output)
 
     def backward(self, loss: Tensor, retain_graph: bool) -> None:
         """`loss` is the mean over this rank's micro-batch."""
         self.open()
-        weight = 0 if (step := self.lockstep.step) is None else self._weight(step)
+        weight = 0 if (step := self.driver.step) is None else self._weight(step)
         self._weights.append(weight)
         if self._engine.training_dataloader is not None:
             self._engine.training_dataloader.settle()
-        with self.lockstep.attempt():
+        with self.driver.attempt():
             if step is not None:
                 weighted = _weighted(loss, weight)
                 step.backward(weighted.detach(), 0)
@@ -128,7 +128,7 @@ class Stepper:
         # Like stock, divide by gradient_accumulation_steps however many passes there were.
         count = self._engine.gradient_accumulation_steps() * sum(self._weights) / len(self._weights)
         self._weights = []
-        if (step := self.lockstep.step) is not None:
+        if (step := self.driver.step) is not None:
             step.backward(torch.zeros((), device=self._job.device), count)
         if (step := self._close()) is None:
             # Recover now, so that the script sees whole weights and, after a rollback, the right step.
@@ -136,7 +136,7 @@ class Stepper:
         return step
 
     def discard(self) -> None:
-        self.lockstep.discard()
+        self.driver.discard()
         self._weights, self._idle = [], False
 
     def round_trip(self, experts: AdoptedExperts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -144,7 +144,7 @@ class Stepper:
 
         def through(step: Step) -> Tensor:
             # A group whose ranks are all arriving or leaving has no experts at work.
-            served = experts.workers[:, step.mesh.group.ranks].any(axis=1).all()
+            served = experts.workers[:, step.mesh.ep.ranks].any(axis=1).all()
             idle = not served or (self._idle and torch.is_grad_enabled())
             batch = MicroBatch(range(0), False, step.training, step.mesh, step.plan)
             dispatch = Dispatch(torch.full_like(choices, -1) if idle else choices, experts, batch)
@@ -152,20 +152,20 @@ class Stepper:
             step.mesh.meter.work += len(rows) * experts.work_per_row + len(tokens) * self._dense_work
             return dispatch.collect(rows, weights)()
 
-        lockstep = self.lockstep
+        driver = self.driver
         if torch.is_grad_enabled():
             self.open()  # The script may have called a part of the model rather than the whole.
-        if lockstep.is_open:
+        if driver.is_open:
             try:
-                if (step := lockstep.step) is not None:
+                if (step := driver.step) is not None:
                     with step.mesh.excusing_junk():
                         return through(step)
             except Interrupted:
                 pass
-            if lockstep.unwinding:
+            if driver.unwinding:
                 raise Interrupted
-        elif not lockstep.arriving:
-            return lockstep.interlude("an evaluation", through, moving=True)
+        elif not driver.arriving:
+            return driver.interlude("an evaluation", through, moving=True)
         return tokens * 0 * weights[:, :1].to(tokens.dtype)  # The script runs on, but nothing of this is kept.
 
     def _invite(self) -> bool:
@@ -173,24 +173,24 @@ class Stepper:
         jumped = self.follow_job()
         if self._job.orders.get("waiting", True) or self._job.orders["changing"]:
             self.record()
-        self.lockstep.invite()
+        self.driver.invite()
         return not (self.follow_job() or jumped)
 
     def _close(self) -> Step | None:
-        step, self._idle = self.lockstep.commit(), False
+        step, self._idle = self.driver.commit(), False
         if step is None:
             return None
         if self._sharded:
             self._publish()  # The script may read the weights now, so this cannot wait for the next step.
             self.follow_job()
-        if not self._noticed and self.lockstep.leads and (notice := layout_notice(self._engine.module)):
-            self.lockstep.warn(notice)
+        if not self._noticed and self.driver.leads and (notice := layout_notice(self._engine.module)):
+            self.driver.warn(notice)
         self._noticed = True
         self.rule.list_parameters()
         return step
 
     def _publish(self) -> None:
-        self.lockstep.interlude("the end of a step", lambda _: None)
+        self.driver.interlude("the end of a step", lambda _: None)
 
     def _weight(self, step: Step) -> float:
         """A rank without speed may not have the weights yet."""
