@@ -28,6 +28,19 @@ def squared_errors(model, rows):
     return (model(rows[:, 1:])[:, 0] - rows[:, 0]).square()
 
 
+def one_process():
+    """The model after 50 steps of plain torch."""
+    model, data = regression(seed=0)
+    groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
+    for rows in data.split(8):
+        optimizer.zero_grad()
+        squared_errors(model, rows).mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+    return model
+
+
 def train_ordinary_module(folder):
     model, data = regression(seed=int(os.environ["RANK"]))  # Rank 0's weights must prevail.
     faults = [fault(2, 0, phase="backward"), fault(4, 0, "rejoin")]
@@ -42,16 +55,8 @@ def train_ordinary_module(folder):
 def test_an_ordinary_module_survives_and_its_copies_stay_identical(fork_server, tmp_path):
     _, events = run_ranks(fork_server, train_ordinary_module, 3, str(tmp_path))
     assert [event["rank"] for event in of_kind(events, "failure")] == [0]
-    model, data = regression(seed=0)
-    groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
-    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
-    for rows in data.split(8):
-        optimizer.zero_grad()
-        squared_errors(model, rows).mean().backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
     copies = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
-    for name, weight in model.state_dict().items():
+    for name, weight in one_process().state_dict().items():
         assert distance(copies[0][name], weight) < 1e-9
         assert torch.equal(copies[0][name], copies[1][name]) and torch.equal(copies[0][name], copies[2][name])
 

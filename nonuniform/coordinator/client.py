@@ -2,12 +2,12 @@
 
 import base64
 import os
-import queue
 import select
 import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
@@ -85,6 +85,7 @@ class Client:
 
     def __init__(self, address: Address, run: str, rank: int, incarnation: int, world: int, hosts: int) -> None:
         self.rank, self.incarnation, self.world, self.hosts = rank, incarnation, world, hosts
+        self.local_world = world // hosts
         self.draining = self.finished = False
         self.pulse: Callable[[], tuple[str, int]] = lambda: ("compute", 0)
         """What the training thread is doing, and a count that rises as it progresses."""
@@ -95,9 +96,12 @@ class Client:
         self._connection = Connection.to(address, coordinator_patience(self._heartbeat))
         self.local_address: str = self._connection.socket.getsockname()[0]
         self._sending, self._asking, self._changed = threading.Lock(), threading.Lock(), threading.Condition()
-        self._answers: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._answers: deque[Message] = deque()
         self.send("worker", run=run, rank=rank, incarnation=incarnation, pid=os.getpid(), host=socket.gethostname())
         threading.Thread(target=self._listen, name="nonuniform.client", daemon=True).start()
+
+    def make_current(self) -> None:
+        """Have this be the client of every job in this process."""
         Client._current = self
 
     @classmethod
@@ -123,7 +127,8 @@ class Client:
     def ask(self, kind: str, **fields: Any) -> Message:
         with self._asking:
             self.send(kind, **fields)
-            return self._answers.get()
+            self.wait_until(lambda: bool(self._answers))
+            return self._answers.popleft()
 
     def finish(self) -> None:
         """Leave the job. The process may go on with work of its own."""
@@ -136,7 +141,7 @@ class Client:
         """Have this rank evicted, and end its process."""
         self.send("unfit", message=reason)
         while True:
-            time.sleep(60)  # The coordinator's answer ends the process, and so does the loss of the coordinator.
+            self.wait_until(lambda: False)  # The coordinator's answer ends this, and so does its loss.
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         with self._changed:
@@ -168,7 +173,7 @@ class Client:
                         self._changed.notify_all()
                 elif time.monotonic() - heard > coordinator_patience(self._heartbeat):
                     break
-        except OSError:
+        except (OSError, ValueError):  # The latter if the socket was closed.
             pass
         if not self.finished:
             self._coordinator_lost()
@@ -188,14 +193,17 @@ class Client:
             case "verdict":
                 self._verdicts = dict([*list(self._verdicts.items())[-7:], (message["staging"], message)])
             case "answer":
-                self._answers.put(message)
+                self._answers.append(message)
             case "end" if not self.finished:
-                if message["status"] == "fenced":
-                    exit_now(1, f"rank {self.rank} is fenced ({message['message']}) and exits")
-                exit_now(0 if message["status"] in ("done", "stopped") else 1)
+                fenced = f"rank {self.rank} is fenced ({message['message']})"
+                self._end(message["status"], fenced if message["status"] == "fenced" else message["message"])
 
-    def _coordinator_lost(self) -> NoReturn:
-        exit_now(1, f"rank {self.rank} has lost the coordinator and exits")
+    def _coordinator_lost(self) -> None:
+        self._end("lost", f"rank {self.rank} has lost the coordinator")
+
+    def _end(self, status: str, message: str) -> None:
+        """This rank's part in the job is over. The agent reports how the job ended, but not what befell one rank."""
+        exit_now(status not in ("done", "stopped"), f"{message} and exits" if status in ("fenced", "lost") else None)
 
 
 def exit_now(code: int, message: str | None = None) -> NoReturn:

@@ -81,6 +81,13 @@ class Coordinator:
             await self._close(self._outcome or Outcome("error", "the coordinator was interrupted"))
         return self._outcome
 
+    def expect_one_worker(self) -> str:
+        """Serve a job of one rank that has no agent, because its process is running already. Returns the run's id."""
+        self._job = Membership(1, self._log, self.end)
+        self._job.slots[0] = Slot(0, time.monotonic(), "starting", launched=time.monotonic())
+        self._start = self._log.emit("start", world=1)
+        return self._run
+
     def stop(self) -> None:
         """Save and end."""
         self._job.stop() if self._job is not None else self.end("stopped", "no job came")

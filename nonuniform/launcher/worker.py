@@ -53,6 +53,7 @@ def main(request: Message) -> NoReturn:
         )
     except OSError as error:
         exit_now(1, f"rank {rank} cannot reach the coordinator: {error}")
+    client.make_current()
     signal.signal(signal.SIGTERM, lambda *_: setattr(client, "draining", True))
 
     try:

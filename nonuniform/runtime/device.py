@@ -1,6 +1,5 @@
 """How a worker gets its device from the coordinator, and then the job's backend."""
 
-import os
 from functools import cache
 from ipaddress import ip_address
 
@@ -31,7 +30,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     if not visible and (kind == "cuda" or backend == "nccl"):
         setting = "device is cuda" if kind == "cuda" else "backend is nccl"
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
-    uuid = client.ask("device", visible=visible, local_rank=int(os.environ["LOCAL_RANK"]))["gpu"]
+    uuid = client.ask("device", visible=visible, local_rank=client.rank % client.local_world)["gpu"]
     if uuid is None:
         return torch.device("cpu")
     try:

@@ -16,6 +16,7 @@ from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.embedded import EmbeddedClient
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
@@ -45,6 +46,7 @@ class Job:
 
     The model's `Shard`s are spread over the ranks; its ordinary parameters and buffers are replicated.
     When the constructor returns, this rank is a member and `completed` is the job's step.
+    In a process that `nonuniform run` did not start, the job has one rank.
     """
 
     def __init__(
@@ -59,13 +61,25 @@ class Job:
         annotate: Annotate | None = None,
         by_invitation: bool = False,
     ) -> None:
-        """`initial` gives the first weights, `metadata` goes into checkpoints, `annotate` into layout events.
+        """Join the job.
 
-        Newcomers join at any commit or, `by_invitation`, only at a `transact` that invites them.
+        Args:
+            model: Built alike on every rank.
+            optimizer: The update rule, such as `AdamW`.
+            batching: The sizes of a step and of a pass.
+            settings: The shared config sections. By default each rank is a replica, and nothing is saved.
+            initial: The source of the first weights. The default is `SeededWeights(0)`.
+            metadata: JSON to keep in each checkpoint.
+            annotate: Makes more fields for `layout` events.
+            by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
         """
-        self._client = client = Client.current()
+        launched = Client.exists()
         if not isinstance(settings, Settings):
-            settings = parse(Settings, {"parallel": {"dp": client.world}, **(settings or {})})
+            world = Client.current().world if launched else 1
+            settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
+        if not launched:
+            _check_plain_process(settings)
+        self._client = client = Client.current() if launched else EmbeddedClient()
         if settings.parallel.world != client.world:
             raise InputError(
                 f"parallel.dp x parallel.tp is {settings.parallel.world}, but {client.world} ranks were started"
@@ -74,7 +88,7 @@ class Job:
         self.rank, self._optimizer, self._batching = client.rank, optimizer, batching
         self._output = None if shared["output"] is None else Path(shared["output"])
         self.device = claim_device(client, settings.parallel)
-        self._meter = meter = Meter(self.device, int(os.environ["LOCAL_WORLD_SIZE"]) > usable_cores())
+        self._meter = meter = Meter(self.device, client.local_world > usable_cores())
         self._state = ModelState(model, optimizer.moments, client.rank, self.device)
 
         client.pulse = meter.pulse
@@ -117,11 +131,14 @@ class Job:
 
     @property
     def orders(self) -> Message:
-        """The coordinator's word at the last commit: whether newcomers are `waiting`, and whether to `stop`."""
+        """The coordinator's reply to the last vote: whether newcomers are `waiting`, and whether to `stop`."""
         return self._manager.orders
 
     def steps(self, until: int) -> Iterator[Step]:
-        """Attempts, until step `until` has committed and is saved. An aborted step comes again."""
+        """Yields one `Step` for each attempt. A failed attempt is yielded again.
+
+        Stops once step `until` is committed and checkpointed, or the job is asked to stop.
+        """
         manager, every = self._manager, self._batching.validate_every
         while True:
             progress, stopping = manager.progress, manager.orders.get("stop", False)
@@ -262,6 +279,20 @@ class Job:
             _free_aborted_work()  # Only now has the caller's loop let go of the aborted step, and so of its gradients.
         if (generation := self._manager.generation) is not None and (phase != "recovery" or generation.number > 1):
             self._injector.reach(phase, (generation.step if phase == "recovery" else self.completed) + 1)
+
+
+def _check_plain_process(settings: Settings) -> None:
+    """Refuse what only the launcher can do."""
+    launching = {
+        "parallel.dp x parallel.tp above 1": settings.parallel.world > 1,
+        "faults": settings.faults,
+        "random_faults": settings.random_faults,
+        "resilience.store": settings.resilience.store,
+        "resilience.max_restarts": settings.resilience.max_restarts,
+    }
+    for key, value in launching.items():
+        if value:
+            raise InputError(f"{key} needs the launcher: `nonuniform run --nproc {settings.parallel.world} SCRIPT`")
 
 
 def _free_aborted_work() -> None:

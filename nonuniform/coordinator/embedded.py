@@ -1,0 +1,78 @@
+"""A job of one rank in a plain Python process, such as a notebook or a unit test. Its coordinator is a thread."""
+
+import asyncio
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Address
+from nonuniform.coordinator.server import Coordinator
+from nonuniform.errors import InputError, JobError
+
+_CLOSE_SECONDS = 60
+
+
+class EmbeddedClient(Client):
+    """Where a worker's process would end, this raises in the caller instead.
+
+    A process has one at a time, so that a notebook's cell can run again: making one closes the last.
+    """
+
+    _last: "EmbeddedClient | None" = None
+
+    def __init__(self) -> None:
+        # Otherwise each of a launcher's processes would train alone, with no sign of it.
+        if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
+            raise InputError("a job of several processes must be started with `nonuniform run --nproc N SCRIPT`")
+        if EmbeddedClient._last is not None:
+            EmbeddedClient._last.finish()
+        self._error: Exception | None = None
+        listening: Future[tuple[Address, str]] = Future()
+        self._thread = threading.Thread(
+            target=lambda: asyncio.run(_serve(listening)), name="nonuniform.coordinator", daemon=True
+        )
+        self._thread.start()
+        super().__init__(*listening.result(), rank=0, incarnation=0, world=1, hosts=1)
+        EmbeddedClient._last = self
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        super().wait_until(lambda: self._error is not None or condition())
+        if self._error is not None:
+            raise self._error
+
+    def finish(self) -> None:
+        """End the job, and wait until its log is complete and its run folder is free."""
+        super().finish()
+        self._end("done", "this job is closed; a process has one job at a time")
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _end(self, status: str, message: str) -> None:
+        with self._changed:
+            self.finished = True
+            self._error = self._error or (InputError if status == "refused" else JobError)(message)
+            if self.generation is not None:
+                self.generation.end()
+            self._changed.notify_all()
+        self._connection.socket.close()
+
+
+async def _serve(listening: Future[tuple[Address, str]]) -> None:
+    coordinator = Coordinator()
+    try:
+        listening.set_result((await coordinator.listen(("127.0.0.1", 0)), coordinator.expect_one_worker()))
+    except InputError as error:
+        return listening.set_exception(error)
+    await coordinator.run()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    if (client := EmbeddedClient._last) is None:
+        return
+    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The script ends with an exception.
+        client.send("error", status="error", message=f"the script raised {sys.last_value!r}")
+    client.finish()

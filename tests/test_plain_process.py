@@ -1,0 +1,88 @@
+"""A `Job` in a process that no launcher started."""
+
+import subprocess
+import sys
+import threading
+
+import pytest
+import torch
+from harness import distance, environment, fault, wait_for
+from test_step_api import one_process, regression, squared_errors
+
+from nonuniform import AdamW, Batching, InputError, Job, JobError
+from nonuniform.metrics.events import read_events
+
+pytestmark = pytest.mark.timeout(60)
+
+
+def start(**settings):
+    model, data = regression(seed=0)
+    job = Job(model, AdamW(lr=0.01), Batching(8, 2), settings | {"parallel": {"device": "cpu"}})
+
+    def train(until, fail_at=None):
+        for step in job.steps(until):
+            with step:
+                for batch in step.micro_batches():
+                    step.backward(squared_errors(model, data[list(batch.samples)]).sum(), len(batch.samples))
+                    assert step.number != fail_at
+
+    return model, job, train
+
+
+def our_threads():
+    return [thread.name for thread in threading.enumerate() if thread.name.startswith(("nonuniform.c", "nonuniform.m"))]
+
+
+def test_it_trains_goes_on_after_an_error_and_resumes_in_a_second_job(tmp_path):
+    _, first, train_first = start(output=tmp_path)
+    with pytest.raises(AssertionError):
+        train_first(20, fail_at=7)
+    train_first(20)
+    model, second, train_second = start(output=tmp_path)  # As when a notebook's cell runs again.
+    assert second.completed == 20
+    train_second(50)
+    with pytest.raises(JobError, match="one job at a time"):
+        train_first(21)
+    assert first.completed == 20
+    second.close()
+
+    for name, weight in one_process().state_dict().items():
+        assert distance(model.state_dict()[name], weight) < 1e-9
+    assert [event["step"] for event in read_events(tmp_path, "step")] == list(range(1, 51))
+    assert [event["status"] for event in read_events(tmp_path, "end")] == ["done", "done"]
+    wait_for(lambda: not our_threads(), 10)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"faults": [fault(1, 0)]}, "faults needs"),
+        ({"resilience": {"store": "host:1"}}, "resilience.store needs"),
+        ({"resilience": {"max_restarts": 1}}, "resilience.max_restarts needs"),
+        ({"output": "/proc/run"}, "output: cannot write"),
+    ],
+)
+def test_what_it_cannot_do_is_raised_and_the_process_lives(settings, message):
+    with pytest.raises(InputError, match=message):
+        start(**settings)
+
+
+def test_several_ranks_need_the_launcher(monkeypatch):
+    with pytest.raises(InputError, match="nonuniform run --nproc 2"):
+        Job(torch.nn.Linear(1, 1), AdamW(), Batching(1, 1), {"parallel": {"dp": 2}})
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(InputError, match="several processes"):
+        start()
+
+
+@pytest.mark.parametrize(("last_line", "status"), [("", "done"), ("1 / 0", "error")])
+def test_the_log_says_how_a_script_ended(tmp_path, last_line, status):
+    script = f"""
+import sys, torch
+from nonuniform import AdamW, Batching, Job
+Job(torch.nn.Linear(1, 1), AdamW(), Batching(1, 1), {{"output": sys.argv[1]}})
+{last_line}
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path], env=environment(), capture_output=True, text=True)
+    assert done.returncode == (status == "error"), done.stderr
+    assert [event["status"] for event in read_events(tmp_path, "end")] == [status]
