@@ -35,6 +35,8 @@ class Membership:
         """Whether the script's start-up uses a process group of its own, which cannot outlive a rank."""
         self._began = time.monotonic()
         self._votes: dict[int, Message] = {}
+        self._voters = 0
+        """The number of members. Counting them at each vote would cost the square of the job's size."""
         self._broken: tuple[float, str] | None = None
         self._fruitless = 0
         self._suspect: str | None = None
@@ -76,7 +78,7 @@ class Membership:
     def vote(self, slot: Slot, vote: Message) -> None:
         if vote["generation"] == self.generation and slot.status == "member":
             self._votes[slot.rank] = vote
-            if len(self._votes) == len(self.members):
+            if len(self._votes) == self._voters:
                 self._commit()
 
     def report_broken(self, generation: int, reason: str) -> None:
@@ -226,6 +228,7 @@ class Membership:
             choice = self.devices.choice or self._choose_backend()
         except InputError as error:
             return self._end("refused", str(error))
+        self._voters = len(members)
         leaving = [slot.rank for slot in members if slot.leaving]
         self.announce(
             "generation",
