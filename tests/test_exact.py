@@ -97,8 +97,14 @@ def test_validation_is_exact_and_leaves_training_alone(fork_server, tmp_path):
 
 def test_bfloat16_keeps_float32_state_and_follows_the_reference(fork_server, tmp_path):
     run = train(
-        fork_server, tmp_path, "train.dtype=bfloat16", "train.lr=1e-4", faults=[fault(3, 1), fault(4, 1, "rejoin")]
+        fork_server,
+        tmp_path,
+        "train.dtype=bfloat16",
+        "train.lr=1e-4",
+        "train.steps=30",
+        faults=[fault(3, 1), fault(4, 1, "rejoin")],
     )
+    assert run.degrees() == [[2, 2], [1, 2], [2, 2]]
     reference, saved = Reference(run.setup), run.checkpoint()
     for event in run.events("step"):
         reference.step(7)
@@ -115,7 +121,7 @@ def within(inner, outer):
     return outer["ts"] <= inner["ts"] <= outer["ts"] + outer["dur"]
 
 
-def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(fork_server, tmp_path):
+def test_a_trace_shows_what_overlaps_with_backward(fork_server, tmp_path):
     options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
     run = train(fork_server, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
@@ -136,6 +142,3 @@ def test_a_trace_shows_what_overlaps_with_backward_and_steps_are_split(fork_serv
     # The first layer's two weights have no layer before them, so they share a transfer.
     letters = "".join({"nonuniform.send": "(", "nonuniform.communication": ")"}.get(name, "w") for name in order)
     assert re.findall(r".w+.", letters) == ["(w)", "(w)", "(ww)"]
-    for event in run.events("step"):
-        assert set(event["split"]) >= {"compute", "communication", "data", "optimizer"}
-        assert min(event["split"].values()) >= 0 and sum(event["split"].values()) <= event["seconds"] * 1.001

@@ -143,6 +143,7 @@ def test_a_sharded_optimizer_needs_no_rollback(fork_server, tmp_path, dtype):
     faults = [fault(2, 0, phase="commit"), fault(4, 2, phase="backward"), fault(5, 0, "rejoin"), fault(30, 1)]
     run = train(fork_server, tmp_path / "run", *layout, "train.steps=32", faults=faults)
     assert failed(run) == [0, 2, 1] and not run.events("rollback")
+    assert run.degrees()[-1] == [1, 0, 0, 1]
     if dtype == "float64":
         run.assert_exact()
     else:

@@ -55,6 +55,7 @@ def train_ordinary_module(folder):
 def test_an_ordinary_module_survives_and_its_copies_stay_identical(fork_server, tmp_path):
     _, events = run_ranks(fork_server, train_ordinary_module, 3, str(tmp_path))
     assert [event["rank"] for event in of_kind(events, "failure")] == [0]
+    assert of_kind(events, "layout")[-1]["tp"] == [[0], [1], [2]] and len(of_kind(events, "worker")) == 4
     copies = [torch.load(tmp_path / f"{rank}.pt") for rank in range(3)]
     for name, weight in one_process().state_dict().items():
         assert distance(copies[0][name], weight) < 1e-9
@@ -142,12 +143,18 @@ def dawdle(_):
         with step:
             for batch in step.micro_batches():
                 time.sleep(3 * (late and step.number == 2))
+                with step.loading():
+                    time.sleep(step.number == 3)
                 step.backward(squared_errors(model, data[list(batch.samples)]).sum(), len(batch.samples))
 
 
-def test_a_slow_start_and_a_long_step_evict_nobody(fork_server):
+def test_a_slow_start_and_a_long_step_evict_nobody_and_the_split_shows_them(fork_server):
     _, events = run_ranks(fork_server, dawdle, 2)
     assert not of_kind(events, "failure") and of_kind(events, "step")[1]["seconds"] > 3
+    # Each is a mean over the two ranks. In step 2 one slept while the other waited, and in step 3 both loaded.
+    _, uneven, loading = (event["split"] for event in of_kind(events, "step"))
+    assert uneven["compute"] >= 1.5 and uneven["communication"] > 1 > uneven["data"]
+    assert loading["data"] >= 1 > loading["compute"]
 
 
 class Saved:
