@@ -125,7 +125,7 @@ class Display:
         shape, before = (event["tp"], event["batch"], event["speeds"]), self._shape
         self._shape = shape
         if shape == before:
-            return self._say(f"step {event['step']}: layout: some units changed rank", "dim")
+            return  # Only units have moved, which the `migration` line sums up.
         self._say(f"step {event['step']}: layout: {summarise_layout(event)}", "cyan")
 
 
