@@ -16,8 +16,6 @@ from pathlib import Path
 import numpy as np
 from benchmarks.bench import MIXTRAL, ONE_GROUP, ROOT, Bench, faults
 
-from nonuniform.launcher.fork_server import ForkServer
-
 PHASES = ("forward", "dispatch", "backward", "sync", "commit")
 Figures = dict[str, float]
 
@@ -39,13 +37,13 @@ def measure(bench: Bench, pair: int) -> Figures:
 
 
 def serve() -> None:
-    """Runs with either side's code on its path, and measures once for each line that it reads."""
-    with (
-        ForkServer(["moe.training.trainer", "benchmarks.probe"]) as fork_server,
-        tempfile.TemporaryDirectory() as folder,
-    ):
+    """Runs with either side's code on its path, and measures once for each line that it reads.
+
+    Each job starts its own fork server, whose module differs between revisions.
+    """
+    with tempfile.TemporaryDirectory() as folder:
         for line in sys.stdin:
-            print(json.dumps(measure(Bench(fork_server, Path(folder), 1), int(line))), flush=True)
+            print(json.dumps(measure(Bench(None, Path(folder), 1), int(line))), flush=True)
 
 
 @contextlib.contextmanager

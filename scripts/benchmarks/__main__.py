@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import degraded, goodput, healthy, layer, recovery, slow_link
+from benchmarks import coordinator, degraded, goodput, healthy, layer, recovery, slow_link
 from benchmarks.bench import Bench
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -13,6 +13,7 @@ BENCHMARKS = {
         healthy.deepspeed,
         healthy.supervision,
         healthy.scaling,
+        coordinator.coordinator,
         layer.moe_layer,
         degraded.lost_rank,
         degraded.straggler,

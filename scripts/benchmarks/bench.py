@@ -72,7 +72,7 @@ def busiest(ranks: dict[int, dict[str, Any]]) -> float:
 
 @dataclass(frozen=True)
 class Bench:
-    fork_server: ForkServer
+    fork_server: ForkServer | None
     folder: Path
     rounds: int
 
