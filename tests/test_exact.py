@@ -123,7 +123,7 @@ def within(inner, outer):
 
 def test_a_trace_shows_what_overlaps_with_backward(fork_server, tmp_path):
     options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
-    run = train(fork_server, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
+    train(fork_server, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
     spans = json.loads((tmp_path / "traces/rank-2.json").read_text())["traceEvents"]
     backward = [span for span in spans if span["name"].startswith("autograd::engine")]

@@ -10,9 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from moe.integrations.megatron.limits import check_limits
 from moe.integrations.megatron.model import NonuniformGPTModel
 from moe.integrations.megatron.options import routing_of
-from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.megatron.versions import TransformerConfig
 from moe.integrations.megatron.weights import stock_state_dict
@@ -40,7 +40,7 @@ def load_run(run_dir: str | os.PathLike[str]) -> StockModel:
     setup = Setup.saved_in(*found[:2])
     if setup.recipe not in (NATIVE, MEGATRON):
         raise InputError(f"{run_dir} was trained by {setup.recipe}; use stock_state_dict with its model")
-    check_megatron_run(config := setup.config, resuming=True)
+    check_limits(config := setup.config)
     return StockModel(
         transformer_config(config), model_arguments(config), stock_state_dict(TrainedModel(config), run_dir)
     )

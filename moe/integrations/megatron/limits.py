@@ -1,0 +1,20 @@
+"""What a training config may ask for that Megatron's model cannot do."""
+
+from moe.training.config import Config
+from nonuniform.errors import InputError
+
+
+def check_limits(config: Config) -> None:
+    model, section = config.model, config.megatron
+    if model.model_type == "olmoe":
+        raise InputError("model.model_type is olmoe, but Megatron has no norm across all heads; use `nonuniform train`")
+    if model.clip_qkv is not None:
+        raise InputError("model.clip_qkv is set, but Megatron does not clip; unset it, or use `nonuniform train`")
+    normalised = model.norm_topk_prob or model.model_type == "mixtral"
+    if model.num_experts_per_tok == 1 and normalised and section is None:
+        raise InputError(
+            "model.num_experts_per_tok is 1, and Megatron refuses to normalise a single weight; "
+            "unset model.norm_topk_prob (Mixtral implies it)"
+        )
+    if section is not None and model.pretrained is not None:
+        raise InputError("model.pretrained gives the whole model; remove it or the megatron section")
