@@ -166,22 +166,24 @@ class Run:
 
     def assert_exact(self, tolerance=EXACT, steps=None):
         """Every logged step, and the final weights and moments, are those of one process. Returns that process."""
-        reference, expected = Reference(self.setup), 1
-        kept = {event["step"]: event for event in self.events("step")}
-        for number in range(1, (steps or self.setup.config.train.steps) + 1):
-            reference.step(kept[number]["samples"])
+        reference, sizes = Reference(self.setup), []
         for event in self.events():
-            if event["event"] in ("rollback", "resume"):
-                expected = event["step"] + 1
+            if event["event"] in ("rollback", "resume") and event["step"] < len(sizes):
+                # An elastic batch may have other sizes from here on, so one process goes back too.
+                reference, sizes = Reference(self.setup), sizes[: event["step"]]
+                for size in sizes:
+                    reference.step(size)
             elif event["event"] == "step":
-                assert event["step"] == expected, "a step was lost or repeated"
+                assert event["step"] == len(sizes) + 1, "a step was lost or repeated"
                 assert self.setup.config.train.elastic_batch or event["samples"] == self.setup.config.train.global_batch
-                expected += 1
+                sizes.append(event["samples"])
+                reference.step(event["samples"])
                 for key in ("loss", "grad_norm", "lr"):
-                    right = reference.steps[event["step"] - 1][key]
+                    right = reference.steps[-1][key]
                     assert event[key] == pytest.approx(right, rel=tolerance, abs=0), (key, event["step"])
             elif event["event"] == "load" and tolerance <= EXACT:
                 assert event["tokens"] == reference.steps[event["step"] - 1]["counts"]
+        assert len(sizes) == (steps or self.setup.config.train.steps)
         saved = self.checkpoint()
         for name in reference.weights:
             for field in ("weight", "exp_avg", "exp_avg_sq"):

@@ -160,6 +160,13 @@ def test_an_elastic_batch_skips_and_repeats_nothing(fork_server, tmp_path):
     run.assert_exact()
 
 
+def test_an_elastic_batch_is_exact_on_both_sides_of_a_rollback(fork_server, tmp_path):
+    options = ["train.elastic_batch=true", "train.global_batch=8", "checkpoint.every=2", "train.steps=4"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(4, 0), fault(4, 2)])
+    assert [(event["step"], event["samples"]) for event in run.events("step")][2:] == [(3, 8), (3, 4), (4, 4)]
+    run.assert_exact()
+
+
 def test_a_fault_that_never_fires_is_warned_of(fork_server, tmp_path):
     run = train(fork_server, tmp_path, "train.steps=2", faults=[fault(9, 1)], unfired=1)
     assert [event["message"] for event in run.events("warning")] == [
