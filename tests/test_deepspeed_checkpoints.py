@@ -73,6 +73,7 @@ def test_losing_the_only_copy_without_a_checkpoint_says_so(ds):
     assert "deepspeed_moe.experts" in run.outcome.message and "no checkpoint" in run.outcome.message
 
 
+@pytest.mark.slow
 def test_output_resumes_with_the_scheduler_and_the_loader(ds, tmp_path, saved):
     options = {"loop": "loader", "ours": {"output": tmp_path}}
     ds.train(2, steps=3, **options)

@@ -59,6 +59,7 @@ def test_one_expert_group_survives_a_freeze_and_a_drain(ds):
 
 
 @pytest.mark.parametrize(("stage", "phase"), [(0, "forward"), (1, "backward"), (2, "sync")])
+@pytest.mark.slow
 def test_the_usual_loop_skips_the_interrupted_step(ds, stage, phase):
     """Its loader keeps the batch whole, and a newcomer finds its place in it."""
     config, faults = {"gradient_accumulation_steps": 2}, [fault(2, 1, phase=phase), fault(3, 1, "rejoin")]

@@ -246,6 +246,7 @@ def losses(folder):
     return [event["loss"] for event in read_events(folder, "step")]
 
 
+@pytest.mark.slow
 def test_the_example_under_both_launchers(tmp_path):
     """torchrun starts the script itself, and would end both ranks if it saw the kill."""
     config = json.loads((ROOT / "configs" / "deepspeed" / "kill_and_rejoin.json").read_text())

@@ -32,6 +32,7 @@ def test_a_kill_in_any_phase(fork_server, tmp_path, phase, rank):
 
 
 @pytest.mark.parametrize(("second", "degrees"), [(6, [3, 3]), (0, [2, 4]), (5, [3, 3])])
+@pytest.mark.slow
 def test_two_kills_in_turn(fork_server, tmp_path, second, degrees):
     faults = [fault(2, 1, phase="backward"), fault(3, second, phase="sync")]
     run = train(fork_server, tmp_path, "parallel.tp=4", "train.steps=5", faults=faults)
@@ -96,6 +97,7 @@ def test_a_whole_domain_at_once(fork_server, tmp_path):
 
 
 @pytest.mark.parametrize(("phase", "rank"), list(zip(STEP_PHASES, [0, 1, 2, 3, 0], strict=True)))
+@pytest.mark.slow
 def test_a_frozen_rank_is_evicted_alone(fork_server, tmp_path, phase, rank):
     run = train(fork_server, tmp_path, QUICK, "train.steps=4", faults=[fault(2, rank, "hang", phase)])
     assert [(event["rank"], event["cause"]) for event in run.events("failure")] == [(rank, "no heartbeat for 1.5 s")]

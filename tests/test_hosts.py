@@ -11,6 +11,7 @@ import pytest
 from harness import Run, alive, configure, environment, started, train, wait_for, words
 from namespaces import HEAD, two_hosts
 
+pytestmark = pytest.mark.slow
 OPTIONS = ["train.steps=1000000", "train.schedule=constant", "train.lr=1e-4", "resilience.heartbeat_seconds=2"]
 
 

@@ -13,6 +13,7 @@ from harness import ROOT, Run, configure, environment, started, wait_for, words
 from namespaces import HEAD, Namespace, two_hosts
 from slurm import CPUS, GPUS, MEGABYTES, Slurm
 
+pytestmark = pytest.mark.slow
 OPTIONS = ["train.steps=1000000", "train.schedule=constant", "train.lr=1e-4"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=1", "--no-python"]
 SMALL_NODE = ["--nodes=1", f"--gpus-per-node={GPUS}", f"--cpus-per-task={CPUS}", "--time=60"]
@@ -117,7 +118,6 @@ def slurm(stack):
     return Slurm(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
 
 
-@pytest.mark.slow
 def test_the_slurm_example_outlives_a_worker_and_stops_before_its_time_limit(slurm, tmp_path):
     options = [*OPTIONS, "checkpoint.every=20"]
     run = Run(configure(tmp_path, *options, "parallel.dp=1", f"parallel.tp={GPUS}"))

@@ -47,6 +47,7 @@ def test_the_script_survives_a_kill_and_takes_the_steps_of_nonuniform_train(tmp_
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_fork_server, tmp_path):
     # Mixtral has no key norm. Without rotation its bias would have a gradient of zero, which is only rounding.
     options = [*EXOTIC, "model.model_type=mixtral", "router.jitter=0.1", "train.steps=30"]

@@ -47,6 +47,7 @@ def test_a_killed_rank_rejoins_during_warm_up(fork_server, tmp_path, overlap):
 
 
 @pytest.mark.parametrize("sharded", ["false", "true"])
+@pytest.mark.slow
 def test_no_row_is_read_before_it_has_arrived(fork_server, tmp_path, sharded):
     options = [LONG, "parallel={dp: 3, tp: 2}", f"parallel.shard_optimizer={sharded}", "migration.budget_mb=0.03"]
     faults = [fault(2, 0), fault(3, 0, "rejoin"), fault(4, 3, "drain")]
@@ -63,6 +64,7 @@ def test_samples_stay_in_order_across_epochs(fork_server, tmp_path):
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_slot_restarts_up_to_its_limit(fork_server, tmp_path):
     run = train(fork_server, tmp_path, "resilience.max_restarts=1", LONG, faults=[fault(2, 3), fault(30, 3)])
     assert run.degrees()[-2:] == [[2, 2], [2, 1]] and len(run.events("failure")) == 2
@@ -113,6 +115,7 @@ def test_a_kill_in_the_middle_of_a_migration(fork_server, tmp_path, victim, budg
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_newcomer_dies_while_it_catches_up(fork_server, tmp_path):
     faults = [fault(2, 1), fault(4, 1, "rejoin"), fault(4, 1, phase="migration")]
     run = train(fork_server, tmp_path, LONG, faults=faults)
@@ -121,6 +124,7 @@ def test_a_newcomer_dies_while_it_catches_up(fork_server, tmp_path):
 
 
 @pytest.mark.parametrize("ranks", [4, 3])
+@pytest.mark.slow
 def test_a_skewed_router_is_balanced(fork_server, tmp_path, ranks):
     model = ["model.num_experts=8", "router={aux_loss_coef: 0}", "train.lr=1e-4", "data.seq_len=32"]
     layout = ["parallel={dp: 1, tp: 4}", "train.global_batch=8", "train.micro_batch=8"]
@@ -140,6 +144,7 @@ def test_a_skewed_router_is_balanced(fork_server, tmp_path, ranks):
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_slow_rank_gets_less_work_and_a_very_slow_one_leaves(fork_server, tmp_path):
     layout = ["parallel={dp: 4, tp: 1}", "train.global_batch=16", "train.steps=30", "resilience.straggler_steps=3"]
     faults = [fault(2, 1, "slow", factor=3), fault(2, 2, "slow", factor=25)]

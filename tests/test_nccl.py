@@ -238,6 +238,7 @@ def test_junk_never_becomes_the_first_weights(fork_server, tmp_path, on_stand_in
     assert [distance(torch.load(tmp_path / f"{rank}.pt"), built) for rank in (1, 2)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_the_job_for_one_gpu_at_a_small_size(tmp_path):
     sizes = ["model.hidden_size=64", "model.moe_intermediate_size=16", "model.num_hidden_layers=1", "data.seq_len=64"]
     arguments = ["train", ROOT / "configs/olmoe_one_gpu.yaml", *sizes, "model.vocab_size=256", f"output={tmp_path}"]

@@ -15,6 +15,7 @@ OPTIONS = ["train.schedule=constant", "router.bias_update_rate=0", "parallel.sha
 
 
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.slow
 def test_its_run_reports_exports_and_resumes(fork_server, tmp_path, release):
     archive = subprocess.run(["git", "-C", ROOT, "archive", release, "nonuniform", "moe"], capture_output=True)
     if archive.returncode:

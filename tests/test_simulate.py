@@ -88,8 +88,8 @@ def test_any_damage_costs_at_least_the_lost_gpus(fraction, seed, radius, overlap
         simulation = simulate(model(*MOE, failures, f"parallel.overlap={overlap}", config=None))
     for name, result in simulation.policies.items():
         assert all(0 <= share <= 1 for share in result)
-        # Without more power, no policy gets work out of a GPU that is down.
-        assert POLICIES[name].boost or result.goodput <= 1 - simulation.failed.mean() + 1e-9, name
+        if not POLICIES[name].boost and POLICIES[name].survivors != "replace":  # Nothing makes up for a lost GPU.
+            assert result.goodput <= 1 - simulation.failed.mean() + 1e-9, name
         assert POLICIES[name].elastic or result.batch in (0, 0.5, 1)  # The whole batch, or no step at all.
 
 

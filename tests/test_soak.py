@@ -9,11 +9,13 @@ from nonuniform.config.schema import RandomFaults
 
 
 @pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.slow
 def test_random_faults(fork_server, tmp_path, seed):
     result = soak(fork_server, tmp_path, draw_options(seed, steps=30), steps=30)
     assert result.faults.total() >= 3
 
 
+@pytest.mark.slow
 def test_survivors_do_not_grow_over_many_generations(fork_server, tmp_path):
     assert endure(fork_server, tmp_path, kills=10).compared >= 2
 

@@ -16,11 +16,6 @@ def lost_rank(bench: Bench) -> None:
     def whole(ranks: dict[int, dict[str, Any]]) -> float:
         return float(np.mean([probe["cpu"] for probe in ranks.values() if probe["replica"] == 1]))
 
-    def background(ranks: dict[int, dict[str, Any]]) -> float:
-        """All communication runs on other threads. The training thread does the same work either way, so it
-        serves as the unit, which takes the machine's drift out."""
-        return whole(ranks) / float(np.mean([sum(p["phases"]) for p in ranks.values() if p["replica"] == 1]))
-
     # Lost in the first step, before any load is measured, so that neither side has rebalanced its experts.
     options, figures = [*EIGHT, bench.random_tokens, "train.steps=5"], []
     for _ in range(bench.rounds):
@@ -30,15 +25,14 @@ def lost_rank(bench: Bench) -> None:
             bench.train(*options, "train.global_batch=64"),  # The second replica takes 32, as beside a damaged one.
         ]
         healthy, damaged, alike = (
-            np.array([np.median(run.series(figure)) for figure in (critical_path, busiest, whole, background)])
-            for run in runs
+            np.array([np.median(run.series(figure)) for figure in (critical_path, busiest, whole)]) for run in runs
         )
         figures.append([*(healthy / damaged * 8 / 7)[:2], *(damaged / alike - 1)[2:]])
         rounded = np.round([healthy, damaged, alike], 3).tolist()
-        print(f"  CPU s (path, busiest, replica 1, it over its compute): {rounded}", flush=True)
-    by_path, by_rank, by_steps, by_timers = np.transpose(figures)
+        print(f"  CPU s (path, busiest, replica 1): {rounded}", flush=True)
+    by_path, by_rank, by_steps = np.transpose(figures)
     print(f"  of 7/8: on the critical path {spread(by_path, '.1%')}, by the busiest rank {spread(by_rank, '.1%')}")
-    print(f"  the healthy replica's extra: {spread(by_timers, '.2%')} by timers, {spread(by_steps, '.2%')} by steps")
+    print(f"  the healthy replica's extra: {spread(by_steps, '.2%')}")
 
 
 def straggler(bench: Bench) -> None:
