@@ -1,6 +1,6 @@
 """Runs all that needs a GPU, part by part, and writes one short result file.
 
-Each part is a process with a deadline. One that passes it has the stacks of all its processes printed, and is ended.
+Each part is a process with a deadline. One that exceeds it has the stacks of all its processes printed, and is ended.
 """
 
 import argparse
@@ -149,6 +149,7 @@ def main() -> int:
         budget = Budget(*(3 * seconds for seconds in budget))  # CPUs may be few and busy.
     elif not (heading := subprocess.check_output([sys.executable, "-c", DESCRIBE], text=True, timeout=60).strip()):
         parser.error("torch sees no GPU; to try the parts without one, pass --rehearse")
+    heading += f"\n{len(parts)} of {len(everything)} parts, on {time.strftime('%Y-%m-%d')}, with {sys.executable}"
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     passed = run_parts(parts, budget, heading, args.output)
     print(f"wrote {args.output}")

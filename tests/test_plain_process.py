@@ -10,13 +10,15 @@ from harness import distance, environment, fault, wait_for
 from test_step_api import one_process, regression, squared_errors
 
 from nonuniform import AdamW, Batching, InputError, Job, JobError
+from nonuniform.layers import GatedMLP
 from nonuniform.metrics.events import read_events
 
 pytestmark = pytest.mark.timeout(60)
 
 
-def start(**settings):
-    model, data = regression(seed=0)
+def start(model=None, **settings):
+    built, data = regression(seed=0)
+    model = model or built
     job = Job(model, AdamW(lr=0.01), Batching(8, 2), settings | {"parallel": {"device": "cpu"}})
 
     def train(until, fail_at=None):
@@ -56,15 +58,30 @@ def test_it_trains_goes_on_after_an_error_and_resumes_in_a_second_job(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"faults": [fault(1, 0)]}, "faults needs"),
-        ({"resilience": {"store": "host:1"}}, "resilience.store needs"),
-        ({"resilience": {"max_restarts": 1}}, "resilience.max_restarts needs"),
+        ({"faults": [fault(1, 0)]}, "faults can be used only"),
+        ({"resilience": {"store": "host:1"}}, "resilience.store can be used only"),
+        ({"resilience": {"max_restarts": 1}}, "resilience.max_restarts can be used only"),
         ({"output": "/proc/run"}, "output: cannot write"),
     ],
 )
 def test_what_it_cannot_do_is_raised_and_the_process_lives(settings, message):
     with pytest.raises(InputError, match=message):
         start(**settings)
+
+
+def test_an_ordinary_model_outlives_its_jobs_and_a_sharded_one_is_refused():
+    model, _, train = start()
+    train(1)
+    _, job, train = start(model)
+    train(1)
+    job.close()
+    model(torch.ones(70, dtype=torch.float64)).backward()
+    assert model[2].bias.grad == 1
+
+    sharded = GatedMLP(4, 4, dtype=torch.float32)
+    Job(sharded, AdamW(), Batching(1, 1), {"parallel": {"device": "cpu"}}).close()
+    with pytest.raises(InputError, match="build it again"):
+        Job(sharded, AdamW(), Batching(1, 1))
 
 
 def test_several_ranks_need_the_launcher(monkeypatch):

@@ -17,19 +17,12 @@ _CLOSE_SECONDS = 60
 
 
 class EmbeddedClient(Client):
-    """Where a worker's process would end, this raises in the caller instead.
-
-    A process has one at a time, so that a notebook's cell can run again: making one closes the last.
-    """
-
-    _last: "EmbeddedClient | None" = None
+    """Where a worker's process would end, this raises in the caller instead."""
 
     def __init__(self) -> None:
         # Otherwise each of a launcher's processes would train alone, with no sign of it.
         if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise InputError("a job of several processes must be started with `nonuniform run --nproc N SCRIPT`")
-        if EmbeddedClient._last is not None:
-            EmbeddedClient._last.finish()
         self._error: Exception | None = None
         listening: Future[tuple[Address, str]] = Future()
         self._thread = threading.Thread(
@@ -37,7 +30,7 @@ class EmbeddedClient(Client):
         )
         self._thread.start()
         super().__init__(*listening.result(), rank=0, incarnation=0, world=1, hosts=1)
-        EmbeddedClient._last = self
+        atexit.register(self._finish_at_exit)
 
     def wait_until(self, condition: Callable[[], bool]) -> None:
         super().wait_until(lambda: self._error is not None or condition())
@@ -46,9 +39,15 @@ class EmbeddedClient(Client):
 
     def finish(self) -> None:
         """End the job, and wait until its log is complete and its run folder is free."""
+        atexit.unregister(self._finish_at_exit)
         super().finish()
         self._end("done", "this job is closed; a process has one job at a time")
         self._thread.join(_CLOSE_SECONDS)
+
+    def _finish_at_exit(self) -> None:
+        if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The script ends with an exception.
+            self.send("error", status="error", message=f"the script raised {sys.last_value!r}")
+        self.finish()
 
     def _end(self, status: str, message: str) -> None:
         with self._changed:
@@ -67,12 +66,3 @@ async def _serve(listening: Future[tuple[Address, str]]) -> None:
     except InputError as error:
         return listening.set_exception(error)
     await coordinator.run()
-
-
-@atexit.register
-def _close_at_exit() -> None:
-    if (client := EmbeddedClient._last) is None:
-        return
-    if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The script ends with an exception.
-        client.send("error", status="error", message=f"the script raised {sys.last_value!r}")
-    client.finish()

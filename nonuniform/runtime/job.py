@@ -31,8 +31,11 @@ from nonuniform.runtime.step_planner import Batching, StepPlanner
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights
+from nonuniform.state.sharded import Shard
 
 T = TypeVar("T")
+_last_in_process = contextlib.ExitStack()
+"""Closes the job of a plain process, even one whose constructor failed."""
 
 
 class Job:
@@ -78,8 +81,11 @@ class Job:
             world = Client.current().world if launched else 1
             settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
         if not launched:
-            _check_plain_process(settings)
+            _check_plain_process(settings, model)
+            _last_in_process.close()  # So that a notebook's cell can run again.
         self._client = client = Client.current() if launched else EmbeddedClient()
+        if not launched:
+            _last_in_process.callback(client.finish)
         if settings.parallel.world != client.world:
             raise InputError(
                 f"parallel.dp x parallel.tp is {settings.parallel.world}, but {client.world} ranks were started"
@@ -90,6 +96,8 @@ class Job:
         self.device = claim_device(client, settings.parallel)
         self._meter = meter = Meter(self.device, client.local_world > usable_cores())
         self._state = ModelState(model, optimizer.moments, client.rank, self.device)
+        if not launched:
+            _last_in_process.callback(self._state.release)
 
         client.pulse = meter.pulse
         answer = client.ask("join", settings=shared, by_invitation=by_invitation)
@@ -215,6 +223,7 @@ class Job:
         self._client.finish()
         generation.end()
         self._manager.close_mesh()
+        self._state.release()
 
     def _commit(self, step: Step) -> None:
         manager, rebalancer = self._manager, self._manager.rebalancer
@@ -281,8 +290,11 @@ class Job:
             self._injector.reach(phase, (generation.step if phase == "recovery" else self.completed) + 1)
 
 
-def _check_plain_process(settings: Settings) -> None:
-    """Refuse what only the launcher can do."""
+def _check_plain_process(settings: Settings, model: nn.Module) -> None:
+    """Refuse what only the launcher can do, and a model whose shards a new job would draw anew."""
+    shards = (module for module in model.modules() if isinstance(module, Shard))
+    if any(tensor.fields for shard in shards for tensor in shard.tensors.values()):
+        raise InputError("this model's shards belong to an earlier job; build it again, and resume from `output`")
     launching = {
         "parallel.dp x parallel.tp above 1": settings.parallel.world > 1,
         "faults": settings.faults,
@@ -292,7 +304,7 @@ def _check_plain_process(settings: Settings) -> None:
     }
     for key, value in launching.items():
         if value:
-            raise InputError(f"{key} needs the launcher: `nonuniform run --nproc {settings.parallel.world} SCRIPT`")
+            raise InputError(f"{key} can be used only under `nonuniform run --nproc {settings.parallel.world} SCRIPT`")
 
 
 def _free_aborted_work() -> None:

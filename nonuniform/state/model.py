@@ -83,6 +83,11 @@ class ModelState:
                 name = shard.name
                 shard.rearrange(plan.workers[name], plan.holders[name], plan.owners[name], self.rank)
 
+    def release(self) -> None:
+        """Stop collecting the model's gradients."""
+        for _, tensor in self.tensors():
+            tensor.release()
+
     def clear_gradients(self) -> None:
         for _, tensor in self.tensors():
             tensor.gradient = tensor.parameter.grad = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from nonuniform.partition.topology import Ints, Placement, Scope
 from nonuniform.partition.units import Policy, spread
@@ -53,6 +54,7 @@ class ShardedTensor:
         self.gradient: Tensor | None = None
         """Summed over this attempt's backward passes, in the state's precision. Rows as the weight's."""
         self.on_gradient: Callable[[ShardedTensor], None] = lambda tensor: None
+        self._hook: RemovableHandle | None = None
 
     @property
     def unit_size(self) -> int:
@@ -90,6 +92,11 @@ class ShardedTensor:
             self.gradient = torch.zeros_like(weight.values, dtype=self.state_dtype)
         return Rows(self.gradient, weight.row_of)
 
+    def release(self) -> None:
+        """Let backward leave the gradient in the parameter again, as it does outside a job."""
+        if self._hook is not None:
+            self._hook.remove()
+
     def _bind(self) -> None:
         # A new leaf, because a graph that the caller still holds remembers the old one's shape.
         # `.data` has its own version counter, so rows may arrive while autograd has saved others.
@@ -98,7 +105,7 @@ class ShardedTensor:
 
     def _watch(self) -> None:
         if self.trainable:
-            self.parameter.register_post_accumulate_grad_hook(self._collect)
+            self._hook = self.parameter.register_post_accumulate_grad_hook(self._collect)
 
     def _collect(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
