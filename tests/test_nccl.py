@@ -63,6 +63,27 @@ def test_ranks_that_use_different_weights_keep_one_order(fork_server):
     assert "only after backward" in warning["message"]
 
 
+def note_which_steps_overlap(_):
+    model = nn.Linear(1, 1)
+    job = Job(model, AdamW(), Batching(3, 3), {"faults": [fault(3, 2), fault(4, 2, "rejoin")]})
+    late, sizes = [], []
+    for step in job.steps(60):
+        with step:
+            for batch in step.micro_batches():
+                before = step.mesh.fold.launches
+                step.backward(model(torch.ones(1)).sum(), len(batch.samples))
+                overlapped = step.mesh.fold.launches > before
+                time.sleep(0.02)
+        if step.committed and job.rank == 0:
+            late += [step.number] * (not overlapped)
+            sizes.append(step.mesh.world.size)
+    assert job.rank or (late, sizes[2], sizes[-1]) == ([1, 3], 2, 3), (late, sizes)
+
+
+def test_gradients_wait_for_backward_only_in_the_first_step_and_in_a_redo(fork_server):
+    run_ranks(fork_server, note_which_steps_overlap, 3)
+
+
 def look_at_a_new_mesh(_):
     mesh = Job(nn.Identity(), AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "tp": 2}}).mesh
     replica, *others = stand_in.activate().communicators

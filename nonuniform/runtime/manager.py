@@ -48,6 +48,8 @@ class Manager:
         self.committed: Plan | None = None
         """None while this rank has no valid state."""
         self.progress = Progress()
+        self.overlap = False
+        """Whether the next step may sum gradients during backward: the last committed, and its ranks filled alike."""
         self.orders: Message = {}
         """The last commit message. Empty from the start of a transaction until it commits."""
         self.commits = 0
@@ -85,7 +87,7 @@ class Manager:
             self.generation = generation = self._client.next_generation(after=self.generation)
         self.commits = 0
         self.mesh = Mesh(self.planner.topology, self._client.rank, generation, self._backend, self._meter, self._reach)
-        inventory = take_inventory(self.mesh.world, self.planner, self.committed, self.progress)
+        inventory = take_inventory(self.mesh.world, self.planner, self.committed, self.progress, self.overlap)
         if inventory is None or inventory.plan.lost():
             if self._saver.started:
                 self._saver.wait()  # It may become the newest checkpoint, and remove the one before.
@@ -95,6 +97,7 @@ class Manager:
             own = found is None or found[0].parent.parent == self._output
             return self._restore(found, "rollback" if generation.step else "resume", own)
         self.committed, self.progress = inventory.plan, inventory.progress
+        self.overlap = inventory.overlap
         self.rebalancer.pace[~inventory.current] = 1
         self.rebalancer.replan(
             self.mesh.world, int(inventory.current.argmax()), generation.leaving, inventory.plan.workers
@@ -119,7 +122,7 @@ class Manager:
         if checkpoint is not None:
             source = reader = CheckpointReader(*checkpoint)
             reader.check_fits(self._state)
-        self.committed, self.orders = None, {}
+        self.committed, self.orders, self.overlap = None, {}, False
         self.rebalancer.replan(world, int(world.ranks[0]), self.generation.leaving, None)
         plan = Plan.settled(self.planner, self.rebalancer.target)
         self._state.rearrange(plan)

@@ -20,9 +20,13 @@ class Inventory(NamedTuple):
     progress: Progress
     current: Mask
     """[world]: the members that have the committed state."""
+    overlap: bool
+    """The first such member's `Manager.overlap`."""
 
 
-def take_inventory(world: Group, planner: Planner, committed: Plan | None, progress: Progress) -> Inventory | None:
+def take_inventory(
+    world: Group, planner: Planner, committed: Plan | None, progress: Progress, overlap: bool
+) -> Inventory | None:
     """None if no member has any state.
 
     Each rank answers for its own holdings, since an abort finds some further into a step than others.
@@ -42,7 +46,8 @@ def take_inventory(world: Group, planner: Planner, committed: Plan | None, progr
     def describe() -> dict[str, dict[str, np.ndarray]]:
         assert committed is not None
         text = np.frombuffer(progress.model_dump_json().encode(), np.uint8)
-        return {"workers": dict(committed.workers), "job": {"speeds": committed.speeds, "progress": text}}
+        job = {"speeds": committed.speeds, "progress": text, "overlap": np.array([overlap])}
+        return {"workers": dict(committed.workers), "job": job}
 
     # The workers come from one rank alone: a mix of two views could give a unit two.
     shared = share(world, int(current.argmax()), describe)
@@ -54,7 +59,8 @@ def take_inventory(world: Group, planner: Planner, committed: Plan | None, progr
     )
     workers = {name: shared["workers"][name] & holders[name] for name in names}
     plan = Plan(shared["job"]["speeds"] * current, workers, holders, owners)
-    return Inventory(plan, Progress.model_validate_json(shared["job"]["progress"].tobytes()), current)
+    reached = Progress.model_validate_json(shared["job"]["progress"].tobytes())
+    return Inventory(plan, reached, current, bool(shared["job"]["overlap"][0]))
 
 
 def describe_loss(inventory: Inventory | None) -> str:

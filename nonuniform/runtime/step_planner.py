@@ -71,8 +71,6 @@ class StepPlanner:
         self._steady: Transfer | None = None
         self._sync: tuple[int, GradientSync] | None = None
         self._refined = self._published = False
-        self._overlap = False
-        """Only once a step of this generation has compared the ranks."""
         self._buffer_copies: list[tuple[Tensor, Tensor]] = []
         self._reported: Plan | None = None
         self._last: Plan | None = None
@@ -92,7 +90,9 @@ class StepPlanner:
         if self._sync is None or self._sync[0] != plan.digest:
             with mesh.meter.doing("migration"):
                 self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
-        self._sync[1].begin(self._overlap, self._fills_differ)
+        self._sync[1].begin(manager.overlap, self._fills_differ)
+        if training:
+            manager.overlap = False  # If this step deadlocks, its redo must not.
         state.clear_gradients()
         state.clear_tallies()
         self._buffer_copies = state.copy_buffers()
@@ -148,7 +148,7 @@ class StepPlanner:
 
     def _judge_overlap(self, step: Step, totals: Totals) -> None:
         known, self._fills_differ = self._fills_differ, not totals.filled_alike
-        self._overlap = totals.filled_alike
+        self._manager.overlap = totals.filled_alike
         if self._fills_differ and not known and step.mesh.rank == self._manager.rebalancer.leader:
             self._manager.warn(
                 "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
