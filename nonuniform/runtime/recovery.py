@@ -46,7 +46,7 @@ def take_inventory(
     def describe() -> dict[str, dict[str, np.ndarray]]:
         assert committed is not None
         text = np.frombuffer(progress.model_dump_json().encode(), np.uint8)
-        job = {"speeds": committed.speeds, "progress": text, "overlap": np.array([overlap])}
+        job: dict[str, np.ndarray] = {"speeds": committed.speeds, "progress": text, "overlap": np.array([overlap])}
         return {"workers": dict(committed.workers), "job": job}
 
     # The workers come from one rank alone: a mix of two views could give a unit two.
