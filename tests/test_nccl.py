@@ -86,6 +86,7 @@ def test_gradients_wait_for_backward_only_in_the_first_step_and_in_a_redo(fork_s
 
 def look_at_a_new_mesh(_):
     mesh = Job(nn.Identity(), AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "tp": 2}}).mesh
+    assert (mesh.replica, mesh.group, mesh.slots) == (mesh.tp, mesh.ep, mesh.dp)  # The released names.
     replica, *others = stand_in.activate().communicators
     assert replica.connected == {(1 - mesh.tp.index, way) for way in ("from 0", "from 1")}
     assert len(others) == 4 and os.environ["NCCL_RUNTIME_CONNECT"] == "0"

@@ -111,7 +111,7 @@ class GradientSync:
                 self._launch_next()
 
     def _note_filled(self) -> None:
-        self._filled_at.append((self._mesh.replica.launches, self._mesh.group.launches))
+        self._filled_at.append((self._mesh.tp.launches, self._mesh.ep.launches))
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""
