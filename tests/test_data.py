@@ -153,7 +153,7 @@ def test_a_folder_is_read_in_name_order_without_hidden_files_or_the_cache(tmp_pa
         ("a.txt", "no mark".encode("utf-16-le"), "line 1.*UTF-8"),
         ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2.*UTF-8"),
         ("a.parquet", b"PAR1\x15\0\x15", "binary"),
-        ("a.txt.gz", gzip.compress(PROSE.encode())[:-20], "damaged gzip"),
+        ("a.txt.gz", gzip.compress(PROSE.encode(), mtime=0)[:-20], "damaged gzip"),
         ("a.jsonl", b'{"text": "a"}\n{"text": "\xff"}', "line 2.*UTF-8"),
         ("a.jsonl", '{"text": "a"}\n\n{"text": "b', "line 3.*not valid JSON"),
         ("a.json", '[\n{"text": "a"}\n]', "line 1.*one object on each line"),
