@@ -1,4 +1,4 @@
-"""Every use of a name that torch keeps private. tests/test_torch_private.py checks each, and that there is no other."""
+"""Every use of a name that torch keeps private. test_torch_private.py checks each, and that there is no other."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta

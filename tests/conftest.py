@@ -20,7 +20,7 @@ FORKING = {"fork_server", "megatron_fork_server", "ds"}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--rehearse", action="store_true", help="run tests/test_gpu.py on the stand-in for NCCL")
+    parser.addoption("--rehearse", action="store_true", help="run tests/gpu/test_gpu.py on the stand-in for NCCL")
 
 
 def pytest_generate_tests(metafunc):

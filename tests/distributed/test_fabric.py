@@ -12,7 +12,7 @@ from nonuniform.launcher.cluster import Cluster
 from nonuniform.simulator.curves import Point, Sweep, calibrate, dips, fit_link, format_curve, read_sweep
 from nonuniform.simulator.hardware import COLLECTIVES, PRESETS
 
-PAPER = Path(__file__).parent.parent / "configs" / "simulate" / "ntp_paper.yaml"
+PAPER = Path(__file__).parents[2] / "configs" / "simulate" / "ntp_paper.yaml"
 
 
 def curve(seconds, collective="all_reduce", tier="inside", ranks=8):

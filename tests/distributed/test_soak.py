@@ -1,4 +1,4 @@
-"""A short slice of scripts/soak.py."""
+"""A short slice of scripts/checks/soak.py."""
 
 import itertools
 

@@ -264,7 +264,7 @@ def test_junk_never_becomes_the_first_weights(fork_server, tmp_path, on_stand_in
 def test_the_job_for_one_gpu_at_a_small_size(tmp_path):
     sizes = ["model.hidden_size=64", "model.moe_intermediate_size=16", "model.num_hidden_layers=1", "data.seq_len=64"]
     arguments = ["train", ROOT / "configs/olmoe_one_gpu.yaml", *sizes, "model.vocab_size=256", f"output={tmp_path}"]
-    variables = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}", STAND_IN_GPUS="card")
+    variables = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests/helpers'}", STAND_IN_GPUS="card")
     del variables["STAND_IN_FOLDER"]
     done = subprocess.run([sys.executable, "-m", "stand_in", *arguments], env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "all by NCCL's rules" in done.stderr, done.stderr
@@ -281,10 +281,11 @@ def test_the_real_bindings_pass_our_arguments_on(tmp_path):
     """The stand-in replaces nccl4py's functions. Here they are kept, over a library that prints its calls."""
     mock = tmp_path / "libnccl.so.2"
     subprocess.run(
-        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{mock.name}", ROOT / "tests/doubles/nccl.c", "-o", mock], check=True
+        ["cc", "-shared", "-fPIC", f"-Wl,-soname,{mock.name}", ROOT / "tests/helpers/doubles/nccl.c", "-o", mock],
+        check=True,
     )
-    variables = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}")
-    script = [sys.executable, ROOT / "tests/doubles/call_nccl.py", mock]
+    variables = environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests/helpers'}")
+    script = [sys.executable, ROOT / "tests/helpers/doubles/call_nccl.py", mock]
     done = subprocess.run(script, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.splitlines() == [

@@ -17,7 +17,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 MODULES = (
     *("torch", "numpy", "scipy", "safetensors", "pydantic", "yaml", "rich", "tokenizers", "huggingface_hub", "nccl"),
     *("transformers", "psutil", "pytest", "pytest_timeout", "xdist"),
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 def pytest_part(name: str, *tests: str) -> Part:
-    chosen = [test if test.endswith(".py") else f"tests/test_gpu.py::test_{test}" for test in tests]
+    chosen = [test if test.endswith(".py") else f"tests/gpu/test_gpu.py::test_{test}" for test in tests]
     return Part(name, ["-m", "pytest", "-q", "-s", "--tb=short", "-p", "no:cacheprovider", *chosen])
 
 
@@ -59,7 +59,7 @@ PARTS = [
     pytest_part("gloo", "a_kill_over_gloo", "a_moe_layer_synchronises_with_the_host_once"),
     Part("timings", ["-m", "benchmarks", "moe_layer"]),
 ]
-ENGINE = pytest_part("transformer_engine", "tests/test_transformer_engine.py")
+ENGINE = pytest_part("transformer_engine", "tests/integrations/test_transformer_engine.py")
 DESCRIBE = """
 import torch
 gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]

@@ -91,7 +91,7 @@ def test_the_embedded_text_is_english_and_needs_no_torch():
         "import sys; from moe.data import prepare_tokens; tokens = prepare_tokens(None);"
         "print(tokens.count > 400_000, b'the statement' in tokens.open().tobytes(), 'torch' in sys.modules)"
     )
-    output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=Path(__file__).parents[1])
+    output = subprocess.check_output([sys.executable, "-c", script], text=True, cwd=Path(__file__).parents[2])
     assert output.split() == ["True", "True", "False"]
 
 

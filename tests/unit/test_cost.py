@@ -20,7 +20,7 @@ from nonuniform.simulator.hardware import PRESETS
 from nonuniform.simulator.parts import dense_parts, parameters
 from nonuniform.simulator.study import Study
 
-CONFIGS = Path(__file__).parent.parent / "configs" / "simulate"
+CONFIGS = Path(__file__).parents[2] / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"
 SMALL = [
     "model={hidden_size: 1024, num_hidden_layers: 8, num_attention_heads: 8, vocab_size: 512}",

@@ -27,7 +27,7 @@ from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
 from nonuniform.power import controller as power
 
-DOUBLES = str(Path(__file__).parent / "doubles")
+DOUBLES = str(Path(__file__).parents[1] / "helpers" / "doubles")
 USUAL = 700_000
 CPU = torch.device("cpu")
 
@@ -215,7 +215,7 @@ def test_the_limit_comes_back_when_the_launcher_is_killed(gpus, tmp_path):
         gpus.add(index, highest=2 * USUAL)
     script = tmp_path / "job.py"
     script.write_text(
-        f"import sys\nsys.path.append({str(Path(__file__).parent)!r})\nfrom test_power import boosted_job\n"
+        f"import sys\nsys.path += {sys.path!r}\nfrom test_power import boosted_job\n"
         f"boosted_job({[str(gpus.folder), [fault(2, 1)], 10**6]!r})"
     )
     command = [sys.executable, "-m", "moe.cli", "run", "--nproc", "4", str(script)]

@@ -1,6 +1,6 @@
 """Time the healthy step and the stall after a kill, in this checkout and in an earlier revision, in turns.
 
-python scripts/compare_revision.py REVISION [--pairs 20]
+python scripts/checks/compare_revision.py REVISION [--pairs 20]
 """
 
 import argparse
@@ -14,6 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+
+sys.path.append(str(Path(__file__).parents[1]))  # Last, so that each side imports its own revision's benchmarks.
+
 from benchmarks.bench import MIXTRAL, ONE_GROUP, ROOT, Bench, faults
 
 PHASES = ("forward", "dispatch", "backward", "sync", "commit")

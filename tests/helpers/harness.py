@@ -30,7 +30,7 @@ from nonuniform.launcher.agent import Launch, run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.metrics.events import read_events
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "moe.cli"]
 EXACT = 1e-9
 # Nothing divides evenly, every router feature is on, and clipping is active.

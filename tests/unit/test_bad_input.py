@@ -107,7 +107,9 @@ def test_an_ordinary_config_just_works(tmp_path, encoding):
     assert bytes(setup.tokens.open()).decode().startswith("Grüße") and setup.config.output.name == "007"
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", sorted({*ROOT.glob("configs/*.yaml"), *ROOT.glob("configs/faults/*")}), ids=lambda path: path.name
+)
 def test_each_example_config_plans(capsys, path):
     assert main(["plan", str(path), "--json"]) == 0
     assert sum(json.loads(capsys.readouterr().out)["batch"]) == load_config(Config, path).train.global_batch

@@ -18,7 +18,7 @@ from nonuniform.simulator.simulator import simulate, time_kept
 from nonuniform.simulator.study import Failures, Study
 from nonuniform.simulator.trace import read_trace
 
-PAPER = Path(__file__).parent.parent / "configs" / "simulate" / "ntp_paper.yaml"
+PAPER = Path(__file__).parents[2] / "configs" / "simulate" / "ntp_paper.yaml"
 MOE = [
     "model={hidden_size: 1024, num_hidden_layers: 4, num_attention_heads: 8, vocab_size: 512}",
     "model.intermediate_size=512",

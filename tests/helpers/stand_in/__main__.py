@@ -1,4 +1,4 @@
-"""`PYTHONPATH=tests python -m stand_in ARGUMENTS` is `nonuniform ARGUMENTS` on the stand-in, with its checks."""
+"""`PYTHONPATH=tests/helpers python -m stand_in ARGUMENTS` is `nonuniform ARGUMENTS` on the stand-in, with its checks."""
 
 import os
 import sys

@@ -1,0 +1,180 @@
+"""Train tiny float64 jobs under seeded random faults, and check every step against one process.
+
+    python scripts/checks/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--stand-in]
+
+Each seed draws its own layout and options. It needs the `test` extra, and uses the tests' reference.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+from typing import NamedTuple, get_args
+
+import numpy as np
+import psutil
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
+
+import harness
+import stand_in
+
+from nonuniform.config.schema import Phase
+from nonuniform.launcher.fork_server import ForkServer
+from nonuniform.metrics.events import Event
+
+DEADLINE_SECONDS = 600
+# Threads of a generation end in the background, and an allocator keeps some of what was freed.
+ALLOWED_GROWTH = {"threads": 2, "descriptors": 4, "MB": 20}
+
+
+class Result(NamedTuple):
+    faults: Counter[str]
+    rollbacks: int
+    compared: int
+    """The processes that saw enough steps with all ranks for their growth to be judged."""
+    growth: dict[str, float]
+    """The most that any process grew, between the first and the last of its steps with all ranks at work."""
+
+
+def draw_options(seed: int, steps: int) -> list[str]:
+    draw = random.Random(seed)
+    dp, tp = draw.choice([(2, 2), (2, 3), (3, 2), (4, 1), (1, 4)])
+    options = {
+        "parallel.dp": dp,
+        "parallel.tp": tp,
+        "parallel.ep": draw.choice([tp, dp * tp]),
+        "parallel.shard_optimizer": draw.random() < 0.5,
+        "migration.overlap": draw.random() < 0.8,
+        "migration.budget_mb": draw.choice([0.03, 1024]),
+        "migration.rebalance_every": draw.choice([0, 5]),
+        "train.steps": steps,
+        "train.schedule": "constant",
+        "train.lr": 1e-3,
+        "train.elastic_batch": draw.random() < 0.3,
+        "train.recompute": draw.random() < 0.3,
+        "validation": {"every": draw.choice([0, 7]), "samples": 5},
+        "checkpoint.every": 4,
+        "resilience": {"heartbeat_seconds": 2, "progress_seconds": 3, "straggler_steps": 3},
+        "resilience.storage_seconds": 6,
+        "resilience.startup_seconds": 20,  # A rank that is stuck in its first step gets this long.
+        "random_faults": {
+            "seed": seed,
+            "mean_steps_between": 3,
+            "repair_steps": 5,
+            "until_step": steps - 8,
+            "actions": {"kill": 6, "drain": 2, "hang": 1, "stall": 0.5, "slow": 1},
+            "phases": [phase for phase in get_args(Phase) for _ in range(1 if phase == "recovery" else 2)],
+            "most_at_once": 2,
+        },
+    }
+    return [f"{key}={json.dumps(value)}" for key, value in options.items()]
+
+
+class Usage:
+    """Threads, descriptors and memory of each worker and of the coordinator's process, at each step with all ranks."""
+
+    def __init__(self) -> None:
+        self._processes = {"store": psutil.Process()}
+        self._series: dict[int, list[tuple[float, ...]]] = defaultdict(list)
+        self._world = self.compared = 0
+
+    def __call__(self, event: Event) -> None:
+        if event["event"] == "start":
+            self._world = event["world"]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if event["event"] == "worker":
+                self._processes[event["rank"]] = psutil.Process(event["pid"])
+            elif event["event"] == "step" and len(event["cpu_seconds"]) == self._world:
+                for process in self._processes.values():
+                    now = (process.num_threads(), process.num_fds(), process.memory_info().rss / 1e6)
+                    self._series[process.pid].append(now)
+
+    def growth(self) -> dict[str, float]:
+        """A leak raises the least that a process ever uses. It takes many generations to tell one from a plateau:
+        the first steps start lazy threads, and an aborted step's connections may stay until the next regrouping.
+        """
+        thirds = [np.array_split(np.array(series), 3) for series in self._series.values() if len(series) >= 45]
+        self.compared = len(thirds)
+        grown = [last.min(axis=0) - first.max(axis=0) for first, _, last in thirds]
+        return dict(zip(ALLOWED_GROWTH, np.max([np.zeros(3), *grown], axis=0).tolist(), strict=True))
+
+
+def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) -> Result:
+    """Raises if the job fails, takes a wrong step, leaves a process behind or grows."""
+    if stand_in.is_on():
+        (records := folder / "stand-in").mkdir()
+        os.environ.update(stand_in.environment(records))
+    # One clean step first, so that there is a checkpoint to roll back to.
+    harness.train(fork_server, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
+    run = harness.train(fork_server, folder, *options, on_event=(usage := Usage()), unfired=steps)
+    run.assert_exact()
+    assert not stand_in.is_on() or stand_in.check(records)
+    assert not harness.alive(event["pid"] for event in run.events("worker"))
+    faults = Counter(event["action"] for event in run.events("fault"))
+    assert len(run.events("failure")) <= faults["kill"] + faults["hang"] + faults["stall"], "a live rank was evicted"
+    growth = usage.growth()
+    assert all(growth[key] <= most for key, most in ALLOWED_GROWTH.items()), growth
+    return Result(faults, len(run.events("rollback")), usage.compared, growth)
+
+
+def endure(fork_server: ForkServer, folder: Path, kills: int) -> Result:
+    """Random faults leave no worker alive for long. Here rank 0 outlives many generations, so a leak would show."""
+    steps, phases = 20 + 8 * kills, ("backward", "forward", "sync", "commit", "dispatch")
+    faults = [harness.fault(10 + 8 * n, 1 + n % 3, phase=phases[n % len(phases)]) for n in range(kills)]
+    options = [f"train.steps={steps}", "train.lr=1e-4", "train.schedule=constant", f"resilience.max_restarts={kills}"]
+    result = soak(fork_server, folder, [*options, f"faults={json.dumps(faults)}"], steps)
+    assert result.faults == {"kill": kills} and result.compared >= 2, result
+    return result
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--steps", type=int, default=70)
+    parser.add_argument("--kills", type=int, default=60, help="that one worker must outlive, after the seeds")
+    parser.add_argument("--stand-in", action="store_true", help="over the tests' stand-in for NCCL, not gloo")
+    args, results, failed = parser.parse_args(), [], []
+    if args.stand_in:
+        os.environ.update(stand_in.environment(""))  # Each run names its own folder.
+
+    def hung(*_: object) -> None:
+        raise SystemExit(f"the run in {folder} hung")
+
+    signal.signal(signal.SIGALRM, hung)
+    with ForkServer(["moe.training.trainer", "stand_in"]) as fork_server:
+        for seed in range(args.first, args.first + args.seeds):
+            folder = Path(tempfile.mkdtemp(prefix=f"soak-{seed}-"))
+            signal.alarm(DEADLINE_SECONDS)
+            try:
+                results.append(result := soak(fork_server, folder, draw_options(seed, args.steps), args.steps))
+            except AssertionError as error:
+                failed.append(seed)
+                print(f"seed {seed} FAILED, in {folder}: {error!r}", flush=True)
+                continue
+            print(f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks", flush=True)
+            shutil.rmtree(folder)
+        folder = Path(tempfile.mkdtemp(prefix="soak-"))
+        signal.alarm(DEADLINE_SECONDS + 10 * args.kills)
+        endured = endure(fork_server, folder, args.kills)
+        shutil.rmtree(folder)
+    faults = sum((result.faults for result in results), Counter[str]())
+    rejoins, rollbacks = faults.pop("rejoin", 0), sum(result.rollbacks for result in results)
+    print(
+        f"{len(results)} seeds exact: {faults.total()} faults {dict(faults)}, {rejoins} rejoins, {rollbacks} rollbacks"
+    )
+    print(f"most growth of {endured.compared} processes that outlived {args.kills} kills: {endured.growth}")
+    sys.exit(f"failed seeds: {failed}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()
