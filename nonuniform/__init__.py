@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from nonuniform.comm.tokens import MicroBatch, TokenSlice
     from nonuniform.config.schema import Settings
     from nonuniform.errors import InputError, Interrupted, JobError
-    from nonuniform.partition.topology import Scope
+    from nonuniform.partition.layout import Scope
     from nonuniform.runtime.job import Job
     from nonuniform.runtime.step import Step
     from nonuniform.runtime.step_planner import Batching

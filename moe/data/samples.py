@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from moe.data.tokens import TokenFile
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 ROUNDS = 8
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 if TYPE_CHECKING:
     from torch import Tensor

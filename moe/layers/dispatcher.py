@@ -12,7 +12,7 @@ from nonuniform.comm.collectives import start_all_to_all
 from nonuniform.comm.group import COUNT_LIMIT
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import PlanMismatchError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import Shard
 
 

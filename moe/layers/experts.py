@@ -11,7 +11,7 @@ from torch import Tensor
 
 from moe.layers.late_gradient import with_late_weight_gradient
 from moe.placement import ExpertPolicy
-from nonuniform.partition.topology import Ints, Scope
+from nonuniform.partition.layout import Ints, Scope
 from nonuniform.state.sharded import Init, Shard, Tally
 
 GroupedLinear = Callable[[Tensor, Tensor, Ints], Tensor]

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 
 def transposed_blocks(sizes: Ints, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from moe.placement.constraints import Constraints
 from moe.placement.repair import repair
 from moe.placement.search import Search
 from moe.placement.token_split import imbalance
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 
 
 class _Goal(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 
 
 @dataclass(frozen=True, eq=False)

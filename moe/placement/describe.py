@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from moe.placement.token_split import expert_shares
+from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Floats, Ints, Scope
+from nonuniform.partition.planner import Planner
 
 
 def describe_experts(planner: Planner, plan: Plan, batch: Ints, loads: Mapping[str, Floats]) -> dict[str, Any]:

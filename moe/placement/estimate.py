@@ -6,8 +6,8 @@ import numpy as np
 
 from moe.placement import ExpertPolicy
 from moe.placement.token_split import imbalance
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Scope, Topology
+from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet
 from nonuniform.simulator.parts import ExpertSpread, survivors
 

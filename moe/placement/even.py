@@ -3,7 +3,7 @@
 import numpy as np
 
 from moe.placement.constraints import Constraints
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 
 
 def place_evenly(constraints: Constraints, previous: Mask, home: Mask | None, burden: Floats) -> Mask:

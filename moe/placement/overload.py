@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe.placement.token_split import most_tokens
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 
 _SWEEPS = 8
 

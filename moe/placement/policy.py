@@ -7,7 +7,7 @@ import numpy as np
 from moe.placement.balance import place_by_load
 from moe.placement.constraints import Constraints, least_slots, nominal_slots, share_copies
 from moe.placement.even import place_evenly
-from nonuniform.partition.topology import Ints, Mask, Placement
+from nonuniform.partition.layout import Ints, Mask, Placement
 from nonuniform.partition.units import Request
 
 

@@ -6,7 +6,7 @@ from scipy.optimize import linear_sum_assignment
 from moe.placement.constraints import Constraints
 from moe.placement.even import complete
 from moe.placement.overload import open_slots, overload
-from nonuniform.partition.topology import Ints, Mask
+from nonuniform.partition.layout import Ints, Mask
 
 
 def repair(constraints: Constraints, previous: Mask, loads: Ints) -> Mask:

@@ -8,7 +8,7 @@ import numpy as np
 
 from moe.placement.constraints import Constraints
 from moe.placement.overload import open_slots, overflow, overload
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 
 _PRICE = 0.002
 """A move must relieve this much overload, as a share of one rank's load."""

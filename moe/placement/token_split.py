@@ -4,8 +4,8 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import maximum_flow
 
+from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Floats, Ints, Mask
 
 _RESOLUTION = 2**28
 """Measured loads are scaled to this many tokens, which fits the flow solver's 32-bit capacities."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.layout import Floats
 
 MAX_BUCKETS = 1000
 

@@ -11,8 +11,8 @@ from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Floats
 from nonuniform.partition.splits import batch_efficiency, split_batch
-from nonuniform.partition.topology import Floats
 
 _NOTABLE_ROUNDING = 0.02
 _DIGESTS = {"model.pretrained": "its weights", "data.path": "its tokens (or data.tokenizer, or validation)"}

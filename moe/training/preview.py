@@ -11,11 +11,11 @@ from moe.placement.describe import describe_experts
 from moe.training.config import Config
 from nonuniform.errors import InputError
 from nonuniform.metrics.events import Event
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import replica_speeds, split_batch
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Floats, Ints
-from nonuniform.runtime.layout import describe_layout
+from nonuniform.runtime.describe import describe_layout
 
 MAX_LOADS_BYTES = 64 << 20
 

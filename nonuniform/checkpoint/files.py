@@ -12,9 +12,9 @@ from torch import Tensor
 
 from nonuniform.checkpoint.format import FileRecord, Manifest, TensorRecord, flush
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import one_holder
-from nonuniform.partition.target import Placements
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.planner import Placements
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
 

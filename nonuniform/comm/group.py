@@ -11,7 +11,7 @@ from torch import Tensor
 from nonuniform.comm.communicator import Communicator, Generation, Work
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter, label
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 COUNT_LIMIT = 1 << 32
 _CHECKSUM_BYTES = 4

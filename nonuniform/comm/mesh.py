@@ -12,7 +12,7 @@ from nonuniform.comm.communicator import Generation
 from nonuniform.comm.group import Group
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter
-from nonuniform.partition.topology import Scope, Topology
+from nonuniform.partition.layout import Scope, Topology
 
 _WATCH_SECONDS = 0.1
 

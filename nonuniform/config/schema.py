@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Topology
+from nonuniform.partition.layout import Topology
 
 Action = Literal["kill", "hang", "stall", "slow", "drain", "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]

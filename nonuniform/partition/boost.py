@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nonuniform.partition.topology import Floats, Ints, Mask, Placement, Scope, Topology
+from nonuniform.partition.layout import Floats, Ints, Mask, Placement, Scope, Topology
 from nonuniform.partition.units import UnitSet
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.topology import Ints, Mask, Placement
+from nonuniform.partition.layout import Ints, Mask, Placement
 
 
 class Moves(NamedTuple):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nonuniform.partition.topology import Placement, Topology
+from nonuniform.partition.layout import Placement, Topology
 
 
 def choose_owners(topology: Topology, holders: Placement, preferred: Placement, copies: int, offset: int) -> Placement:

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.layout import Floats
 
 _SLOWER, _FASTER, _HEALTHY, _HOLDING_UP = 0.75, 1.25, 0.8, 1.15
 

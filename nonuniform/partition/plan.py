@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from nonuniform.partition.target import Placements, Planner, Target
-from nonuniform.partition.topology import Floats, Mask, Placement, Scope
+from nonuniform.partition.layout import Floats, Mask, Placement, Scope
+from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.partition.units import UnitSet, follow
 
 

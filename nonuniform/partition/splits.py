@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nonuniform.partition.topology import Floats, Ints, Topology
+from nonuniform.partition.layout import Floats, Ints, Topology
 
 
 def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = None) -> Ints:

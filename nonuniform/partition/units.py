@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from nonuniform.partition.layout import Floats, Ints, Placement, Scope, Topology
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Floats, Ints, Placement, Scope, Topology
 
 
 @dataclass(frozen=True)

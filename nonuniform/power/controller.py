@@ -13,10 +13,10 @@ import torch
 from nonuniform.comm import gpu
 from nonuniform.config.schema import Power
 from nonuniform.partition.boost import allot_power, needed_speed, sustained_speed
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import replica_speeds
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Floats, Ints
 
 _NOISE = 0.02
 """A smaller change in a replica's measured speed does not move the batch."""

@@ -22,9 +22,9 @@ from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
+from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector
-from nonuniform.runtime.layout import Annotate
 from nonuniform.runtime.manager import Manager
 from nonuniform.runtime.step import Step, Totals
 from nonuniform.runtime.step_planner import Batching, StepPlanner

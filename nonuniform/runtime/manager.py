@@ -15,7 +15,7 @@ from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.target import Planner
+from nonuniform.partition.planner import Planner
 from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.recovery import describe_loss, take_inventory
 from nonuniform.state.model import ModelState, Source

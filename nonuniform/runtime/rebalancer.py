@@ -9,9 +9,9 @@ import safetensors.numpy
 
 from nonuniform.comm.group import Group
 from nonuniform.config.schema import Settings
+from nonuniform.partition.layout import Floats
 from nonuniform.partition.pace import PaceMonitor
-from nonuniform.partition.target import Placements, Planner, Target
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.runtime.refiner import refine
 
 Arrays = dict[str, np.ndarray]

@@ -8,9 +8,9 @@ from nonuniform.checkpoint.format import (
     Progress,
 )
 from nonuniform.comm.group import Group
+from nonuniform.partition.layout import Mask
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Mask
+from nonuniform.partition.planner import Planner
 from nonuniform.runtime.rebalancer import share
 
 

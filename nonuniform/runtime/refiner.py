@@ -6,8 +6,8 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
-from nonuniform.partition.target import Placements, Planner, Target
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.layout import Floats
+from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.processes import PYTHON, die_with_parent, python_environment
 
 SMALL = 2048

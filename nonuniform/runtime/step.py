@@ -15,9 +15,9 @@ from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import Interrupted, JobError
+from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Floats, Ints, Scope
 from nonuniform.state.gradients import GradientSync
 from nonuniform.state.model import ModelState
 from nonuniform.state.transfer import Transfer

@@ -9,11 +9,11 @@ from torch import Tensor
 from nonuniform.config.schema import Settings
 from nonuniform.coordinator.protocol import Message
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan, next_plan
 from nonuniform.partition.splits import replica_speeds, split_batch
-from nonuniform.partition.topology import Floats, Ints
 from nonuniform.power.controller import Boost
-from nonuniform.runtime.layout import Annotate, describe_layout
+from nonuniform.runtime.describe import Annotate, describe_layout
 from nonuniform.runtime.manager import Manager
 from nonuniform.runtime.step import Step, Totals
 from nonuniform.state.gradients import GradientSync

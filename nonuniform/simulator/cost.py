@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.splits import split_batch
-from nonuniform.partition.topology import Floats, Ints
 from nonuniform.simulator.hardware import Collective, Hardware
 from nonuniform.simulator.parts import Part, PlaceExperts, dense_parts
 from nonuniform.simulator.prices import Price, expert_prices, replica_prices

@@ -19,8 +19,8 @@ from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator.client import Client
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Scope
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.simulator.curves import DIP, VALUE_BYTES, Point, Sweep, dips, format_curve
 from nonuniform.simulator.hardware import COLLECTIVES, Collective, Tier

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Floats, Ints, Mask
+from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.simulator.study import Failures
 from nonuniform.simulator.trace import read_trace
 

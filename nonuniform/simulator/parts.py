@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.layout import Floats, Scope, Topology
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import block_size
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Floats, Scope, Topology
 from nonuniform.partition.units import UnitSet
 from nonuniform.simulator.study import Sizes
 

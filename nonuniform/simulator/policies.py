@@ -8,8 +8,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from nonuniform.partition.boost import allot_power, sustained_speed
+from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.splits import split_batch
-from nonuniform.partition.topology import Floats, Ints, Mask
 from nonuniform.simulator.cost import CostModel
 
 # The published NTP gives a damaged replica the batch that fits a healthy step. Its speed tells that only

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.topology import Ints, Topology
+from nonuniform.partition.layout import Ints, Topology
 from nonuniform.simulator.hardware import Hardware
 from nonuniform.simulator.parts import Part, PlaceExperts, expert
 from nonuniform.simulator.study import Study

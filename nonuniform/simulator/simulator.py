@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.layout import Floats
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import History, failure_history, states
 from nonuniform.simulator.policies import POLICIES, Policy, run_damaged, spares_needed

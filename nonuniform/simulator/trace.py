@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter
 
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Floats, Ints
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.simulator.json_file import read_json
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.moves import sync_homes
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.topology import Ints, Scope
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.rows import Rows, row_lookup
 from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor

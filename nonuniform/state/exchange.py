@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.group import Group
+from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import Moves
-from nonuniform.partition.topology import Ints
 from nonuniform.state.rows import Rows
 
 _ALIGNMENT = 16

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import JobError
+from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.moves import one_holder
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.topology import Ints, Scope
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import ShardedTensor

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from nonuniform.comm.group import Group
+from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.topology import Floats, Ints, Scope
 from nonuniform.partition.units import UnitSet
 from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor, Tally, replicated
 from nonuniform.torch_private import persistent_buffers

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 
 def row_lookup(ids: Ints, count: int) -> Ints:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
 _BLOCK_VALUES = 1 << 16

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nonuniform.partition.topology import Ints, Placement, Scope
+from nonuniform.partition.layout import Ints, Placement, Scope
 from nonuniform.partition.units import Policy, spread
 from nonuniform.state.rows import Rows
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.moves import Moves, moves_between
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.topology import Scope
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows

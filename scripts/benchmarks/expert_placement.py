@@ -17,9 +17,9 @@ import numpy as np
 
 from moe.placement import ExpertPolicy
 from moe.placement.token_split import imbalance, split_tokens
+from nonuniform.partition.layout import Floats, Mask, Scope, Topology
 from nonuniform.partition.plan import Plan, next_plan
-from nonuniform.partition.target import Planner, Target
-from nonuniform.partition.topology import Floats, Mask, Scope, Topology
+from nonuniform.partition.planner import Planner, Target
 from nonuniform.partition.units import UnitSet
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from moe.training.setup import Setup
 from nonuniform import Job, Step
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Generation
-from nonuniform.partition.topology import Placement
+from nonuniform.partition.layout import Placement
 from nonuniform.partition.units import Policy, Request
 
 _SECONDS_A_TOKEN = 0.0015

@@ -10,8 +10,8 @@ from harness import fault, train
 
 from moe import ExpertPolicy
 from moe.training.recipe import native
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Scope, Topology
+from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime import refiner
 

@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 from nonuniform import AdamW, Batching, Job
 from nonuniform.config.schema import Power
 from nonuniform.partition.boost import allot_power, needed_speed
+from nonuniform.partition.layout import Scope, Topology
 from nonuniform.partition.plan import Plan
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import split_batch
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
 from nonuniform.power import controller as power
 

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from moe.placement import ExpertPolicy
 from nonuniform.errors import JobError
+from nonuniform.partition.layout import Scope, Topology
 from nonuniform.partition.moves import moves_between, one_holder, sync_homes
 from nonuniform.partition.owners import choose_owners
 from nonuniform.partition.plan import Plan, next_plan
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import apportion, batch_efficiency, split_batch
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Scope, Topology
 from nonuniform.partition.units import UnitSet
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)

@@ -12,8 +12,8 @@ from moe.placement import ExpertPolicy
 from moe.placement.overload import overflow
 from moe.placement.token_split import imbalance
 from nonuniform.config.schema import Settings
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Scope, Topology
+from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.refiner import refine

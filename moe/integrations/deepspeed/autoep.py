@@ -14,7 +14,7 @@ from moe.integrations.deepspeed.layers import RoundTrip
 from moe.layers.experts import grouped_linear
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 
 
 def repack(model: nn.Module, config: Any, rank: int, world: int) -> ReplacementSourceMap:

@@ -16,7 +16,7 @@ from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import MANIFEST, DamagedCheckpointError, Manifest, read_manifest, verify
 from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import InputError, JobError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.runtime.step import Step
 from nonuniform.state.model import Source
 from nonuniform.state.sharded import WEIGHT, ShardedTensor

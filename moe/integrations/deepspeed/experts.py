@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from moe.layers.experts import ExpertSet
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints, Placement
+from nonuniform.partition.layout import Ints, Placement
 from nonuniform.state.sharded import WEIGHT, Init, ShardedTensor
 
 

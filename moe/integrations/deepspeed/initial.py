@@ -8,8 +8,8 @@ from torch import Tensor
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from nonuniform.errors import JobError
+from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import Moves
-from nonuniform.partition.topology import Ints
 from nonuniform.runtime.step import Step
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.rows import Rows

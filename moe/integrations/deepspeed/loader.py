@@ -8,8 +8,8 @@ import torch
 from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Floats
 from nonuniform.partition.splits import apportion
-from nonuniform.partition.topology import Floats
 
 
 class Loader:

@@ -16,7 +16,7 @@ from moe.integrations.deepspeed.position import capture, fingerprints, restore
 from moe.layers.dispatcher import Dispatch
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError, Interrupted
-from nonuniform.partition.topology import Floats
+from nonuniform.partition.layout import Floats
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.torch_private import map_tensors

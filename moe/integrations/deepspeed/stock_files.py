@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 

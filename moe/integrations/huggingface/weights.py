@@ -12,7 +12,7 @@ from torch import Tensor
 from moe.integrations.huggingface.folder import Pretrained, either_name, tensors_in
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from nonuniform.checkpoint.files import read_rows
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
 

@@ -17,7 +17,7 @@ from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import GatedMLP
 from nonuniform.layers.norm import precise
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.seeded import keyed_generator
 from nonuniform.state.sharded import Init, Shard
 

@@ -11,7 +11,7 @@ from moe.integrations.megatron.feedforward import SelfGated
 from moe.integrations.megatron.model import NonuniformGPTModel
 from moe.layers.mixture import MoELayer
 from nonuniform.layers import GatedMLP
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import ShardedTensor
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from moe.training.recipe import Recipe, first_weights
 from moe.training.setup import Setup
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.model import Source
 from nonuniform.state.sharded import ShardedTensor
 

@@ -22,7 +22,7 @@ from nonuniform.checkpoint.format import (
     verify,
 )
 from nonuniform.errors import InputError
-from nonuniform.partition.topology import Ints
+from nonuniform.partition.layout import Ints
 from nonuniform.state.model import find_shards
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 

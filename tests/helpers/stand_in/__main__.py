@@ -1,4 +1,4 @@
-"""`PYTHONPATH=tests/helpers python -m stand_in ARGUMENTS` is `nonuniform ARGUMENTS` on the stand-in, with its checks."""
+"""`PYTHONPATH=tests/helpers python -m stand_in ARGUMENTS` is `nonuniform ARGUMENTS` on the checked stand-in."""
 
 import os
 import sys

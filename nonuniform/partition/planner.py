@@ -7,8 +7,8 @@ from functools import cached_property
 import numpy as np
 
 from nonuniform.errors import JobError
+from nonuniform.partition.layout import Floats, Ints, Placement, Scope, Topology
 from nonuniform.partition.owners import choose_owners
-from nonuniform.partition.topology import Floats, Ints, Placement, Scope, Topology
 from nonuniform.partition.units import Request, UnitSet, follow
 
 Placements = Mapping[str, Placement]

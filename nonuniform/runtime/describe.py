@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.target import Planner
-from nonuniform.partition.topology import Floats, Ints, Scope
+from nonuniform.partition.planner import Planner
 
 Annotate = Callable[[Planner, Plan, Ints, Mapping[str, Floats]], dict[str, Any]]
 """Makes more fields from the planner, the plan, the batch of each replica and the measured loads."""
