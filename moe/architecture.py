@@ -85,7 +85,7 @@ class ExpertParallel(Parallel):
 
     def copies(self, hosts: int = 1) -> int:
         """The failure domains that hold each expert."""
-        domains = self.topology(hosts).domains[-1] + 1
+        domains = len(self.layout(hosts).domain_ranks)
         if (self.expert_copies or 0) > domains:
             raise InputError(
                 f"parallel.expert_copies is {self.expert_copies}, but the job has {domains} failure "

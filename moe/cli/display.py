@@ -11,7 +11,7 @@ from rich.text import Text
 
 from nonuniform.coordinator.server import Outcome
 from nonuniform.errors import InputError, JobError
-from nonuniform.metrics.events import Event
+from nonuniform.metrics.events import Event, expand_layout
 
 _LINE_SECONDS = 5
 _MOST_REPLICAS_SHOWN = 8
@@ -79,7 +79,7 @@ class Display:
             case "step":
                 self._show_step(event)
             case "layout":
-                self._show_layout(event)
+                self._show_layout(expand_layout(event))
             case "failure":
                 self._failed_at = self._failed_at or event["time"]
                 self._say(f"step {step}: rank {rank} failed: {event['cause']}", "bold red")

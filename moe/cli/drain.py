@@ -17,11 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = LiveJob.find(args.run_dir)
-    job.ask("drain", rank=args.rank)
+    job.drain(args.rank)
     print(f"rank {args.rank} is handing over its units", flush=True)
     if not args.no_wait:
         try:
-            while (slot := job.ask("status")["ranks"][args.rank])["leaving"] and slot["status"] == "member":
+            while (rank := job.status()["ranks"][args.rank])["leaving"] and rank["status"] == "member":
                 time.sleep(_POLL_SECONDS)
             print(f"rank {args.rank} has left")
         except NotRunningError:

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from moe.cli.display import conclude
 from nonuniform.config.schema import Settings, parse
+from nonuniform.coordinator.protocol import Launch
 from nonuniform.errors import InputError
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import MAX_LOCAL_RANKS, Cluster
 
 MAX_BYTES = 8 << 30

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from moe.cli.display import conclude
 from nonuniform.coordinator.operator import LiveJob
-from nonuniform.launcher.agent import Agent, Launch
+from nonuniform.launcher.agent import Agent
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,11 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     job = LiveJob.find(args.run_dir)
-    answers = {rank: job.ask("join", rank=rank) for rank in dict.fromkeys(args.ranks)}
-    orphans = [rank for rank, answer in answers.items() if "launch" in answer]
-    for rank in answers:
+    launches = {rank: job.rejoin(rank) for rank in dict.fromkeys(args.ranks)}
+    orphans = {rank: launch for rank, launch in launches.items() if launch is not None}
+    for rank in launches:
         where = "here, since its host is gone; keep this command running" if rank in orphans else "on its host"
         print(f"rank {rank} is starting {where}", flush=True)
     if not orphans:
         return 0
-    return conclude(Agent(Launch(**answers[orphans[0]]["launch"]), orphans, None).run(job.address))
+    return conclude(Agent(orphans[min(orphans)], list(orphans), None).run(job.address))

@@ -17,6 +17,7 @@ from moe.training.preview import Preview, preview, read_loads
 from nonuniform.config.loader import read_config, split_arguments
 from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
+from nonuniform.metrics.events import expand_layout
 
 _MOST_UNITS_LISTED = 16
 
@@ -46,7 +47,8 @@ def run(args: argparse.Namespace) -> int:
     for warning in filter(None, warnings):
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:
-        memory = {rank: int(result.memory[int(rank)]) for rank in result.layout["speeds"]}
+        ranks = (rank for _, ranks, _ in _described(result) for rank in ranks)
+        memory = {str(rank): int(result.memory[rank]) for rank in ranks}
         event = {"event": "layout", "time": time.time(), "step": 0, **result.layout}
         print(json.dumps(event | {"memory": memory, "lost": result.lost}))
     else:
@@ -63,6 +65,13 @@ def _parse_ranks(text: str, world: int) -> list[int]:
     return ranks
 
 
+def _described(result: Preview) -> list[tuple[int, list[int], int]]:
+    """The number, ranks and batch of each replica whose units the event lists."""
+    layout = expand_layout(result.layout)
+    replicas = layout.get("described", range(len(layout["tp"])))
+    return [(replica, layout["tp"][replica], layout["batch"][replica]) for replica in replicas]
+
+
 def _show(result: Preview, damaged: bool) -> None:
     layout, console = result.layout, Console(markup=False, highlight=False)
     kinds = {"heads": ".heads", "key heads": ".kv_heads", "MLP blocks": ".columns", "vocabulary": ".rows"}
@@ -72,13 +81,19 @@ def _show(result: Preview, damaged: bool) -> None:
         if (sets := [units for name, units in layout["shards"].items() if name.endswith(ending)])
     }
     table = Table("replica", "sequences", "rank", *counts, "memory", box=box.SIMPLE_HEAD, pad_edge=False)
-    for replica, (ranks, batch) in enumerate(zip(layout["tp"], layout["batch"], strict=True)):
+    for replica, ranks, batch in _described(result):
         for rank in ranks:
             held = (sorted({units[str(rank)] for units in sets}) for sets in counts.values())
             spans = (f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in held)
             first = (str(replica), str(batch)) if rank == ranks[0] else ("", "")
             table.add_row(*first, str(rank), *spans, _size(int(result.memory[rank])))
     console.print(table)
+    if layout.get("compact"):
+        damaged_count = len({rank // layout["degrees"]["tp"] for rank in layout["absent"]})
+        console.print(
+            f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
+            f"In all, {damaged_count} lack a rank, and the fullest rank holds {_size(int(result.memory.max()))}."
+        )
     console.print("Units are per layer. Memory is weights, gradients and optimizer state, not activations.")
     if result.lost:
         console.print("These units are left without a copy, so the job would roll back to a checkpoint:")

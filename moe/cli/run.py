@@ -7,8 +7,9 @@ from pathlib import Path
 
 from moe.cli.display import Display, conclude
 from nonuniform.config.schema import MAX_RANKS, Resilience, parse
+from nonuniform.coordinator.protocol import Launch
 from nonuniform.errors import InputError
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.script import rendezvous
 from nonuniform.launcher.torchrun import leave_torchrun_group

@@ -11,8 +11,8 @@ from rich.table import Table
 
 from moe.cli.display import summarise_layout
 from nonuniform.coordinator.operator import LiveJob, NotRunningError
-from nonuniform.coordinator.protocol import Message
-from nonuniform.metrics.events import read_events
+from nonuniform.coordinator.protocol import Json
+from nonuniform.metrics.events import expand_layout, read_events
 
 _STATES = {"member": "training", "ready": "joining", "wanted": "awaited"}
 
@@ -24,8 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        status = {"running": True} | LiveJob.find(args.run_dir).ask("status")
-        del status["kind"]
+        status = {"running": True} | LiveJob.find(args.run_dir).status()
     except NotRunningError:
         last = deque(read_events(args.run_dir, "step"), maxlen=1)
         status = {"running": False, "step": last[0]["step"] if last else 0}
@@ -38,19 +37,19 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _show(status: Message) -> None:
+def _show(status: Json) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    last, layout, saved = status["last_step"], status["layout"], status["checkpoint"]
+    last, layout, saved = status["last_step"], expand_layout(status["layout"]), status["checkpoint"]
     figures = f", loss {last['loss']:.4f}, {last['seconds']:.3f} s a step" if last else ""
     checkpoint = "no checkpoint yet" if saved is None else f"checkpoint at step {saved}"
     console.print(f"running: step {status['step']}{figures}; {checkpoint}", soft_wrap=True)
     if layout:
         console.print(f"layout: {summarise_layout(layout)}", soft_wrap=True)
     table = Table("rank", "state", "host", "pid", "speed", "restarts", "doing", box=box.SIMPLE_HEAD)
-    for slot in status["ranks"]:
-        state = _STATES.get(slot["status"], slot["status"])
-        speed = layout.get("speeds", {}).get(str(slot["rank"]), 0)
-        live = (slot["host"], slot["pid"], f"{speed:g}", slot["restarts"], slot["activity"])
-        state = "draining" if slot["leaving"] and state == "training" else state
-        table.add_row(str(slot["rank"]), state, *map(str, live if slot["pid"] and state != "empty" else ()))
+    for rank in status["ranks"]:
+        state = _STATES.get(rank["status"], rank["status"])
+        speed = layout.get("speeds", {}).get(str(rank["rank"]), 0)
+        live = (rank["host"], rank["pid"], f"{speed:g}", rank["restarts"], rank["activity"])
+        state = "draining" if rank["leaving"] and state == "training" else state
+        table.add_row(str(rank["rank"]), state, *map(str, live if rank["pid"] and state != "empty" else ()))
     console.print(table)

@@ -54,7 +54,7 @@ class Dispatch:
 
         supply, speeds = headers[:, :-1], batch.plan.speeds[group.ranks]
         # A rank that is leaving has no speed, yet serves its experts until they have moved.
-        demand = split_tokens(supply.sum(axis=0), experts.workers[:, group.ranks], np.where(speeds > 0, speeds, 1))
+        demand = split_tokens(supply.sum(axis=0), experts.computing[:, group.ranks], np.where(speeds > 0, speeds, 1))
         outgoing, incoming = flows(supply, demand.T, group.index)
         incoming = incoming[:, experts.ids]
         self.sizes: Ints = incoming.sum(axis=0)

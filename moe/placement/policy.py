@@ -7,28 +7,34 @@ import numpy as np
 from moe.placement.balance import place_by_load
 from moe.placement.constraints import Constraints, least_slots, nominal_slots, share_copies
 from moe.placement.even import place_evenly
-from nonuniform.partition.layout import Ints, Mask, Placement
-from nonuniform.partition.units import Request
+from nonuniform.partition.layout import Ints, Mask
+from nonuniform.partition.policy import Request, SymmetricPolicy
 
 
 @dataclass(frozen=True)
-class ExpertPolicy:
-    """Every group holds every expert, and the job has each in `copies` failure domains if it has so many.
+class ExpertPolicy(SymmetricPolicy):
+    """Every EP group holds every expert, and the job has each in several failure domains.
 
-    `spare` slots per rank, beyond an even share, are for further copies of busy experts.
+    Args:
+        copies: The failure domains that hold each expert, if the job has so many.
+        spare: How many experts a rank may hold beyond an even share, as further copies of busy ones.
     """
 
     copies: int
     spare: int
 
-    def __call__(self, request: Request) -> Placement:
-        topology, experts = request.topology, len(request.previous)
-        domains = np.array(topology.domains)
-        groups = [s.start + np.flatnonzero(request.speeds[s]) for s in topology.spans(request.scope)]
+    @property
+    def samples(self) -> int:
+        return self.copies + 1  # At most `copies` groups answer for the redundancy.
+
+    def __call__(self, request: Request) -> Mask:
+        layout, experts = request.layout, len(request.previous)
+        domains = layout.domain
+        groups = [ranks[request.speeds[ranks] > 0] for ranks in request.groups.ranks]
         groups = [ranks for ranks in groups if len(ranks)]
         # Groups inside one domain have no choice of domain, so the others fit around them.
         groups.sort(key=lambda ranks: domains[ranks[0]] != domains[ranks[-1]])
-        width = topology.width(request.scope)
+        width = request.groups.width
         shares = share_copies([domains[ranks] for ranks in groups], experts, self.copies, width, self.spare)
 
         answers: dict[object, Mask] = {}
@@ -41,9 +47,9 @@ class ExpertPolicy:
             slots = min(max(nominal, least_slots(experts, copies, sizes, useful.sum(axis=0))), experts)
             constraints = Constraints(request.speeds[ranks], local, useful, copies, slots)
             previous = _starting_point(request, ranks, groups)
-            span = topology.neighbours(request.scope, ranks[0])
+            span = layout.group(request.scope, ranks[0])
             shrunk = bool(request.previous[:, span][:, request.speeds[span] == 0].any())
-            key = constraints.key, previous.tobytes(), (ranks % width).tobytes(), shrunk
+            key = constraints.key, previous.tobytes(), request.groups.slot_of[ranks].tobytes(), shrunk
             if key not in answers:
                 answers[key] = _place_group(request, constraints, ranks, previous, shrunk)
             placement[:, ranks] = answers[key]
@@ -56,9 +62,9 @@ def _starting_point(request: Request, ranks: Ints, groups: list[Ints]) -> Mask:
 
     Groups with equal placements need not fold their gradients, which soon repays the extra moves.
     """
-    domains = np.array(request.topology.domains)
+    domains = request.layout.domain
     own = request.previous[:, ranks]
-    if len(ranks) < request.topology.width(request.scope) or own.any(axis=0).all():
+    if len(ranks) < request.groups.width or own.any(axis=0).all():
         return own
     for peer in groups:
         alike = np.array_equal(request.speeds[peer], request.speeds[ranks])
@@ -70,7 +76,7 @@ def _starting_point(request: Request, ranks: Ints, groups: list[Ints]) -> Mask:
 
 def _place_group(request: Request, constraints: Constraints, ranks: Ints, previous: Mask, shrunk: bool) -> Mask:
     """[experts, ranks] for the live `ranks` of one group."""
-    whole = len(ranks) == request.topology.width(request.scope)
+    whole = len(ranks) == request.groups.width
     if request.loads is not None and request.loads.any():
         return place_by_load(constraints, previous, request.loads, whole, shrunk, request.thorough)
     home = None if request.home is None else request.home[:, ranks]

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
 
 from nonuniform.errors import InputError
+from nonuniform.metrics.events import expand_layout
 
 MAX_LINE_BYTES = 256 << 20
 MAX_RANKS = 1 << 20
@@ -57,6 +58,18 @@ class Validation(Event):
     loss: float | None = None
 
 
+class _Degrees(BaseModel):
+    dp: PositiveInt
+    tp: PositiveInt
+
+
+class _CompactLayout(BaseModel):
+    degrees: _Degrees
+    absent: list[int]
+    batch_runs: list[tuple[Count, Count]]
+    speeds: dict[int, float]
+
+
 class Layout(Event):
     event: Literal["layout"]
     step: Count = 0
@@ -65,6 +78,17 @@ class Layout(Event):
     speeds: dict[int, float] | None = None
     shards: dict[str, dict[int, int]] | None = None
     experts: list[dict[int, dict[int, float]]] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expanded(cls, event: Any) -> Any:
+        if not event.get("compact"):
+            return event
+        compact = _CompactLayout.model_validate(event)
+        if not sum(count for count, _ in compact.batch_runs) == compact.degrees.dp <= MAX_RANKS // compact.degrees.tp:
+            raise ValueError("its sizes do not fit")
+        # It lists the units of a few replicas only, and not the same ones each time, so they cannot be compared.
+        return expand_layout(event | compact.model_dump(mode="json")) | {"shards": None, "experts": None}
 
     @property
     def ranks(self) -> set[int]:
@@ -76,6 +100,8 @@ class Load(Event):
     step: Count
     tokens: list[list[Amount]] | None = None
     dispatched: dict[int, Amount] | None = None
+    mean_dispatched: Amount | None = None
+    """Of a compact event, whose `dispatched` has only the busiest ranks."""
 
     @property
     def expert_imbalance(self) -> float | None:
@@ -84,6 +110,8 @@ class Load(Event):
 
     @property
     def rank_imbalance(self) -> float | None:
+        if self.dispatched and self.mean_dispatched:
+            return max(self.dispatched.values()) / self.mean_dispatched
         return _imbalance(list((self.dispatched or {}).values()))
 
 

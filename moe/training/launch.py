@@ -6,8 +6,9 @@ from collections.abc import Callable
 import yaml
 
 from moe.training.setup import Setup
+from nonuniform.coordinator.protocol import Launch
 from nonuniform.coordinator.server import Outcome
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event

@@ -41,22 +41,20 @@ def preview(config: Config, hosts: int, failed: Sequence[int], loads: Sequence[F
 
     with torch.device("meta"):
         shards = find_shards(language_model(config, copies))
-    topology, limit = config.parallel.topology(hosts), config.resilience.memory_limit_gb
+    layout, limit = config.parallel.layout(hosts), config.resilience.memory_limit_gb
     sets = [unit_set(shard, moments=2) for shard in shards]
-    planner = Planner(topology, sets, config.parallel.shard_optimizer, limit and limit * 1e9)
+    planner = Planner(layout, sets, config.parallel.shard_optimizer, limit and limit * 1e9)
     measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
 
-    target = planner.target(np.ones(topology.world), None, measured, thorough=True)
-    alive = ~np.isin(np.arange(topology.world), failed)
-    owners = Plan.settled(planner, target).owners
-    lost = {name: np.flatnonzero(~(owned & alive).any(axis=1)).tolist() for name, owned in owners.items()}
+    target = planner.target(np.ones(layout.world), None, measured, thorough=True)
+    alive = ~np.isin(np.arange(layout.world), failed)
+    left = Plan.settled(planner, target).only(alive)
     if failed:
-        left = {name: placement & alive for name, placement in target.placements.items()}
-        target = planner.target(alive.astype(np.float64), left, measured, thorough=True)
-    plan, speeds = Plan.settled(planner, target), replica_speeds(topology, target.speeds)
-    batch = split_batch(config.train.global_batch, speeds, topology.tp if config.train.elastic_batch else None)
-    layout = describe_layout(planner, plan, batch) | describe_experts(planner, plan, batch, measured)
-    return Preview(layout, planner.memory(target.placements), speeds, {k: v for k, v in lost.items() if v})
+        target = planner.target(alive.astype(np.float64), left.computing, measured, thorough=True)
+    plan, speeds = Plan.settled(planner, target), replica_speeds(layout, target.speeds)
+    batch = split_batch(config.train.global_batch, speeds, layout.tp if config.train.elastic_batch else None)
+    event = describe_layout(planner, plan, batch) | describe_experts(planner, plan, batch, measured)
+    return Preview(event, planner.memory(target.placements), speeds, left.lost())
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:

@@ -7,16 +7,42 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from nonuniform.checkpoint.format import FileRecord, Manifest, prune, publish
 from nonuniform.config.schema import Settings
+from nonuniform.message import Message
 from nonuniform.metrics.events import EventLog
+
+
+class Written(Message):
+    """A rank has written its part of a checkpoint to the folder `staging`, or has none."""
+
+    staging: str
+    folder: str
+    step: int
+    generation: int
+    periodic: bool
+    """Whether it is one of the run's own series."""
+    writers: list[tuple[int, int]]
+    """The ranks that the checkpoint waits for, as ranges."""
+    manifest: dict[str, Any] | None
+    """From the first of them."""
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    error: str | None = None
+
+
+class Verdict(Message):
+    """How an attempt at a checkpoint has ended. `retry` means that a writer was lost."""
+
+    staging: str
+    verdict: Literal["saved", "failed", "retry"]
+    error: str | None
 
 
 @dataclass
 class _Attempt:
-    request: dict[str, Any]
+    request: Written
     awaited: set[int]
     manifest: Manifest | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
@@ -24,10 +50,10 @@ class _Attempt:
 
 
 class CheckpointCommitter:
-    """Every attempt ends in one verdict for all ranks: `saved`, `failed`, or `retry` if a writer was lost."""
+    """Ends every attempt with one `Verdict` for all ranks."""
 
     def __init__(
-        self, settings: Settings, log: EventLog, alive: Callable[[int, int], bool], announce: Callable[..., None]
+        self, settings: Settings, log: EventLog, alive: Callable[[int, int], bool], announce: Callable[[Verdict], None]
     ) -> None:
         self._settings, self._log, self._alive, self._announce = settings, log, alive, announce
         self._attempts: dict[str, _Attempt] = {}
@@ -43,21 +69,23 @@ class CheckpointCommitter:
         every, owed, self._owed = self._settings.checkpoint.every, self._owed, False
         return self._settings.output is not None and (owed or (every > 0 and step % every == 0))
 
-    def report(self, rank: int, message: dict[str, Any]) -> None:
-        if (staging := message["staging"]) in self._concluded:
+    def report(self, rank: int, message: Written) -> None:
+        if (staging := message.staging) in self._concluded:
             return
-        attempt = self._attempts.setdefault(staging, _Attempt(message, set(message["writers"])))
+        if staging not in self._attempts:
+            self._attempts[staging] = _Attempt(message, {writer for ends in message.writers for writer in range(*ends)})
+        attempt = self._attempts[staging]
         attempt.awaited.discard(rank)
-        attempt.files |= {name: FileRecord(**record) for name, record in message["files"].items()}
-        attempt.error = attempt.error or message["error"]
-        if message["manifest"] is not None:
-            attempt.manifest = Manifest(**message["manifest"])
+        attempt.files |= {name: FileRecord(**record) for name, record in message.files.items()}
+        attempt.error = attempt.error or message.error
+        if message.manifest is not None:
+            attempt.manifest = Manifest(**message.manifest)
         self.review()
 
     def review(self) -> None:
         """Conclude the attempts whose writers have all reported or gone."""
         for staging, attempt in list(self._attempts.items()):
-            if not any(self._alive(rank, attempt.request["generation"]) for rank in attempt.awaited):
+            if not any(self._alive(rank, attempt.request.generation) for rank in attempt.awaited):
                 self._concluded.append(staging)
                 task = asyncio.ensure_future(self._conclude(Path(staging), self._attempts.pop(staging)))
                 self._publishing.add(task)
@@ -68,17 +96,18 @@ class CheckpointCommitter:
         self._disk.shutdown()
 
     async def _conclude(self, staging: Path, attempt: _Attempt) -> None:
-        step, folder = attempt.request["step"], Path(attempt.request["folder"])
+        step, folder = attempt.request.step, Path(attempt.request.folder)
         await asyncio.get_running_loop().run_in_executor(self._disk, self._settle_files, staging, folder, attempt)
+        verdict: Literal["saved", "failed", "retry"]
         if attempt.awaited:
-            verdict, self._owed = "retry", self._owed or attempt.request["periodic"]
+            verdict, self._owed = "retry", self._owed or attempt.request.periodic
         elif attempt.error is not None:
             verdict = "failed"
             self._log.emit("warning", message=f"the checkpoint of step {step} was not written: {attempt.error}")
         else:
-            verdict, self.newest = "saved", step if attempt.request["periodic"] else self.newest
+            verdict, self.newest = "saved", step if attempt.request.periodic else self.newest
             self._log.emit("checkpoint", step=step, path=str(folder))
-        self._announce("verdict", staging=str(staging), verdict=verdict, error=attempt.error)
+        self._announce(Verdict(str(staging), verdict, attempt.error))
 
     def _settle_files(self, staging: Path, folder: Path, attempt: _Attempt) -> None:
         if not attempt.awaited and attempt.error is None and attempt.manifest is not None:
@@ -86,7 +115,7 @@ class CheckpointCommitter:
                 for name in attempt.files:
                     (staging / name).stat()  # Missing if the hosts do not share this folder.
                 publish(staging, folder, attempt.manifest.model_copy(update={"files": attempt.files}))
-                if attempt.request["periodic"] and self._settings.output is not None:
+                if attempt.request.periodic and self._settings.output is not None:
                     prune(self._settings.output, folder, self._settings.checkpoint.keep)
             except OSError as error:
                 attempt.error = str(error)

@@ -29,7 +29,7 @@ def snapshot(state: ModelState, owners: Placements) -> dict[str, Tensor]:
     """A copy in host memory of the units that fall to this rank to write."""
     tensors = {}
     for index, shard in enumerate(state.shards):
-        units = np.flatnonzero(one_holder(owners[shard.name], index)[:, state.rank])
+        units = np.flatnonzero(one_holder(owners[shard.name], index) == state.rank)
         if not len(units):
             continue
         tensors[f"{shard.name}:{_IDS}"] = torch.from_numpy(units)

@@ -8,9 +8,11 @@ from typing import Any, Protocol
 import numpy as np
 from safetensors import SafetensorError
 
+from nonuniform.checkpoint.commit import Verdict, Written
 from nonuniform.checkpoint.files import snapshot, tensor_records, write_file
 from nonuniform.checkpoint.format import Manifest, Progress, staging_folder
 from nonuniform.metrics.timers import Meter
+from nonuniform.partition.placement import ranks_in
 from nonuniform.partition.plan import Plan
 from nonuniform.state.model import ModelState
 
@@ -20,9 +22,9 @@ class Reporter(Protocol):
 
     rank: int
 
-    def send(self, kind: str, **fields: Any) -> None: ...
+    def send(self, message: Written) -> None: ...
 
-    def await_verdict(self, staging: str) -> dict[str, Any]: ...
+    def await_verdict(self, staging: str) -> Verdict: ...
 
 
 class Saver:
@@ -57,19 +59,20 @@ class Saver:
         if (staging := staging_folder(folder, f"{generation}-{commits}")) == self._staging:
             return
         rank = self._client.rank
-        writers = np.flatnonzero(np.any([owners.any(axis=0) for owners in plan.owners.values()], axis=0)).tolist()
-        manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
-        report: dict[str, Any] = {
-            "staging": str(staging),
-            "folder": str(folder),
-            "step": progress.step,
-            "generation": generation,
-            "periodic": periodic,
-            "writers": writers,
-            "manifest": manifest.model_dump(mode="json") if rank == writers[0] else None,
-            "files": {},
-            "error": None,
-        }
+        writing = ranks_in(plan.owners.values(), plan.layout.world)
+        edges = np.flatnonzero(np.diff(writing, prepend=False, append=False)).tolist()
+        manifest = None
+        if rank == edges[0]:
+            manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
+        report = Written(
+            staging=str(staging),
+            folder=str(folder),
+            step=progress.step,
+            generation=generation,
+            periodic=periodic,
+            writers=list(zip(edges[::2], edges[1::2], strict=True)),
+            manifest=None if manifest is None else manifest.model_dump(mode="json"),
+        )
         with self._meter.doing("storage"):
             if self._writing is not None:
                 self._writing.result()  # One snapshot in memory at a time.
@@ -79,16 +82,16 @@ class Saver:
             try:
                 if tensors:
                     name = f"rank-{rank:05d}.safetensors"
-                    report["files"][name] = write_file(tensors, staging / name).model_dump()
+                    report.files[name] = write_file(tensors, staging / name).model_dump()
             except (OSError, SafetensorError) as error:
-                report["error"] = f"rank {rank}: {error}"
+                report.error = f"rank {rank}: {error}"
             tensors.clear()
-            self._on_written(report["step"])
-            self._client.send("written", **report)
+            self._on_written(report.step)
+            self._client.send(report)
 
         self._staging, self._writing = staging, self._thread.submit(write)
 
-    def wait(self) -> dict[str, Any]:
+    def wait(self) -> Verdict:
         """The coordinator's verdict on the save that was started last."""
         assert self._writing is not None
         with self._meter.doing("storage"):

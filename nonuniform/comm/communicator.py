@@ -1,38 +1,55 @@
 """What gloo and NCCL both provide, and what they need from a generation."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 from torch import Tensor
+
+from nonuniform.partition.layout import Mask
 
 POLL_SECONDS = 0.01
 """How long a wait may last before it looks whether the generation has broken."""
 
 
-class Generation(Protocol):
-    """One membership, as its groups see it."""
+Parts = Sequence[tuple[int, Tensor]]
+"""A tensor for each of some members."""
 
-    number: int
-    members: tuple[int, ...]
-    broken: threading.Event
-    """Set once this rank knows that no more steps will commit in it."""
-    over: threading.Event
-    """Set once the coordinator has ended it."""
 
-    def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
-        """Leave a small message for `ranks`."""
-
-    def fetch(self, key: str) -> bytes:
-        """Wait for a message, or raise `Interrupted`."""
-
-    def has(self, key: str) -> bool: ...
+class Guard(Protocol):
+    """Says whether a communicator may still be used, and hears of its errors."""
 
     def check(self) -> None:
         """Raise `Interrupted` if it is broken."""
 
     def fail(self, reason: str) -> None:
-        """Mark it broken without blaming a rank. The coordinator then ends it."""
+        """Mark it broken, without blaming a rank."""
+
+
+class Generation(Guard, Protocol):
+    """One membership, as its groups see it. Once it has failed, the coordinator ends it."""
+
+    number: int
+    members: Mask
+    """[world]"""
+    changed: list[int] | None
+    """The ranks that have left or joined since the generation before. None if no communicator may be kept."""
+    broken: threading.Event
+    """Set once this rank knows that no more steps will commit in it."""
+    over: threading.Event
+    """Set once the coordinator has ended it."""
+
+    @property
+    def successor(self) -> "Generation | None":
+        """The generation that ended it."""
+
+    def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
+        """Leave a small message for `ranks`."""
+
+    def fetch(self, key: str, seconds: float | None = None) -> bytes:
+        """Wait for a message. Raises `Interrupted` if the generation ends first, or `seconds` pass."""
+
+    def has(self, key: str) -> bool: ...
 
     def stands(self) -> bool:
         """Ask the coordinator whether it is still unbroken."""
@@ -57,6 +74,15 @@ class Work(Protocol):
 class Communicator(Protocol):
     """Collectives among some ranks, on contiguous tensors. Each call starts one, or raises `Interrupted`."""
 
+    guard: Guard
+    """Usually the generation that it serves."""
+
+    def is_idle(self, seconds: float) -> bool:
+        """Whether all that was started has ended without an error, or does within `seconds`."""
+
+    def exchange(self, sends: Parts, receives: Parts) -> Work:
+        """Send to some other members, and receive from some. Only those take part."""
+
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> Work:
         """Send `send[i]` rows of `values` to member i, and get `receive[i]` rows of `output` from it."""
 
@@ -76,7 +102,7 @@ class Communicator(Protocol):
 class Communicators(Protocol):
     """All of one rank's communicators in one generation.
 
-    The training thread calls `connect` and `synchronize`. The mesh's own thread calls the rest.
+    The training thread calls `connect`, `adopt` and `synchronize`. The mesh's own thread calls the rest.
     """
 
     leaves_junk: bool
@@ -88,6 +114,9 @@ class Communicators(Protocol):
         One `for_tokens` has every two members connected. Another may connect a pair at its first all-to-all.
         """
 
+    def adopt(self, communicator: Communicator) -> None:
+        """Take over a communicator that the generation before has kept."""
+
     def synchronize(self) -> None:
         """Block until the device has ended all that was started."""
 
@@ -97,5 +126,5 @@ class Communicators(Protocol):
         It never blocks, so that the caller is free to abort.
         """
 
-    def abort(self) -> None:
-        """End the operations in flight. None of them will write to memory that has been freed."""
+    def abort(self, keep: Collection[Communicator] = ()) -> None:
+        """End all communicators except the idle ones in `keep`. Nothing will write to memory that has been freed."""

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -13,10 +15,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nonuniform import torch_private
-from nonuniform.comm.communicator import POLL_SECONDS, Generation
+from nonuniform.comm.communicator import POLL_SECONDS, Communicator, Generation, Guard, Parts
 from nonuniform.errors import Interrupted
 
 _POLL = timedelta(seconds=POLL_SECONDS)
+_TAGS = 1 << 30
 _ONE_ROUND_BYTES = 1 << 20
 """Below this, a ring's many rounds cost more than sending everything to everyone."""
 
@@ -60,6 +63,11 @@ class GlooCommunicators:
             generation.check()
         return connected.result()
 
+    def adopt(self, communicator: Communicator) -> None:
+        assert isinstance(communicator, GlooCommunicator)
+        communicator.guard = self._generation
+        self._communicators.append(communicator)
+
     def synchronize(self) -> None:
         """A wait already blocks the host."""
 
@@ -67,21 +75,50 @@ class GlooCommunicators:
         """A wait raises gloo's errors, and the meter knows of it."""
         return False
 
-    def abort(self) -> None:
+    def abort(self, keep: Collection[Communicator] = ()) -> None:
         """In the background, since closing is slow and an operation in flight writes only to the tensors it holds."""
         with self._changing:
-            for communicator in self._communicators:  # Side by side, since one may have to wait out its timeout.
-                threading.Thread(target=communicator.close, name="nonuniform.teardown", daemon=True).start()
+            for communicator in self._communicators:
+                communicator.unawaited.clear()
+                if communicator not in keep:  # Side by side, since one may have to wait out its timeout.
+                    threading.Thread(target=communicator.close, name="nonuniform.teardown", daemon=True).start()
+            self._communicators = [communicator for communicator in self._communicators if communicator in keep]
 
 
 class GlooCommunicator:
     """See `Communicator`. Only this object keeps the process group, so that one thread decides its end."""
 
-    def __init__(self, group: Any, mailbox: dist.Store, generation: Generation, patience: timedelta) -> None:
-        self._group, self._generation, self._patience = group, generation, patience
+    def __init__(self, group: Any, mailbox: dist.Store, guard: Guard, patience: timedelta) -> None:
+        self._group, self.guard, self._patience = group, guard, patience
         self._mailbox = mailbox  # The group does not keep its Python half alive.
         self._index, self._size = group.rank(), group.size()
         self._calling = threading.Lock()
+        self._messages: Counter[tuple[str, int]] = Counter()
+        """How many have been sent to each peer, and received from it. The count is the next one's tag."""
+        self.unawaited: set[GlooWork] = set()
+
+    def is_idle(self, seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        works = list(self.unawaited)
+        while not all(work.done() for work in works):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        return not any(work.has_failed() for work in works)
+
+    def exchange(self, sends: Parts, receives: Parts) -> "GlooWork":
+        works = []
+        with self._calling:
+            self.guard.check()
+            try:
+                for method, parts in (("recv", receives), ("send", sends)):
+                    for peer, tensor in parts:
+                        self._messages[method, peer] += 1
+                        tag = 1 + self._messages[method, peer] % _TAGS
+                        works.append(getattr(self._group, method)([tensor], peer, tag))
+            except RuntimeError as error:
+                _interrupt(self.guard, error)
+        return GlooWork(_Messages(works, self._patience), self.guard, self.unawaited)
 
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "GlooWork":
         return self._start("alltoall_base", dist.AllToAllOptions(), output, values, receive, send)
@@ -109,7 +146,7 @@ class GlooCommunicator:
         return self._start("broadcast", options, [values])
 
     def close(self) -> None:
-        """Call it once the generation is broken. It blocks until gloo's threads have ended."""
+        """Call it once nothing more will be started. It blocks until gloo's threads have ended."""
         with self._calling:
             group, self._group = self._group, None
         # gloo's own abort does nothing, but a receive that times out closes the connections.
@@ -120,18 +157,49 @@ class GlooCommunicator:
     def _start(self, method: str, options: Any, *arguments: Any) -> "GlooWork":
         options.timeout = self._patience
         with self._calling:
-            self._generation.check()
+            self.guard.check()
             try:
-                return GlooWork(getattr(self._group, method)(*arguments, options), self._generation)
+                return GlooWork(getattr(self._group, method)(*arguments, options), self.guard, self.unawaited)
             except RuntimeError as error:
-                _interrupt(self._generation, error)
+                _interrupt(self.guard, error)
+
+
+class _Messages:
+    """Sends and receives, as one piece of gloo's work.
+
+    A thread waits for them, since they cannot be polled: a wait that times out closes the connections.
+    """
+
+    def __init__(self, works: list[Any], patience: timedelta) -> None:
+        self._ended = threading.Event()
+        self._error: str | None = None
+        threading.Thread(target=self._wait_for, args=(works, patience), name="nonuniform.wait", daemon=True).start()
+
+    def is_completed(self) -> bool:
+        return self._ended.is_set()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        ended = self._ended.wait(None if timeout is None else timeout.total_seconds())
+        if self._error is not None:
+            raise RuntimeError(self._error)
+        return ended
+
+    def _wait_for(self, works: list[Any], patience: timedelta) -> None:
+        for work in works:
+            try:
+                work.wait(patience)
+            except RuntimeError as error:
+                self._error = str(error)
+                self._ended.set()
+        self._ended.set()
 
 
 class GlooWork:
     """See `Work`."""
 
-    def __init__(self, work: Any, generation: Generation) -> None:
-        self._work, self._generation = work, generation
+    def __init__(self, work: Any, guard: Guard, unawaited: set["GlooWork"]) -> None:
+        self._work, self._guard, self._unawaited = work, guard, unawaited
+        unawaited.add(self)
         self._afterwards: Callable[[], object] = lambda: None
 
     def then(self, afterwards: Callable[[], object]) -> "GlooWork":
@@ -144,8 +212,16 @@ class GlooWork:
 
     def wait(self) -> None:
         while not self._ends_soon():
-            self._generation.check()
+            self._guard.check()
+        self._unawaited.discard(self)
         self._afterwards()
+
+    def has_failed(self) -> bool:
+        """Call it once it is done."""
+        try:
+            return not self._work.wait()
+        except RuntimeError:
+            return True
 
     def _ends_soon(self) -> bool:
         with contextlib.suppress(RuntimeError):  # A timeout and a failure look alike.
@@ -153,13 +229,13 @@ class GlooWork:
         try:
             return self.done() and bool(self._work.wait())
         except RuntimeError as error:
-            _interrupt(self._generation, error)
+            _interrupt(self._guard, error)
 
 
-def _interrupt(generation: Generation, error: RuntimeError) -> NoReturn:
+def _interrupt(guard: Guard, error: RuntimeError) -> NoReturn:
     if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
         raise error
-    generation.fail(str(error))
+    guard.fail(str(error))
     raise Interrupted from None
 
 

@@ -1,20 +1,34 @@
 """A group of ranks whose collectives end with "done" or with `Interrupted`, never with a hang."""
 
 import zlib
-from collections.abc import Callable, Sequence
-from typing import NoReturn
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.comm.communicator import Communicator, Generation, Work
+from nonuniform.comm.communicator import Communicator, Generation, Parts, Work
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter, label
 from nonuniform.partition.layout import Ints
 
 COUNT_LIMIT = 1 << 32
 _CHECKSUM_BYTES = 4
+_CALLS_REMEMBERED = 32
+
+
+class Call(NamedTuple):
+    """A collective without its data."""
+
+    method: str
+    """Of `Communicator`."""
+    dtype: torch.dtype
+    shapes: list[Sequence[int]]
+    """Of its tensors."""
+    arguments: Sequence[int | list[int]]
+    """The rest."""
 
 
 class Pending:
@@ -57,14 +71,35 @@ class Group:
         self.device, self.meter = device, meter
         self.launches = 0
         """The number of collectives started so far."""
-        self._generation, self._communicator = generation, communicator
+        self.recent: deque[Call] = deque(maxlen=_CALLS_REMEMBERED)
+        """The last of those."""
+        self.launching = False
+        self.in_doubt = False
+        """Whether a launch has raised an error, so that it may or may not have happened."""
+        self._generation, self.communicator = generation, communicator
+
+    def start_exchange(self, values: Tensor, send: Mapping[int, int], receive: Mapping[int, int]) -> Pending:
+        """Send the next `send[r]` rows to each rank r in turn, and get `receive[r]` rows from each.
+
+        Only those ranks take part, so it is not counted in `launches`.
+        """
+        self.check()
+        output = values.new_empty(sum(receive.values()), *values.shape[1:])
+        sends = dict(zip(send, values.split(list(send.values())), strict=False))
+        receives = dict(zip(receive, output.split(list(receive.values())), strict=False))
+        if self.rank in sends:
+            receives.pop(self.rank).copy_(sends.pop(self.rank))
+        if self.communicator is None or not (sends or receives):
+            return Pending(self, None, output)
+        with label("send"):
+            return Pending(self, self.communicator.exchange(self._by_member(sends), self._by_member(receives)), output)
 
     def start_all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Pending:
         """Send `send[i]` rows to member i and get `receive[i]` from it."""
         if self.size == 1:
             return Pending(self, None, values)
         output = values.new_empty(sum(receive), *values.shape[1:])
-        return self._start(lambda on: on.all_to_all(output, values.contiguous(), receive, send), output)
+        return self._start("all_to_all", [output, values.contiguous()], receive, send)
 
     def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
         return self.start_all_to_all(values, send, receive)()
@@ -73,7 +108,7 @@ class Group:
         """Sum the contiguous `values` in place. Every member gets the same bits."""
         if not values.numel():
             return Pending(self, None, values)
-        return self._start(lambda on: on.all_reduce(values), values)
+        return self._start("all_reduce", [values])
 
     def all_reduce(self, values: Tensor) -> Tensor:
         return self.start_all_reduce(values)()
@@ -85,7 +120,7 @@ class Group:
         output = values.new_empty(self.size, *values.shape)
         if not values.numel():
             return output
-        return self._start(lambda on: on.all_gather(output, values.contiguous()), output)()
+        return self._start("all_gather", [output, values.contiguous()])()
 
     def gather(self, values: Tensor, rows: list[int]) -> Tensor:
         """[rows[index], ...] -> [sum(rows), ...]. Uneven parts travel padded to the longest."""
@@ -103,15 +138,15 @@ class Group:
         else:
             parts = _pad(values.split(rows), max(rows))
         output = parts.new_empty(parts.shape[1:])
-        return self._start(lambda on: on.reduce_scatter(output, parts), output)()[: rows[self.index]]
+        return self._start("reduce_scatter", [output, parts])()[: rows[self.index]]
 
     def copy_from(self, source: int, values: Tensor) -> Tensor:
         """A new tensor with the `values` of rank `source`. The others give one of the same shape and type."""
         output = values.clone(memory_format=torch.contiguous_format)
         if not output.numel():
             return output
-        member = self.ranks.tolist().index(source)
-        return self._start(lambda on: on.broadcast(output.view(-1).view(torch.uint8), member), output)()
+        self._start("broadcast", [output.view(-1).view(torch.uint8)], int(self.ranks.searchsorted(source)))()
+        return output
 
     def stack_counts(self, counts: Tensor) -> Ints:
         """[n] -> [size, n] on the host. `counts` are int64, from 0 to below `COUNT_LIMIT`."""
@@ -149,12 +184,42 @@ class Group:
             work.wait()
         self.meter.ticks += 1
 
-    def _start(self, launch: Callable[[Communicator], Work], result: Tensor) -> Pending:
-        if self._communicator is None:
-            return Pending(self, None, result)
+    def is_idle(self, seconds: float) -> bool:
+        """Whether all `launches` have ended, or do within `seconds`. Ask only once the generation is broken."""
+        settled = not self.launching and not self.in_doubt
+        return settled and self.communicator is not None and self.communicator.is_idle(seconds)
+
+    def make_up(self, call: Call) -> None:
+        """Start `call` on zeros, so that the members that started it before the generation broke can end it."""
+        tensors = [torch.zeros(tuple(shape), dtype=call.dtype, device=self.device) for shape in call.shapes]
+        self._launch(call.method, tensors, call.arguments)
+
+    def _start(self, method: str, tensors: list[Tensor], *arguments: int | list[int]) -> Pending:
+        """Call the communicator's `method`, whose result is the first of `tensors`."""
+        if self.communicator is None:
+            return Pending(self, None, tensors[0])
+        # Set before the check: once the generation is broken and this is false, `launches` is final.
+        self.launching = True
+        try:
+            self.check()
+            with label("send"):
+                work = self._launch(method, tensors, arguments)
+            self.recent.append(Call(method, tensors[0].dtype, [tensor.shape for tensor in tensors], arguments))
+        finally:
+            self.launching = False
+        return Pending(self, work, tensors[0])
+
+    def _launch(self, method: str, tensors: list[Tensor], arguments: Sequence[int | list[int]]) -> Work:
+        try:
+            work = getattr(self.communicator, method)(*tensors, *arguments)
+        except BaseException:
+            self.in_doubt = True
+            raise
         self.launches += 1
-        with label("send"):
-            return Pending(self, launch(self._communicator), result)
+        return work
+
+    def _by_member(self, by_rank: Mapping[int, Tensor]) -> Parts:
+        return [(int(self.ranks.searchsorted(rank)), part) for rank, part in by_rank.items() if part.numel()]
 
     def _broadcast_sized(self, data: bytes, source: int) -> bytes:
         stamp = self._stamp()

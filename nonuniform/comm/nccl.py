@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
@@ -19,7 +19,7 @@ from nccl.bindings import nccl
 from torch import Tensor
 
 from nonuniform.comm import gpu
-from nonuniform.comm.communicator import Generation
+from nonuniform.comm.communicator import Communicator, Generation, Guard, Parts
 from nonuniform.errors import InputError, Interrupted
 
 _LEAST_VERSION = 22700
@@ -86,19 +86,19 @@ class NcclCommunicators:
         self._launches = self._probed = 0
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
-        """Hold off an abort, for calls into NCCL. Raises `Interrupted` if the generation is broken, or they fail."""
+    def calling(self, guard: Guard) -> Iterator[None]:
+        """Hold off an abort, for calls into NCCL. Raises `Interrupted` if `guard` is broken, or they fail."""
         with self._calling:
-            self.generation.check()
+            guard.check()
             try:
                 yield
             except nccl.NCCLError as error:
-                self.generation.fail(f"NCCL failed: {error}")
+                guard.fail(f"NCCL failed: {error}")
                 raise Interrupted from None
 
     def connect(self, name: str, ranks: Sequence[int], index: int, for_tokens: bool) -> "NcclCommunicator":
         if index == 0:
-            with self.calling():
+            with self.calling(self.generation):
                 unique_id = nccl.get_unique_id()
             self.generation.post(name, bytes(unique_id), ranks)
         shared_id = bytearray(self.generation.fetch(name))
@@ -107,12 +107,17 @@ class NcclCommunicators:
         if not for_tokens:
             config.max_ctas = _BACKGROUND_BLOCKS
         _make_room()
-        with self.calling(), gpu.cuda.device(self.device):
+        with self.calling(self.generation), gpu.cuda.device(self.device):
             communicator = NcclCommunicator(self, nccl.comm_init_rank_config(len(ranks), shared_id, index, config))
             self._communicators.append(communicator)
         communicator.wait_until_ready()
         self._warm_up(communicator, len(ranks), for_tokens)
         return communicator
+
+    def adopt(self, communicator: Communicator) -> None:
+        assert isinstance(communicator, NcclCommunicator)
+        communicator.owner, communicator.guard = self, self.generation
+        self._communicators.append(communicator)
 
     def synchronize(self) -> None:
         gpu.cuda.synchronize(self.device)
@@ -120,7 +125,7 @@ class NcclCommunicators:
     def watch(self) -> bool:
         # No call into CUDA: even a query can block, with the interpreter's lock, behind a thread that frees memory.
         try:
-            with self.calling():
+            with self.calling(self.generation):
                 in_progress = [communicator.is_in_progress() for communicator in self._communicators]
         except Interrupted:
             return False
@@ -133,19 +138,21 @@ class NcclCommunicators:
             self._probe.start()
         return False
 
-    def abort(self) -> None:
+    def abort(self, keep: Collection[Communicator] = ()) -> None:
         with self._calling:
             # An abort sets a flag that ends the communicator's kernels. It then waits for a launch in progress, and
             # for its memory to be freed; another communicator's stuck kernel holds up both. A group puts off the
             # freeing, and at most one launch is in progress, so in this order all flags are set before any wait.
             nccl.group_start()
             for communicator in sorted(self._communicators, key=lambda communicator: communicator.in_progress):
-                nccl.comm_abort(communicator.handle)
+                if communicator not in keep:
+                    nccl.comm_abort(communicator.handle)
             gpu.cuda.set_device(self.device)  # A thread's default is GPU 0, where NCCL would make a context.
             nccl.group_end()
         self.synchronize()
         for communicator in self._communicators:
             communicator.unawaited.clear()
+        self._communicators = [communicator for communicator in self._communicators if communicator in keep]
 
     def _wait_for_streams(self) -> None:
         with suppress(RuntimeError):  # The training thread meets a device's error too, and reports it.
@@ -168,7 +175,8 @@ class NcclCommunicator:
     """See `Communicator`. It has a stream of its own, so its kernels overlap with compute and with the others'."""
 
     def __init__(self, owner: NcclCommunicators, handle: Any) -> None:
-        self._owner, self.handle = owner, handle
+        self.owner, self.handle = owner, handle
+        self.guard: Guard = owner.generation
         self.stream = gpu.cuda.Stream(owner.device, priority=-1)
         self.launches = 0
         self._connected: set[tuple[Callable[..., None], int]] = set()
@@ -181,19 +189,12 @@ class NcclCommunicator:
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "NcclWork":
         calls = [(nccl.send, *part) for part in _parts(values, send)]
         calls += [(nccl.recv, *part) for part in _parts(output, receive)]
-        if new := {(call, peer) for call, peer, _, _ in calls} - self._connected:
-            self._connected |= new
-            _make_room()
+        return self._send_and_receive(calls, output, values)
 
-        def launch(handle: Any, stream: int) -> None:
-            nccl.group_start()
-            try:
-                for call, peer, address, size in calls:
-                    call(address, size, _BYTE, peer, handle, stream)
-            finally:
-                nccl.group_end()
-
-        return self._start(launch, output, values)
+    def exchange(self, sends: Parts, receives: Parts) -> "NcclWork":
+        calls = [(nccl.send, peer, tensor.data_ptr(), tensor.nbytes) for peer, tensor in sends]
+        calls += [(nccl.recv, peer, tensor.data_ptr(), tensor.nbytes) for peer, tensor in receives]
+        return self._send_and_receive(calls, *(tensor for _, tensor in (*sends, *receives)))
 
     def all_gather(self, output: Tensor, values: Tensor) -> "NcclWork":
         arguments = (values.data_ptr(), output.data_ptr(), values.nbytes, _BYTE)
@@ -211,17 +212,32 @@ class NcclCommunicator:
         arguments = (values.data_ptr(), values.data_ptr(), values.nbytes, _BYTE, source)
         return self._start(lambda *where: nccl.broadcast(*arguments, *where), values)
 
+    def is_idle(self, seconds: float) -> bool:
+        # A thread of its own makes the call into CUDA, which may block until the abort.
+        drained = threading.Event()
+
+        def drain() -> None:
+            with suppress(RuntimeError):
+                self.stream.synchronize()
+                drained.set()
+
+        threading.Thread(target=drain, name="nonuniform.probe", daemon=True).start()
+        try:
+            return drained.wait(seconds) and not self.in_progress and not self.is_in_progress()
+        except nccl.NCCLError:
+            return False
+
     def wait_until_ready(self) -> None:
         """Wait for the last call to be carried out, without holding off an abort."""
         began = time.monotonic()
         while self.in_progress:
-            with self._owner.calling():
+            with self.owner.calling(self.guard):
                 self.in_progress = self.is_in_progress()
             if self.in_progress:
                 time.sleep(0 if time.monotonic() - began < _SPIN_SECONDS else _SPIN_SECONDS)
 
     def current_stream(self) -> Any:
-        return gpu.cuda.current_stream(self._owner.device)
+        return gpu.cuda.current_stream(self.owner.device)
 
     def is_in_progress(self) -> bool:
         """Raises `NCCLError` after an asynchronous error. It makes no call into CUDA."""
@@ -230,10 +246,28 @@ class NcclCommunicator:
             raise nccl.NCCLError(result)
         return result == nccl.Result.InProgress
 
+    def _send_and_receive(
+        self, calls: Sequence[tuple[Callable[..., None], int, int, int]], *held: Tensor
+    ) -> "NcclWork":
+        """Each of `calls` is NCCL's send or receive, a peer, an address and a number of bytes."""
+        if new := {(call, peer) for call, peer, _, _ in calls} - self._connected:
+            self._connected |= new
+            _make_room()
+
+        def launch(handle: Any, stream: int) -> None:
+            nccl.group_start()
+            try:
+                for call, peer, address, size in calls:
+                    call(address, size, _BYTE, peer, handle, stream)
+            finally:
+                nccl.group_end()
+
+        return self._start(launch, *held)
+
     def _start(self, launch: Callable[[Any, int], None], *tensors: Tensor) -> "NcclWork":
         work = NcclWork(self)
         self.stream.wait_stream(self.current_stream())
-        with self._owner.calling():
+        with self.owner.calling(self.guard):
             self.unawaited[work] = tensors
             self.in_progress = True
             self.launches += 1

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Topology
+from nonuniform.partition.layout import Layout
 
 Action = Literal["kill", "hang", "stall", "slow", "drain", "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]
@@ -96,9 +96,9 @@ class Parallel(Section):
             raise ValueError("parallel.backend is nccl, which needs GPUs, but parallel.device is cpu; set one to auto")
         return self
 
-    def topology(self, hosts: int = 1) -> Topology:
+    def layout(self, hosts: int = 1) -> Layout:
         by_host = self.failure_domain == "host" or (self.failure_domain == "auto" and hosts > 1)
-        return Topology.build(self.dp, self.tp, self.ep, hosts if by_host else None)
+        return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None)
 
 
 class Migration(Section):

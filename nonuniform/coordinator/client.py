@@ -1,6 +1,7 @@
 """A worker's connection to the coordinator. Its thread sends heartbeats and hears of commits and generations."""
 
 import base64
+import contextlib
 import os
 import select
 import socket
@@ -9,36 +10,40 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar
 
-from nonuniform.coordinator.protocol import Address, Connection, Message, beat_seconds, coordinator_patience
+import numpy as np
+
+from nonuniform.checkpoint.commit import Verdict
+from nonuniform.coordinator import protocol
+from nonuniform.coordinator.connection import Address, Connection
+from nonuniform.coordinator.protocol import beat_seconds, coordinator_patience
 from nonuniform.errors import InputError, Interrupted
+from nonuniform.message import Message
+
+A = TypeVar("A", bound=protocol.Answer)
 
 
 class Generation:
     """One membership. It is `broken` as soon as this rank knows, and `over` once the coordinator says so."""
 
-    def __init__(self, client: "Client", message: Message) -> None:
+    def __init__(self, client: "Client", message: protocol.NewGeneration) -> None:
         self._client = client
-        self.number: int = message["number"]
-        self.members: tuple[int, ...] = tuple(message["members"])
-        self.leaving: list[int] = message["leaving"]
-        self.invited = {int(rank): number for rank, number in message["invited"].items()}
-        """The members that joined by invitation, with the generation in which they did."""
-        self.step: int = message["step"]
-        """The last committed step when the generation began."""
-        self.choice: Message = message["choice"]
-        """The job's backend and kind of device."""
+        self.number, self.changed, self.leaving = message.number, message.changed, message.leaving
+        self.invited, self.step, self.choice = message.invited, message.step, message.choice
+        self.members = np.ones(client.world, bool)
+        self.members[message.absent] = False
+        self.successor: Generation | None = None
         self.broken, self.over = threading.Event(), threading.Event()
         self.mail: dict[str, bytes] = {}
-        self.commit: Message | None = None
+        self.commit: protocol.Commit | None = None
 
     def post(self, key: str, value: bytes, ranks: Sequence[int]) -> None:
-        self._client.send("post", generation=self.number, key=key, value=base64.b64encode(value).decode(), ranks=ranks)
+        self._client.send(protocol.Post(self.number, key, base64.b64encode(value).decode(), list(ranks)))
 
-    def fetch(self, key: str) -> bytes:
-        self._client.wait_until(lambda: key in self.mail or self.over.is_set())
-        if self.over.is_set():
+    def fetch(self, key: str, seconds: float | None = None) -> bytes:
+        self._client.wait_until(lambda: key in self.mail or self.over.is_set(), seconds)
+        if self.over.is_set() or key not in self.mail:
             raise Interrupted
         return self.mail[key]
 
@@ -52,10 +57,10 @@ class Generation:
     def fail(self, reason: str) -> None:
         if not self.broken.is_set():
             self.broken.set()
-            self._client.send("broken", generation=self.number, reason=reason)
+            self._client.send(protocol.Broken(self.number, reason))
 
     def stands(self) -> bool:
-        if not self.broken.is_set() and not self._client.ask("stands", generation=self.number)["stands"]:
+        if not self.broken.is_set() and not self._client.ask(protocol.AskStands(self.number), protocol.Stands).stands:
             self.broken.set()
         return not self.broken.is_set()
 
@@ -67,10 +72,10 @@ class Generation:
         self.broken.set()
         self.over.set()
 
-    def vote(self, sent: Callable[[], None] = lambda: None, **fields: Any) -> Message:
-        """Returns the commit, which must be obeyed even if the generation has ended since."""
+    def vote(self, vote: protocol.Vote, sent: Callable[[], None] = lambda: None) -> protocol.Commit:
+        """Send `vote`, call `sent`, and wait for the commit. Raises `Interrupted` if there will be none."""
         self.commit = None
-        self._client.send("vote", generation=self.number, **fields)
+        self._client.send(vote)
         sent()
         self._client.wait_until(lambda: self.commit is not None or self.over.is_set())
         if self.commit is None:
@@ -87,17 +92,19 @@ class Client:
         self.rank, self.incarnation, self.world, self.hosts = rank, incarnation, world, hosts
         self.local_world = world // hosts
         self.draining = self.finished = False
+        self._told_draining = False
+        self.at_finish = contextlib.ExitStack()
         self.pulse: Callable[[], tuple[str, int]] = lambda: ("compute", 0)
         """What the training thread is doing, and a count that rises as it progresses."""
         self.generation: Generation | None = None
         self._taken_up: Generation | None = None
-        self._verdicts: dict[str, Message] = {}
+        self._verdicts: dict[str, Verdict] = {}
         self._heartbeat = 10.0
         self._connection = Connection.to(address, coordinator_patience(self._heartbeat))
         self.local_address: str = self._connection.socket.getsockname()[0]
         self._sending, self._asking, self._changed = threading.Lock(), threading.Lock(), threading.Condition()
-        self._answers: deque[Message] = deque()
-        self.send("worker", run=run, rank=rank, incarnation=incarnation, pid=os.getpid(), host=socket.gethostname())
+        self._answers: deque[protocol.Answer] = deque()
+        self.send(protocol.WorkerHello(run, rank, incarnation, os.getpid(), socket.gethostname()))
         threading.Thread(target=self._listen, name="nonuniform.client", daemon=True).start()
 
     def make_current(self) -> None:
@@ -114,40 +121,48 @@ class Client:
             raise InputError("this script must be started with `nonuniform run --nproc N SCRIPT`")
         return cls._current
 
-    def send(self, kind: str, **fields: Any) -> None:
+    def send(self, message: Message) -> None:
         if self.finished:
             return
         try:
             with self._sending:
-                self._connection.send(kind, draining=self.draining, **fields)
+                # A signal handler sets `draining`. It cannot send, since it may have interrupted a send.
+                if self.draining and not self._told_draining:
+                    self._told_draining = True
+                    self._connection.send(protocol.Drain(self.rank))
+                self._connection.send(message)
         except OSError:
             time.sleep(1)  # The listener may yet read why.
             self._coordinator_lost()
 
-    def ask(self, kind: str, **fields: Any) -> Message:
+    def ask(self, request: Message, answer: type[A]) -> A:
+        """Send `request`, and wait for the coordinator's `answer`."""
         with self._asking:
-            self.send(kind, **fields)
+            self.send(request)
             self.wait_until(lambda: bool(self._answers))
-            return self._answers.popleft()
+            received = self._answers.popleft()
+        assert isinstance(received, answer)
+        return received
 
     def finish(self) -> None:
         """Leave the job. The process may go on with work of its own."""
         with self._sending:
             if not self.finished:
                 self.finished = True
-                self._connection.send("done")
+                self._connection.send(protocol.Done())
+        self.at_finish.close()
 
     def give_up(self, reason: str) -> NoReturn:
         """Have this rank evicted, and end its process."""
-        self.send("unfit", message=reason)
+        self.send(protocol.Unfit(reason))
         while True:
             self.wait_until(lambda: False)  # The coordinator's answer ends this, and so does its loss.
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
+    def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
         with self._changed:
-            self._changed.wait_for(condition)
+            self._changed.wait_for(condition, seconds)
 
-    def await_verdict(self, staging: str) -> Message:
+    def await_verdict(self, staging: str) -> Verdict:
         """The coordinator's verdict on the checkpoint that is being written to `staging`."""
         self.wait_until(lambda: staging in self._verdicts)
         return self._verdicts[staging]
@@ -164,7 +179,7 @@ class Client:
             while not self.finished:
                 if time.monotonic() - beaten >= beat_seconds(self._heartbeat):
                     beaten, (activity, ticks) = time.monotonic(), self.pulse()
-                    self.send("beat", activity=activity, ticks=ticks, behind=self.generation is not self._taken_up)
+                    self.send(protocol.Heartbeat(activity, ticks, behind=self.generation is not self._taken_up))
                 if select.select([self._connection.socket], [], [], beat_seconds(self._heartbeat) / 2)[0]:
                     heard = time.monotonic()
                     with self._changed:
@@ -179,30 +194,33 @@ class Client:
             self._coordinator_lost()
 
     def _handle(self, message: Message) -> None:
-        self._heartbeat = message.get("heartbeat", self._heartbeat)
         generation = self.generation
-        match message["kind"]:
-            case "generation":
-                if generation is not None:
-                    generation.end()
+        match message:
+            case protocol.Alive(seconds):
+                self._heartbeat = seconds
+            case protocol.NewGeneration():
                 self.generation = Generation(self, message)
-            case "post" if generation is not None:
-                generation.mail[message["key"]] = base64.b64decode(message["value"])
-            case "commit" if generation is not None:
+                if generation is not None:
+                    generation.successor = self.generation
+                    generation.end()
+            case protocol.Mail(key, value) if generation is not None:
+                generation.mail[key] = base64.b64decode(value)
+            case protocol.Commit() if generation is not None:
                 generation.commit = message
-            case "verdict":
-                self._verdicts = dict([*list(self._verdicts.items())[-7:], (message["staging"], message)])
-            case "answer":
+            case Verdict():
+                self._verdicts = dict([*list(self._verdicts.items())[-7:], (message.staging, message)])
+            case protocol.Answer():
+                if isinstance(message, protocol.Joining):
+                    self._heartbeat = message.heartbeat_seconds
                 self._answers.append(message)
-            case "end" if not self.finished:
-                fenced = f"rank {self.rank} is fenced ({message['message']})"
-                self._end(message["status"], fenced if message["status"] == "fenced" else message["message"])
+            case protocol.End(status, text) if not self.finished:
+                self._end(status, f"rank {self.rank} is fenced ({text})" if status == "fenced" else text)
 
     def _coordinator_lost(self) -> None:
         self._end("lost", f"rank {self.rank} has lost the coordinator")
 
     def _end(self, status: str, message: str) -> None:
-        """This rank's part in the job is over. The agent reports how the job ended, but not what befell one rank."""
+        """This rank's part in the job is over. The agent reports how the job ended, but not why one rank did."""
         exit_now(status not in ("done", "stopped"), f"{message} and exits" if status in ("fenced", "lost") else None)
 
 

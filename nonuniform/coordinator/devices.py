@@ -1,13 +1,14 @@
-"""The coordinator's record of which GPU each slot has, and its one choice of the job's backend."""
+"""The coordinator's record of which GPU each rank has, and its one choice of the job's backend."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from nonuniform.errors import InputError
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     backend: str
     """gloo or nccl."""
     device: str
@@ -17,11 +18,11 @@ class Choice(NamedTuple):
 
 
 class NoGpuError(Exception):
-    """A newcomer sees no GPU that its slot may use."""
+    """A newcomer sees no GPU that its rank may use."""
 
 
 class Devices:
-    """GPUs go by their UUIDs. A slot keeps its GPU, and moves only to one that it has not seen before."""
+    """GPUs go by their UUIDs. A rank keeps its GPU, and moves only to one that it has not seen before."""
 
     def __init__(self) -> None:
         self.choice: Choice | None = None

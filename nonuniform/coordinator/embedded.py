@@ -9,7 +9,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from nonuniform.coordinator.client import Client
-from nonuniform.coordinator.protocol import Address
+from nonuniform.coordinator.connection import Address
+from nonuniform.coordinator.protocol import Failed
 from nonuniform.coordinator.server import Coordinator
 from nonuniform.errors import InputError, JobError
 
@@ -17,12 +18,19 @@ _CLOSE_SECONDS = 60
 
 
 class EmbeddedClient(Client):
-    """Where a worker's process would end, this raises in the caller instead."""
+    """Where a worker's process would end, this raises in the caller instead.
+
+    Making one finishes the last, so that a notebook's cell can run again.
+    """
+
+    _last: "EmbeddedClient | None" = None
 
     def __init__(self) -> None:
         # Otherwise each of a launcher's processes would train alone, with no sign of it.
         if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise InputError("a job of several processes must be started with `nonuniform run --nproc N SCRIPT`")
+        if EmbeddedClient._last is not None:
+            EmbeddedClient._last.finish()
         self._error: Exception | None = None
         listening: Future[tuple[Address, str]] = Future()
         self._thread = threading.Thread(
@@ -30,10 +38,11 @@ class EmbeddedClient(Client):
         )
         self._thread.start()
         super().__init__(*listening.result(), rank=0, incarnation=0, world=1, hosts=1)
+        EmbeddedClient._last = self
         atexit.register(self._finish_at_exit)
 
-    def wait_until(self, condition: Callable[[], bool]) -> None:
-        super().wait_until(lambda: self._error is not None or condition())
+    def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:
+        super().wait_until(lambda: self._error is not None or condition(), seconds)
         if self._error is not None:
             raise self._error
 
@@ -46,7 +55,7 @@ class EmbeddedClient(Client):
 
     def _finish_at_exit(self) -> None:
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The script ends with an exception.
-            self.send("error", status="error", message=f"the script raised {sys.last_value!r}")
+            self.send(Failed("error", f"the script raised {sys.last_value!r}"))
         self.finish()
 
     def _end(self, status: str, message: str) -> None:

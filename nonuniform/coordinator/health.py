@@ -1,22 +1,23 @@
 """What the coordinator knows of each rank, and the rules by which it finds one frozen or stuck."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from nonuniform.config.schema import Resilience
-from nonuniform.coordinator.protocol import Message, Peer
+from nonuniform.coordinator.connection import Peer
+from nonuniform.coordinator.protocol import Heartbeat
 
 _WAITING = ("communication", "migration")
-# A closed connection waits this long for the agent's word on how the process ended.
+# A closed connection waits this long for the agent's report of how the process ended.
 _NOTICE_SECONDS = 0.25
 
 
-@dataclass
-class Slot:
-    """A rank's number outlives its processes; `incarnation` tells them apart."""
+@dataclass(slots=True, eq=False)
+class Rank:
+    """The coordinator's record of a rank. A rank outlives its workers, which `incarnation` tells apart."""
 
-    rank: int
+    number: int
     heard: float
     status: Literal["wanted", "starting", "ready", "member", "empty"] = "wanted"
     incarnation: int = 0
@@ -39,10 +40,10 @@ class Slot:
     ticks: int = -1
     progressed: float = 0.0
 
-    def beat(self, message: Message, now: float) -> None:
-        self.activity, self.behind = message["activity"], message["behind"]
-        if message["ticks"] != self.ticks:
-            self.ticks, self.progressed = message["ticks"], now
+    def beat(self, message: Heartbeat, now: float) -> None:
+        self.activity, self.behind = message.activity, message.behind
+        if message.ticks != self.ticks:
+            self.ticks, self.progressed = message.ticks, now
 
     def forgive(self, seconds: float) -> None:
         """Do not hold against the rank a time in which the coordinator was not listening."""
@@ -51,45 +52,50 @@ class Slot:
         self.launched += seconds
 
 
-def silent(slots: Sequence[Slot], limits: Resilience, now: float) -> Iterator[tuple[Slot, str]]:
-    """The slots whose process has gone quiet, with the cause."""
-    for slot in slots:
+def silent(ranks: Sequence[Rank], limits: Resilience, now: float) -> Iterator[tuple[Rank, str]]:
+    """The ranks whose process has gone quiet, with the cause."""
+    for rank in ranks:
         # Loading a large library holds the interpreter, and with it the heartbeat.
-        limit = limits.heartbeat_seconds * (1 if slot.status == "member" else 6)
-        if slot.status in ("empty", "wanted"):
+        limit = limits.heartbeat_seconds * (1 if rank.status == "member" else 6)
+        if rank.status in ("empty", "wanted"):
             continue
-        if slot.closed is not None:
-            if slot.agent is None:
-                yield slot, "its connection closed, and its agent is gone"
-            elif now - slot.closed > _NOTICE_SECONDS:
-                yield slot, "its connection closed"
-        elif slot.worker is not None and now - slot.heard > limit:
-            yield slot, f"no heartbeat for {limit:g} s"
-        elif slot.status == "starting" and now - slot.launched > limits.startup_seconds:
-            yield slot, f"not started after {limits.startup_seconds:g} s"
+        if rank.closed is not None:
+            if rank.agent is None:
+                yield rank, "its connection closed, and its agent is gone"
+            elif now - rank.closed > _NOTICE_SECONDS:
+                yield rank, "its connection closed"
+        elif rank.worker is not None and now - rank.heard > limit:
+            yield rank, f"no heartbeat for {limit:g} s"
+        elif rank.status == "starting" and now - rank.launched > limits.startup_seconds:
+            yield rank, f"not started after {limits.startup_seconds:g} s"
+
+
+def is_failing(rank: Rank, limits: Resilience, now: float) -> bool:
+    """Whether a member will probably be evicted soon, so that a generation with it would be wasted."""
+    return rank.closed is not None or now - rank.heard > limits.heartbeat_seconds / 2
 
 
 def progress_deadline(limits: Resilience, longest_step: float) -> float:
     return limits.progress_seconds or max(6 * limits.heartbeat_seconds, 5 * longest_step)
 
 
-def stuck(members: Sequence[Slot], deadline: float, limits: Resilience, now: float) -> list[Slot] | None:
+def stuck(members: Collection[Rank], deadline: float, limits: Resilience, now: float) -> list[Rank] | None:
     """The members that have kept a peer waiting past the deadline while making no progress.
 
     An empty list means that all of them wait for each other. None means that all is well.
     """
-    idle = [slot for slot in members if now - slot.progressed > deadline]
-    waiting = [slot for slot in idle if slot.activity in _WAITING and not slot.behind]
+    idle = [rank for rank in members if now - rank.progressed > deadline]
+    waiting = [rank for rank in idle if rank.activity in _WAITING and not rank.behind]
     if waiting and len(waiting) == len(members):
         return []
 
-    def patience(slot: Slot) -> float:
-        if slot.activity == "storage":
+    def patience(rank: Rank) -> float:
+        if rank.activity == "storage":
             return limits.storage_seconds
         # A first step may compile kernels. The first commit is the regroup before it.
-        return deadline if slot.commits > 1 or slot.activity in _WAITING else limits.startup_seconds
+        return deadline if rank.commits > 1 or rank.activity in _WAITING else limits.startup_seconds
 
-    waiting += [slot for slot in idle if slot.activity == "verdict"]
-    ranks = {slot.rank for slot in waiting}
-    culprits = [slot for slot in idle if slot.rank not in ranks and now - slot.progressed > patience(slot)]
+    waiting += [rank for rank in idle if rank.activity == "verdict"]
+    excused = set(waiting)
+    culprits = [rank for rank in idle if rank not in excused and now - rank.progressed > patience(rank)]
     return culprits if waiting and culprits else None

@@ -1,44 +1,48 @@
 """The events that a commit stands for, made from its votes."""
 
-from collections.abc import Mapping
+import heapq
+from collections.abc import Callable, Mapping
 
-from nonuniform.coordinator.protocol import Message
-from nonuniform.metrics.events import Event, EventLog
+from nonuniform.coordinator.protocol import Report, Split, Vote
+from nonuniform.metrics.events import MOST_RANKS_IN_FULL, Event, EventLog
+
+_RANKS_IN_A_COMPACT_EVENT = 8
 
 
 class Journal:
     """Votes carry the log records, so a step is logged if and only if it commits."""
 
-    def __init__(self, log: EventLog) -> None:
+    def __init__(self, log: EventLog, world: int) -> None:
         self._log = log
+        self._compact = world > MOST_RANKS_IN_FULL
         self.layout: Event = {}
         self.last_step: Event = {}
         self._migration: Event | None = None
+        self._generation = 0
 
-    def record(self, report: Message, votes: Mapping[int, Message]) -> None:
+    def record(self, report: Report, votes: Mapping[int, Vote]) -> None:
         """`report` is the leader's account of the transaction; `votes` have each rank's own figures."""
-        step = report["step"]
-        if (layout := report.get("layout")) is not None and layout != self.layout:
-            self.layout = layout
-            self._log.emit("layout", step=step, **layout)
-        if report["kind"] == "step":
-            slowest = max(votes.values(), key=lambda vote: vote["seconds"])
-            self.last_step = report["fields"] | {
-                "seconds": slowest["seconds"],
-                "cpu_seconds": {str(rank): votes[rank]["cpu_seconds"] for rank in sorted(votes)},
-                "split": {
-                    part: sum(vote["split"][part] for vote in votes.values()) / len(votes) for part in slowest["split"]
-                },
+        step = report.step
+        self._record_generation(step, votes)
+        if report.layout is not None and report.layout != self.layout:
+            self.layout = report.layout
+            self._log.emit("layout", step=step, **report.layout)
+        if report.kind == "step":
+            parts = zip(*(vote.split for vote in votes.values()), strict=True)
+            self.last_step = report.fields | {
+                "seconds": max(vote.seconds for vote in votes.values()),
+                **self._by_rank("cpu_seconds", votes, lambda vote: vote.cpu_seconds),
+                "split": {name: sum(part) / len(votes) for name, part in zip(Split._fields, parts, strict=True)},
             }
             self._log.emit("step", step=step, **self.last_step)
-        elif report["kind"] == "beginning":
+        elif report.kind == "beginning":
             if self._log.has_earlier_steps():  # An earlier launch ended before its first checkpoint.
                 self._log.emit("resume", step=step)
-        elif report["kind"] not in ("regroup", "interlude"):
-            self._log.emit(report["kind"], step=step, **report.get("fields", {}))
-        if "loads" in report:
-            routed = {str(rank): votes[rank]["routed"] for rank in sorted(votes)}
-            self._log.emit("load", step=step, tokens=report["loads"], dispatched=routed)
+        elif report.kind not in ("regroup", "interlude"):
+            self._log.emit(report.kind, step=step, **report.fields)
+        if report.loads is not None:
+            dispatched = self._by_rank("dispatched", votes, lambda vote: vote.routed)
+            self._log.emit("load", step=step, tokens=report.loads, **dispatched)
         self._record_migration(report, votes)
 
     def flush(self) -> None:
@@ -46,13 +50,32 @@ class Journal:
             self._log.emit("migration", **self._migration)
             self._migration = None
 
-    def _record_migration(self, report: Message, votes: Mapping[int, Message]) -> None:
-        if report.get("moved"):
-            so_far = self._migration or {"first_step": report["step"], "bytes": 0, "exposed_seconds": 0.0}
+    def _by_rank(self, name: str, votes: Mapping[int, Vote], figure: Callable[[Vote], float]) -> Event:
+        """A field with each rank's figure. A compact one has only the highest, and the mean of all."""
+        figures = {rank: figure(vote) for rank, vote in votes.items()}
+        if not self._compact:
+            return {name: {str(rank): figures[rank] for rank in sorted(figures)}}
+        highest = heapq.nlargest(_RANKS_IN_A_COMPACT_EVENT, figures, key=figures.__getitem__)
+        return {
+            "compact": True,
+            "ranks": len(figures),
+            name: {str(rank): figures[rank] for rank in highest},
+            f"mean_{name}": sum(figures.values()) / len(figures),
+        }
+
+    def _record_generation(self, step: int, votes: Mapping[int, Vote]) -> None:
+        if (number := next(iter(votes.values())).generation) != self._generation:
+            self._generation = number
+            kept, built = map(sum, zip(*(vote.communicators for vote in votes.values()), strict=True))
+            self._log.emit("generation", number=number, step=step, ranks=len(votes), kept=kept, built=built)
+
+    def _record_migration(self, report: Report, votes: Mapping[int, Vote]) -> None:
+        if report.moved:
+            so_far = self._migration or {"first_step": report.step, "bytes": 0, "exposed_seconds": 0.0}
             self._migration = so_far | {
-                "last_step": report["step"],
-                "bytes": so_far["bytes"] + report["moved"],
-                "exposed_seconds": so_far["exposed_seconds"] + max(vote["exposed"] for vote in votes.values()),
+                "last_step": report.step,
+                "bytes": so_far["bytes"] + report.moved,
+                "exposed_seconds": so_far["exposed_seconds"] + max(vote.exposed for vote in votes.values()),
             }
-        if not report.get("more_to_move") and report["kind"] != "interlude":
+        if not report.more_to_move and report.kind != "interlude":
             self.flush()

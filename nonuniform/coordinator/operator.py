@@ -1,14 +1,18 @@
-"""An operator's requests to a live job, found through its run folder."""
+"""An operator's requests to a live job, found through its run folder, and the coordinator's answers."""
 
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
-from nonuniform.coordinator.protocol import Address, Connection, Message
+from nonuniform.coordinator import protocol
+from nonuniform.coordinator.connection import Address, Connection
+from nonuniform.coordinator.membership import Membership
 from nonuniform.errors import InputError, JobError
+from nonuniform.message import Message
 from nonuniform.metrics.events import EVENTS, STORE_FILE
 
 _TIMEOUT_SECONDS = 10
+A = TypeVar("A", bound=protocol.Answer)
 
 
 class LiveJob(NamedTuple):
@@ -26,17 +30,27 @@ class LiveJob(NamedTuple):
         except (OSError, ValueError, KeyError, TypeError):
             raise NotRunningError(f"no job is running in {run_dir}") from None
 
-    def ask(self, kind: str, **fields: Any) -> Message:
+    def status(self) -> protocol.Json:
+        return self._ask(protocol.AskStatus(self.run), protocol.Status).fields
+
+    def drain(self, rank: int) -> None:
+        self._ask(protocol.AskDrain(self.run, rank), protocol.Answer)
+
+    def rejoin(self, rank: int) -> protocol.Launch | None:
+        """Start a worker for `rank`. If its host is gone, returns what the caller must run as its agent."""
+        return self._ask(protocol.AskRejoin(self.run, rank), protocol.Rejoining).launch
+
+    def _ask(self, request: Message, answer: type[A]) -> A:
         try:
             connection = Connection.to(self.address, _TIMEOUT_SECONDS)
             with connection.socket:
-                connection.send(kind, run=self.run, **fields)
+                connection.send(request)
                 while True:
                     for message in connection.read():
-                        if message["kind"] == "answer":
+                        if isinstance(message, answer):
                             return message
-                        if message["kind"] == "end" and message["status"] == "refused":
-                            raise InputError(message["message"])
+                        if isinstance(message, protocol.End) and message.status == "refused":
+                            raise InputError(message.message)
         except (ConnectionError, ValueError) as error:
             if isinstance(error, InputError):
                 raise
@@ -47,3 +61,37 @@ class LiveJob(NamedTuple):
 
 class NotRunningError(InputError):
     """The folder is a run's, but its job has ended."""
+
+
+def answer_operator(job: Membership, launch: protocol.Launch | None, request: Message) -> protocol.Answer:
+    """Carry out an operator's request at the coordinator, or raise an `InputError` that says why not."""
+    if not isinstance(request, protocol.AskDrain | protocol.AskRejoin):
+        return protocol.Status(_status(job))
+    if not 0 <= request.rank < len(job.ranks):
+        raise InputError(f"there is no rank {request.rank}; the job's ranks are 0 to {len(job.ranks) - 1}")
+    rank = job.ranks[request.rank]
+    if isinstance(request, protocol.AskDrain):
+        if rank.status == "empty":
+            raise InputError(f"rank {rank.number} is not running")
+        if [other for other in job.members.values() if not other.leaving] == [rank]:
+            raise InputError(f"rank {rank.number} is the last; send the job SIGTERM to save and stop")
+        job.drain(rank)
+        return protocol.Answer()
+    if rank.status not in ("empty", "wanted"):
+        raise InputError(f"rank {rank.number} is running; drain it first")
+    if rank.agent is None:
+        return protocol.Rejoining(launch)
+    job.start(rank)
+    return protocol.Rejoining(None)
+
+
+def _status(job: Membership) -> protocol.Json:
+    fields = ("status", "leaving", "pid", "host", "restarts", "activity")
+    return {
+        "step": job.step,
+        "generation": job.generation,
+        "checkpoint": job.checkpoints.newest,
+        "ranks": [{"rank": rank.number} | {field: getattr(rank, field) for field in fields} for rank in job.ranks],
+        "layout": job.journal.layout,
+        "last_step": job.journal.last_step,
+    }

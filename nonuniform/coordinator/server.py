@@ -7,14 +7,19 @@ import socket
 import time
 import uuid
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from nonuniform.checkpoint.commit import Written
 from nonuniform.config.schema import Settings, parse
+from nonuniform.coordinator import protocol
+from nonuniform.coordinator.connection import Address, Listener, Peer
 from nonuniform.coordinator.devices import NoGpuError
-from nonuniform.coordinator.health import Slot
-from nonuniform.coordinator.membership import Membership
-from nonuniform.coordinator.protocol import MAX_MESSAGE_BYTES, Address, Message, Peer, beat_seconds, encode
+from nonuniform.coordinator.health import Rank
+from nonuniform.coordinator.membership import BURST_SECONDS, Membership
+from nonuniform.coordinator.operator import answer_operator
+from nonuniform.coordinator.protocol import End, Json, Launch, beat_seconds
 from nonuniform.errors import InputError
+from nonuniform.message import Message, encode
 from nonuniform.metrics.events import Event, EventLog
 
 _TICK_SECONDS, _FAREWELL_SECONDS = 0.2, 2
@@ -34,24 +39,25 @@ class Outcome(NamedTuple):
 class Coordinator:
     """Serves one job, which its first agent describes."""
 
-    def __init__(self, listener: Callable[[Event], None] = lambda event: None) -> None:
-        self._listener, self._log = listener, EventLog(self._forward)
+    _listener: Listener
+
+    def __init__(self, on_event: Callable[[Event], None] = lambda event: None) -> None:
+        self._on_event = on_event
+        self._log = EventLog(self._forward)
         self._run = uuid.uuid4().hex
         self._job: Membership | None = None
-        self._launch: Message = {}
-        self._settings: Message | None = None
+        self._launch: Launch | None = None
+        self._settings: Json | None = None
         self._agents: dict[Peer, float] = {}
+        """When each was last heard."""
+        self._workers: dict[Peer, Rank] = {}
         self._watchers: set[Peer] = set()
-        self._peers: set[Peer] = set()
         self._outcome: Outcome | None = None
-        self._ending = asyncio.Event()
+        self._woken = asyncio.Event()
 
     async def listen(self, address: Address) -> Address:
-        try:
-            self._server = await asyncio.start_server(self._serve, *address, limit=MAX_MESSAGE_BYTES, backlog=4096)
-        except OSError as error:
-            raise InputError(f"the coordinator cannot listen on {address[0]}:{address[1]}: {error.strerror}") from None
-        host, port = self._server.sockets[0].getsockname()[:2]
+        self._listener = Listener(address, self._from_stranger, self._on_close)
+        host, port = self._listener.address
         self._address = (socket.gethostname() if host in ("0.0.0.0", "::") else host, port)
         return host, port
 
@@ -62,43 +68,45 @@ class Coordinator:
         try:
             while self._outcome is None:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._ending.wait(), tick)
+                    await asyncio.wait_for(self._woken.wait(), tick)
+                self._woken.clear()
                 late, ticked = time.monotonic() - ticked - tick, time.monotonic()
-                if (job := self._job) is None:
+                if (job := self._job) is None or self._outcome is not None:
                     continue
                 heartbeat = job.settings.resilience.heartbeat_seconds
-                tick = min(_TICK_SECONDS, beat_seconds(heartbeat))
                 if late > beat_seconds(heartbeat):
                     self._forgive(job, late)
                 if ticked - beaten > beat_seconds(heartbeat):
                     beaten = ticked
-                    for peer in self._peers:
-                        peer.send("beat", heartbeat=heartbeat)
+                    self._show_life(heartbeat)
                 for agent in [agent for agent, heard in self._agents.items() if ticked - heard > 2 * heartbeat]:
                     self._lose_agent(job, agent)
                 job.tick()
+                tick = min(BURST_SECONDS if job.is_regrouping else _TICK_SECONDS, beat_seconds(heartbeat))
         finally:
             await self._close(self._outcome or Outcome("error", "the coordinator was interrupted"))
         return self._outcome
 
     def expect_one_worker(self) -> str:
         """Serve a job of one rank that has no agent, because its process is running already. Returns the run's id."""
-        self._job = Membership(1, self._log, self.end)
-        self._job.slots[0] = Slot(0, time.monotonic(), "starting", launched=time.monotonic())
+        self._job = Membership(1, self._log, self.end, self._woken.set)
+        self._job.ranks[0] = Rank(0, time.monotonic(), "starting", launched=time.monotonic())
         self._start = self._log.emit("start", world=1)
         return self._run
 
     def stop(self) -> None:
         """Save and end."""
-        self._job.stop() if self._job is not None else self.end("stopped", "no job came")
+        if self._job is None:
+            return self.end("stopped", "no job came")
+        self._job.stop()
 
     def end(self, status: str, message: str) -> None:
         self._outcome = self._outcome or Outcome(status, message)
-        self._ending.set()
+        self._woken.set()
 
     async def _close(self, outcome: Outcome) -> None:
         self._outcome = outcome
-        self._server.close()
+        self._listener.stop_accepting()
         if (job := self._job) is not None:
             await job.checkpoints.close()
             job.journal.flush()
@@ -106,103 +114,97 @@ class Coordinator:
                 self._log.emit("warning", message=f"a fault never fired: {fault}")
             self._log.emit("end", **outcome._asdict())
         self._log.close()
-        for peer in list(self._peers):
-            peer.send("end", **outcome._asdict())
+        for peer in self._listener.peers:
+            peer.send(End(*outcome))
         # Closing first would reset a connection that is still being written to, and the peer would miss the end.
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        while self._peers and time.monotonic() < deadline:
+        while self._listener.peers and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
-        for peer in list(self._peers):
-            peer.close()
+        self._listener.close()
 
     def _forward(self, event: Event) -> None:
-        self._listener(event)
+        self._on_event(event)
         for watcher in self._watchers:
-            watcher.send("event", event=event)
+            watcher.send(protocol.Logged(event))
+
+    def _show_life(self, heartbeat: float) -> None:
+        data = encode(protocol.Alive(heartbeat))
+        for peer in self._listener.peers:
+            # A commit shows a worker as much. An agent's own sign of life is its answer to this.
+            if peer.quiet or peer in self._agents:
+                peer.send_encoded(data)
+            peer.quiet = True
 
     def _forgive(self, job: Membership, seconds: float) -> None:
-        for slot in job.slots:
-            slot.forgive(seconds)
+        for rank in job.ranks:
+            rank.forgive(seconds)
         self._agents = {agent: heard + seconds for agent, heard in self._agents.items()}
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer, slot = Peer(reader, writer), None
-        self._peers.add(peer)
-        try:
-            async for message in peer.messages():
-                if self._outcome is not None:
-                    continue
-                if slot is not None:
-                    self._from_worker(slot, peer, message)
-                elif peer in self._agents:
-                    self._from_agent(peer, message)
-                else:
-                    slot = self._greet(peer, message)
-        except asyncio.CancelledError:
-            pass  # The loop is closing, and Python 3.11 would log a traceback for each peer.
-        except InputError as error:
-            peer.send("end", status="refused", message=str(error))
-            if slot is not None:
+    def _on_close(self, peer: Peer, error: Exception | None) -> None:
+        rank = self._workers.pop(peer, None)
+        if isinstance(error, InputError):
+            peer.send(End("refused", str(error)))
+            if rank is not None:
                 self.end("refused", str(error))
-        except Exception as error:
-            if slot is not None or peer in self._agents:  # A stranger's nonsense must not end the job.
-                self.end("error", f"the coordinator failed: {error!r}")
-                raise
-        finally:
-            self._peers.discard(peer)
-            peer.close()
-            if slot is not None:
-                slot.closed = time.monotonic()
-            elif self._job is not None and peer in self._agents:
-                self._lose_agent(self._job, peer)
+        elif error is not None and (rank is not None or peer in self._agents):  # A stranger must not end the job.
+            self.end("error", f"the coordinator failed: {error!r}")
+            raise error
+        if rank is not None:
+            rank.closed = time.monotonic()
+        elif self._job is not None and peer in self._agents:
+            self._lose_agent(self._job, peer)
 
-    def _greet(self, peer: Peer, message: Message) -> Slot | None:
-        if message["kind"] == "agent":
-            self._admit_agent(peer, message)
-        elif self._job is None or message["run"] != self._run:
+    def _from_stranger(self, peer: Peer, message: Message) -> None:
+        if self._outcome is not None:
+            return
+        if isinstance(message, protocol.AgentHello):
+            return self._admit_agent(peer, message)
+        if self._job is None or getattr(message, "run", None) != self._run:
             raise InputError("that job is no longer running")
-        elif message["kind"] == "worker":
-            slot = self._job.slots[message["rank"]]
-            if slot.status == "starting" and slot.incarnation == message["incarnation"]:
-                slot.worker, slot.pid, slot.host, slot.heard = (peer, message["pid"], message["host"], time.monotonic())
-                self._log.emit("worker", rank=slot.rank, pid=slot.pid, host=slot.host)
-                return slot
-            peer.send("end", status="fenced", message="its slot was given up")
-        else:
-            peer.send("answer", **self._answer(self._job, message))
-        return None
+        if not isinstance(message, protocol.WorkerHello):
+            return peer.send(answer_operator(self._job, self._launch, message))
+        rank = self._job.ranks[message.rank]
+        if rank.status != "starting" or rank.incarnation != message.incarnation:
+            peer.on_message = lambda peer, message: None
+            return peer.send(End("fenced", "its rank was given up"))
+        rank.worker, rank.pid, rank.host, rank.heard = peer, message.pid, message.host, time.monotonic()
+        self._workers[peer] = rank
+        peer.on_message = self._from_worker
+        self._log.emit("worker", rank=rank.number, pid=rank.pid, host=rank.host)
 
-    def _admit_agent(self, peer: Peer, hello: Message) -> None:
-        if hello["run"] not in (None, self._run):
+    def _admit_agent(self, peer: Peer, hello: protocol.AgentHello) -> None:
+        if hello.run not in (None, self._run):
             raise InputError("the coordinator now serves another job")
-        launch = hello["launch"]
+        launch, first = hello.launch, self._launch
         if self._job is None:
-            job = Membership(launch["world"], self._log, self.end)
-            self._start = self._log.emit("start", world=launch["world"], **launch["summary"])
+            self._listener.make_room(launch.world + launch.hosts)
+            job = Membership(launch.world, self._log, self.end, self._woken.set)
+            self._start = self._log.emit("start", world=launch.world, **launch.summary)
             self._launch = launch
-            if launch["settings"] is not None:
-                self._configure(job, launch["settings"])
-            elif launch["startup_seconds"] is not None:
-                job.configure(parse(Settings, {"resilience": {"startup_seconds": launch["startup_seconds"]}}))
+            if launch.settings is not None:
+                self._configure(job, launch.settings)
+            elif launch.startup_seconds is not None:
+                job.configure(parse(Settings, {"resilience": {"startup_seconds": launch.startup_seconds}}))
             self._job = job
-        elif any(launch[key] != self._launch[key] for key in ("world", "hosts", "settings")):
+        elif not first or (launch.world, launch.hosts, launch.settings) != (first.world, first.hosts, first.settings):
             raise InputError(
                 "this host's config differs from that of the job at the coordinator; give all the same one"
             )
-        slots = [self._job.slots[rank] for rank in hello["ranks"]]
-        if hello["run"] is None and (taken := [s.rank for s in slots if s.status not in ("empty", "wanted")]):
+        ranks = [self._job.ranks[number] for number in hello.ranks]
+        if hello.run is None and (taken := [rank.number for rank in ranks if rank.status not in ("empty", "wanted")]):
             raise InputError(f"ranks {taken} are already running")
         self._agents[peer] = time.monotonic()
-        if hello["watch"]:
+        peer.on_message = self._from_agent
+        if hello.watch:
             self._watchers.add(peer)
-            peer.send("event", event=self._start)  # It was logged before anyone could watch.
-        peer.send("welcome", run=self._run)
-        for slot in slots:
-            slot.agent = peer
-            if slot.status == "wanted" or hello["run"] is None:
-                self._job.start(slot)
+            peer.send(protocol.Logged(self._start))  # It was logged before anyone could watch.
+        peer.send(protocol.Welcome(self._run))
+        for rank in ranks:
+            rank.agent = peer
+            if rank.status == "wanted" or hello.run is None:
+                self._job.start(rank)
 
-    def _configure(self, job: Membership, values: Message) -> None:
+    def _configure(self, job: Membership, values: Json) -> None:
         if self._settings is None:
             settings = parse(Settings, values)
             self._log.open(settings.output, {"host": self._address[0], "port": self._address[1], "run": self._run})
@@ -215,122 +217,88 @@ class Coordinator:
         del self._agents[agent]
         self._watchers.discard(agent)
         agent.close()
-        for slot in [slot for slot in job.slots if slot.agent is agent]:
-            slot.agent = None
-            if slot.status == "starting" and slot.worker is None and self._outcome is None:
-                job.evict(slot, "its host was lost")
+        for rank in [rank for rank in job.ranks if rank.agent is agent]:
+            rank.agent = None
+            if rank.status == "starting" and rank.worker is None and self._outcome is None:
+                job.evict(rank, "its host was lost")
 
     def _from_agent(self, agent: Peer, message: Message) -> None:
-        job = self._job
-        assert job is not None
+        if (job := self._job) is None or self._outcome is not None:
+            return
         self._agents[agent] = time.monotonic()
-        if message["kind"] == "terminate":
-            for slot in [slot for slot in job.slots if slot.agent is agent]:
-                job.drain(slot)
-        elif message["kind"] == "exited":
-            slot, code = job.slots[message["rank"]], message["code"]
-            if slot.incarnation != message["incarnation"] or slot.status in ("empty", "wanted"):
-                return
-            if code < 0:
-                job.evict(slot, f"killed by {signal.Signals(-code).name}", suspect=-code in _CRASHES)
-            elif code > 0:
-                self.end("error", f"rank {slot.rank} exited with status {code}")
-            else:
-                job.finish(slot)
+        match message:
+            case protocol.HostLeaving():
+                for rank in [rank for rank in job.ranks if rank.agent is agent]:
+                    job.drain(rank)
+            case protocol.Exited(number, incarnation, code):
+                rank = job.ranks[number]
+                if rank.incarnation != incarnation or rank.status in ("empty", "wanted"):
+                    return
+                if code < 0:
+                    job.evict(rank, f"killed by {signal.Signals(-code).name}", suspect=-code in _CRASHES)
+                elif code > 0:
+                    self.end("error", f"rank {number} exited with status {code}")
+                else:
+                    job.finish(rank)
 
-    def _from_worker(self, slot: Slot, peer: Peer, message: Message) -> None:
-        job = self._job
-        assert job is not None
-        if slot.worker is not peer:
-            return  # Fenced: nothing that it says counts any more.
-        slot.heard = time.monotonic()
-        if message.get("draining"):
-            job.drain(slot)
-        match message["kind"]:
-            case "beat":
-                slot.beat(message, slot.heard)
-            case "post" if message["generation"] == job.generation:
-                data = encode("post", key=message["key"], value=message["value"])
-                for rank in message["ranks"]:
-                    if (worker := job.slots[rank].worker) is not None:
+    def _from_worker(self, peer: Peer, message: Message) -> None:
+        job, rank = self._job, self._workers[peer]
+        if job is None or self._outcome is not None or rank.worker is not peer:
+            return  # Nothing that a fenced worker says counts.
+        rank.heard = time.monotonic()
+        match message:
+            case protocol.Heartbeat():
+                rank.beat(message, rank.heard)
+            case protocol.Vote():
+                job.vote(rank, message)
+            case protocol.Post() if message.generation == job.generation:
+                data = encode(protocol.Mail(message.key, message.value))
+                for number in message.ranks:
+                    if (worker := job.ranks[number].worker) is not None:
                         worker.send_encoded(data)
-            case "vote":
-                job.vote(slot, message)
-            case "broken":
-                job.report_broken(message["generation"], message["reason"])
-            case "stands":
-                peer.send("answer", stands=job.stands(message["generation"]))
-            case "device":
-                self._bind(job, slot, peer, message)
-            case "join":
-                self._configure(job, message["settings"])
-                job.by_invitation = message["by_invitation"]
-                mine = {
-                    i: f.model_dump() for i, f in job.faults.items() if f.rank == slot.rank and f.action != "rejoin"
-                }
-                peer.send("answer", faults=mine, heartbeat=job.settings.resilience.heartbeat_seconds)
-                job.ready(slot)
-            case "own_group":
+            case protocol.Broken(generation, reason):
+                job.report_broken(generation, reason)
+            case protocol.AskStands(generation):
+                peer.send(protocol.Stands(job.stands(generation)))
+            case protocol.AskDevice():
+                self._bind(job, rank, peer, message)
+            case protocol.Join(settings, by_invitation):
+                self._configure(job, settings)
+                job.by_invitation = by_invitation
+                faults = job.faults.items()
+                own = {i: f.model_dump() for i, f in faults if f.rank == rank.number and f.action != "rejoin"}
+                peer.send(protocol.Joining(own, job.settings.resilience.heartbeat_seconds))
+                job.ready(rank)
+            case protocol.AskOwnGroup():
                 job.own_group = True
-                if not job.generation and (gone := [other.rank for other in job.slots if other.status == "empty"]):
+                if not job.generation and (gone := [other.number for other in job.ranks if other.status == "empty"]):
                     return self.end("error", f"ranks {gone} were gone before the script made its own process group")
-                peer.send("answer", late=job.generation > 0)
-            case "fault":
-                job.fired(message["index"], message["step"])
-                peer.send("answer")
-            case "written":
-                job.checkpoints.report(slot.rank, message)
-            case "drain":
-                job.drain(job.slots[message["rank"]])
-            case "warning":
-                self._log.emit("warning", message=message["message"])
-            case "power":
-                self._log.emit("power", rank=slot.rank, step=job.step + 1, **message["told"])
-            case "unfit":
-                job.evict(slot, message["message"])
-            case "device_error":
-                job.evict(slot, message["message"], suspect=True)
-            case "error" if job.members and slot.status != "member":
-                job.evict(slot, f"it could not start: {message['message']}")
-            case "error":
-                self.end(message["status"], message["message"])
-            case "done":
-                job.finish(slot)
+                peer.send(protocol.OwnGroup(late=job.generation > 0))
+            case protocol.FaultFired(index, step):
+                job.fired(index, step)
+                peer.send(protocol.Answer())
+            case Written():
+                job.checkpoints.report(rank.number, message)
+            case protocol.Drain(number):
+                job.drain(job.ranks[number])
+            case protocol.Warn(text):
+                self._log.emit("warning", message=text)
+            case protocol.PowerChanged():
+                self._log.emit("power", rank=rank.number, step=job.step + 1, **vars(message))
+            case protocol.Unfit(cause, suspect):
+                job.evict(rank, cause, suspect)
+            case protocol.Failed(_, text) if job.members and rank.status != "member":
+                job.evict(rank, f"it could not start: {text}")
+            case protocol.Failed(status, text):
+                self.end(status, text)
+            case protocol.Done():
+                job.finish(rank)
 
-    def _bind(self, job: Membership, slot: Slot, peer: Peer, message: Message) -> None:
+    def _bind(self, job: Membership, rank: Rank, peer: Peer, request: protocol.AskDevice) -> None:
         try:
-            gpu = job.devices.bind(slot.rank, message["local_rank"], message["visible"])
+            gpu = job.devices.bind(rank.number, request.local_rank, request.visible)
         except NoGpuError as error:
-            return job.evict(slot, str(error))
+            return job.evict(rank, str(error))
         if gpu is not None:
-            self._log.emit("gpu", rank=slot.rank, host=slot.host, uuid=gpu)
-        peer.send("answer", gpu=gpu)
-
-    def _answer(self, job: Membership, request: Message) -> dict[str, Any]:
-        """An operator's `status`, `drain` or `join`."""
-        if request["kind"] == "status":
-            fields = ("rank", "status", "leaving", "pid", "host", "restarts", "activity")
-            return {
-                "step": job.step,
-                "generation": job.generation,
-                "checkpoint": job.checkpoints.newest,
-                "ranks": [{field: getattr(slot, field) for field in fields} for slot in job.slots],
-                "layout": job.journal.layout,
-                "last_step": job.journal.last_step,
-            }
-        if not 0 <= (rank := request["rank"]) < len(job.slots):
-            raise InputError(f"there is no rank {rank}; the job's ranks are 0 to {len(job.slots) - 1}")
-        slot = job.slots[rank]
-        if request["kind"] == "drain":
-            if slot.status == "empty":
-                raise InputError(f"rank {rank} is not running")
-            if [other for other in job.members if not other.leaving] == [slot]:
-                raise InputError(f"rank {rank} is the last; send the job SIGTERM to save and stop")
-            job.drain(slot)
-            return {}
-        if slot.status not in ("empty", "wanted"):
-            raise InputError(f"rank {rank} is running; drain it first")
-        if slot.agent is None:
-            return {"launch": self._launch}  # Its host is gone, so the caller becomes its agent.
-        job.start(slot)
-        return {}
+            self._log.emit("gpu", rank=rank.number, host=rank.host, uuid=gpu)
+        peer.send(protocol.Device(gpu))

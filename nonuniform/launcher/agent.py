@@ -7,43 +7,19 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
 
 from nonuniform.config.schema import Settings, parse
-from nonuniform.coordinator.protocol import (
-    MAX_MESSAGE_BYTES,
-    Address,
-    Message,
-    Peer,
-    beat_seconds,
-    coordinator_patience,
-)
+from nonuniform.coordinator import protocol
+from nonuniform.coordinator.connection import MAX_MESSAGE_BYTES, Address
+from nonuniform.coordinator.protocol import Launch, beat_seconds, coordinator_patience
 from nonuniform.coordinator.server import Coordinator, Outcome
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
+from nonuniform.message import Message, decode, encode
 from nonuniform.metrics.events import Event
 from nonuniform.processes import outlive_parent
 
 _EXIT_SECONDS = 10
-
-
-@dataclass(frozen=True)
-class Launch:
-    """What every worker of a job runs: `function(argument)`, the former named as `module:name`."""
-
-    function: str
-    argument: Any
-    world: int
-    hosts: int = 1
-    settings: Message | None = None
-    """None if the workers will say them."""
-    preload: Sequence[str] = ()
-    summary: Message = field(default_factory=dict)
-    """Fields for the `start` event."""
-    directory: str = field(default_factory=os.getcwd)
-    startup_seconds: float | None = None
-    """How long the workers may take to say their settings."""
 
 
 def run_job(
@@ -72,8 +48,9 @@ class Agent:
         limits = parse(Settings, launch.settings).resilience
         self._heartbeat, self._startup_seconds = limits.heartbeat_seconds, limits.startup_seconds
         self._run: str | None = None
-        self._coordinator: Peer | None = None
-        self._children: list[Message] = []
+        self._coordinator: asyncio.StreamWriter | None = None
+        self._children: list[tuple[int, int]] = []
+        """The rank and incarnation of each running worker."""
         self._terminating = False
 
     def run(self, address: Address, listen: Address | None = None, fork_server: ForkServer | None = None) -> Outcome:
@@ -122,8 +99,7 @@ class Agent:
     def _terminate(self) -> None:
         """This host is going away: its ranks hand over their units first."""
         self._terminating = True
-        if self._coordinator is not None:
-            self._coordinator.send("terminate")
+        self._tell(protocol.HostLeaving())
         if not self._children:
             self._end("stopped", "")
 
@@ -134,14 +110,14 @@ class Agent:
         while time.monotonic() - heard < self._startup_seconds:
             try:
                 opening = asyncio.open_connection(*self._address, limit=MAX_MESSAGE_BYTES)
-                self._coordinator = Peer(*await asyncio.wait_for(opening, self._heartbeat))
+                reader, self._coordinator = await asyncio.wait_for(opening, self._heartbeat)
             except OSError as error:
                 if isinstance(error, ConnectionRefusedError) and self._run is not None:
                     break
                 await asyncio.sleep(beat_seconds(self._heartbeat))
                 continue
             try:
-                answered = await self._talk(self._coordinator)
+                answered = await self._talk(reader)
             except Exception as error:
                 return self._end("error", f"the agent failed: {error!r}")
             finally:
@@ -156,51 +132,49 @@ class Agent:
             "error", f"the coordinator at {where} was lost; run the same command to resume from the last checkpoint"
         )
 
-    async def _talk(self, coordinator: Peer) -> bool:
-        watch = self._on_event is not None
-        coordinator.send("agent", launch=asdict(self._launch), ranks=self._ranks, run=self._run, watch=watch)
+    async def _talk(self, reader: asyncio.StreamReader) -> bool:
+        """Serve one connection until it ends or falls silent. Returns whether the coordinator answered at all."""
+        self._tell(protocol.AgentHello(self._launch, self._ranks, self._run, watch=self._on_event is not None))
         answered = False
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(coordinator_patience(self._heartbeat)) as patience:
-                async for message in coordinator.messages():
-                    answered = True
-                    self._from_coordinator(coordinator, message)
-                    patience.reschedule(asyncio.get_running_loop().time() + coordinator_patience(self._heartbeat))
-        return answered
+        while True:
+            try:
+                async with asyncio.timeout(coordinator_patience(self._heartbeat)):
+                    message = decode(await reader.readline())
+            except (OSError, ValueError):
+                return answered
+            answered = True
+            self._from_coordinator(message)
 
-    def _from_coordinator(self, coordinator: Peer, message: Message) -> None:
-        child = {key: message.get(key) for key in ("rank", "incarnation")}
-        match message["kind"]:
-            case "beat":
-                self._heartbeat = message["heartbeat"]
-                coordinator.send("beat")
-            case "welcome" if self._run is None:
-                self._run = message["run"]
+    def _tell(self, message: Message) -> None:
+        if self._coordinator is not None and not self._coordinator.is_closing():
+            self._coordinator.write(encode(message))
+
+    def _from_coordinator(self, message: Message) -> None:
+        match message:
+            case protocol.Alive(seconds):
+                self._heartbeat = seconds
+                self._tell(message)
+            case protocol.Welcome(run) if self._run is None:
+                self._run = run
                 self._on_start()
-            case "spawn":
-                self._children.append(child)
-                self._fork_server.connection.send(
-                    "spawn",
-                    child=child,
-                    launch=asdict(self._launch),
-                    coordinator=self._address,
-                    run=self._run,
-                    environment=dict(os.environ),
-                )
-            case "kill":
-                self._fork_server.connection.send("kill", child=child)
-            case "event" if self._on_event is not None:
-                self._on_event(message["event"])
-            case "end":
-                self._end(message["status"], message["message"])
+            case protocol.Spawn(rank, incarnation):
+                assert self._run is not None
+                self._children.append((rank, incarnation))
+                fork = protocol.Fork(rank, incarnation, self._launch, self._address, self._run, dict(os.environ))
+                self._fork_server.connection.send(fork)
+            case protocol.Kill():
+                self._fork_server.connection.send(message)
+            case protocol.Logged(event) if self._on_event is not None:
+                self._on_event(event)
+            case protocol.End(status, text):
+                self._end(status, text)
 
     def _from_fork_server(self) -> None:
         try:
             for message in self._fork_server.connection.read():
-                if message["kind"] == "exited":
-                    self._children.remove({key: message[key] for key in ("rank", "incarnation")})
-                    if self._coordinator is not None:
-                        self._coordinator.send(**message)
+                if isinstance(message, protocol.Exited):
+                    self._children.remove((message.rank, message.incarnation))
+                    self._tell(message)
                     if self._terminating and not self._children:
                         self._end("stopped", "")
         except ConnectionError:
@@ -215,4 +189,4 @@ class Agent:
             while self._children and time.monotonic() < deadline:
                 await asyncio.sleep(0.01)
             for child in self._children:
-                self._fork_server.connection.send("kill", child=child)
+                self._fork_server.connection.send(protocol.Kill(*child))

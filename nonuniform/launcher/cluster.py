@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nonuniform.coordinator.protocol import Address, parse_address
+from nonuniform.coordinator.connection import Address, parse_address
 from nonuniform.errors import InputError
 
 MAX_LOCAL_RANKS = 256

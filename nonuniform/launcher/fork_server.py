@@ -12,7 +12,8 @@ import sys
 from collections.abc import Sequence
 from typing import Self
 
-from nonuniform.coordinator.protocol import Connection, Message
+from nonuniform.coordinator.connection import Connection
+from nonuniform.coordinator.protocol import Exited, Fork, Kill, Preloaded
 from nonuniform.processes import PYTHON, die_with_parent, python_environment
 
 _PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.launcher.worker")
@@ -42,29 +43,30 @@ class ForkServer:
         self._process.wait()
 
 
-def _serve(agent: Connection, children: dict[int, Message]) -> None:
+def _serve(agent: Connection, children: dict[int, tuple[int, int]]) -> None:
     wakeup, bell = socket.socketpair()
     bell.setblocking(False)
     signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    agent.send("ready")
+    agent.send(Preloaded())
     while True:
         readable = select.select([agent.socket, wakeup], [], [])[0]
         if wakeup in readable:
             wakeup.recv(4096)
         while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            agent.send("exited", **children.pop(ended[0]), code=os.waitstatus_to_exitcode(ended[1]))
+            agent.send(Exited(*children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
         for request in agent.read() if agent.socket in readable else ():
-            if request["kind"] == "kill":
-                for pid in [pid for pid, child in children.items() if child == request["child"]]:
-                    _kill(pid)
-            elif pid := os.fork():
-                children[pid] = request["child"]
-            else:
-                _become_worker(request, [agent.socket, wakeup, bell])
+            match request:
+                case Kill(rank, incarnation):
+                    for pid in [pid for pid, child in children.items() if child == (rank, incarnation)]:
+                        _kill(pid)
+                case Fork(rank, incarnation):
+                    if not (pid := os.fork()):
+                        _become_worker(request, [agent.socket, wakeup, bell])
+                    children[pid] = (rank, incarnation)
 
 
-def _become_worker(request: Message, inherited: list[socket.socket]) -> None:
+def _become_worker(request: Fork, inherited: list[socket.socket]) -> None:
     try:
         os.setpgid(0, 0)  # So that its own children, such as data loaders, can be ended with it.
         die_with_parent()
@@ -89,7 +91,7 @@ def _main(descriptor: str, *modules: str) -> None:
     for module in modules:
         importlib.import_module(module)
     gc.freeze()  # Keeps the collector off the pages that workers share.
-    children: dict[int, Message] = {}
+    children: dict[int, tuple[int, int]] = {}
     with contextlib.suppress(ConnectionError):
         _serve(Connection(socket.socket(fileno=int(descriptor))), children)
     for pid in children:

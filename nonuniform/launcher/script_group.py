@@ -17,6 +17,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import AskOwnGroup, OwnGroup
 from nonuniform.errors import InputError, JobError
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.torch_private import ALL_GATHER_SINGLE, TENSOR_TO_OBJECT, finished_work
@@ -113,7 +114,7 @@ class ScriptGroup(dist.ProcessGroup):
         parts = driver.together(f"{what} of {tensor.nbytes} bytes", exchange)
         if warn and len(parts) < self.size() and not ScriptGroup._warned:
             ScriptGroup._warned = True
-            if driver.leads:
+            if driver.job.is_leader:
                 driver.warn(
                     f"the script's own {what} now covers {len(parts)} ranks, and get_world_size() is still "
                     f"{self.size()}; for a mean use ReduceOp.AVG"
@@ -165,7 +166,7 @@ def _in_charge() -> bool:
 
 
 def _init_process_group(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    if ScriptGroup.driver is not None or Client.current().ask("own_group")["late"]:
+    if ScriptGroup.driver is not None or Client.current().ask(AskOwnGroup(), OwnGroup).late:
         return install()
     given = inspect.signature(real).bind(*args, **kwargs).arguments
     if given.get("store") is None and given.get("init_method") in (None, "env://"):

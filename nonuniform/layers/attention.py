@@ -90,7 +90,7 @@ class Attention(nn.Module):
     def _normalise_over_all_heads(self, query: Tensor, key: Tensor, tokens: TokenSlice) -> tuple[Tensor, Tensor]:
         replica = tokens.mesh.tp
         # A key head that several ranks have is counted by the first of them.
-        first = self.kv_heads.workers[self.kv_heads.ids][:, replica.ranks].argmax(axis=1) == replica.index
+        first = self.kv_heads.computing[:, replica.ranks][self.kv_heads.ids].argmax(axis=1) == replica.index
         counted = torch.from_numpy(first).to(key.device, non_blocking=True)
         squares = torch.stack([precise(query).square().sum((2, 3)), (precise(key).square().sum(3) * counted).sum(2)])
         query_squares, key_squares = all_sum(squares, replica)

@@ -14,6 +14,8 @@ from nonuniform.errors import InputError
 
 Event = dict[str, Any]
 EVENTS, LOCK, STORE_FILE = "events.jsonl", "lock", "store.json"
+MOST_RANKS_IN_FULL = 1024
+"""In a larger job, events that would list every rank are compact."""
 
 
 def read_events(run_dir: Path, kind: str | None = None) -> Iterator[Event]:
@@ -24,6 +26,19 @@ def read_events(run_dir: Path, kind: str | None = None) -> Iterator[Event]:
             with contextlib.suppress(ValueError):
                 if mark in line and kind in (None, (event := json.loads(line)).get("event")):
                     yield event
+
+
+def expand_layout(event: Event) -> Event:
+    """A `layout` event with `tp`, `batch` and `speeds` in full, also if it is compact."""
+    if not event.get("compact"):
+        return event
+    dp, tp, absent = event["degrees"]["dp"], event["degrees"]["tp"], set(event["absent"])
+    replicas = [[rank for rank in range(index * tp, (index + 1) * tp) if rank not in absent] for index in range(dp)]
+    return event | {
+        "tp": replicas,
+        "batch": [size for count, size in event["batch_runs"] for _ in range(count)],
+        "speeds": {str(rank): 1.0 for ranks in replicas for rank in ranks} | event["speeds"],
+    }
 
 
 class EventLog:

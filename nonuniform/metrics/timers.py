@@ -27,8 +27,6 @@ class Meter:
         """Rises with every sign of progress."""
         self.device_waits = False
         """Whether a collective on the GPU has yet to end."""
-        self.slowdown = 1.0
-        """Set by the `slow` fault."""
         self._cuda = device.type == "cuda"
         # Where ranks share cores, wall time would measure the neighbours.
         self._clock = time.thread_time if shared_cores and not self._cuda else time.perf_counter
@@ -80,11 +78,7 @@ class Meter:
         return event
 
     def _resume(self) -> None:
-        self._since, self._since_clock = self._mark(), self._clock()
+        self._since = self._mark()
 
     def _pause(self) -> None:
-        if self.slowdown > 1:
-            until = self._since_clock + (self._clock() - self._since_clock) * self.slowdown
-            while self._clock() < until:
-                torch.ones(64, 64).matmul(torch.ones(64, 64))  # Burns the core without holding the GIL.
         self._stretches.append((self._since, self._mark()))

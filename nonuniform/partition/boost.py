@@ -4,23 +4,22 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Ints, Mask, Placement, Scope, Topology
+from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
+from nonuniform.partition.placement import Placement
 from nonuniform.partition.units import UnitSet
 
 
-def needed_speed(
-    topology: Topology, sets: Sequence[UnitSet], workers: Mapping[str, Placement], working: Mask
-) -> Floats:
+def needed_speed(layout: Layout, sets: Sequence[UnitSet], computing: Mapping[str, Placement], working: Mask) -> Floats:
     """[dp]: how much faster each replica's `working` ranks must be to keep a healthy replica's pace.
 
     Every layer waits for its widest shard, so 128 heads on 31 ranks need 5/4, not 32/31.
     """
-    tp, ep = topology.tp, topology.ep
-    widest, even = np.zeros(topology.dp), 0
+    tp, ep = layout.tp, layout.ep
+    widest, even = np.zeros(layout.dp), 0
     for units in (units for units in sets if units.scope is Scope.REPLICA):
-        widest += workers[units.name].sum(axis=0).reshape(-1, tp).max(axis=1) * units.weight_bytes
+        widest += layout.by_replica(computing[units.name].sum(axis=0)).max(axis=1) * units.weight_bytes
         even += -(-units.count // tp) * units.weight_bytes
-    in_group = working.reshape(-1, ep).sum(axis=1).repeat(ep // tp)
+    in_group = working[layout.scopes[Scope.GROUP].ranks].sum(axis=1).repeat(ep // tp)
     return np.maximum(widest / max(even, 1), ep / np.maximum(in_group, 1))
 
 

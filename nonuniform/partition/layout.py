@@ -1,8 +1,9 @@
-"""The fixed shape of a job: replicas, groups of replicas and failure domains."""
+"""Each rank's place in a job, and the groups of ranks that follow from it."""
 
+import hashlib
 from dataclasses import dataclass
 from enum import Enum
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,59 +11,116 @@ from numpy.typing import NDArray
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
-Placement = Mask
-"""[units, world]: true where a rank has a unit."""
 
 
 class Scope(Enum):
-    """The run of consecutive ranks that holds one whole set of units between them."""
+    """Which ranks hold one whole set of units between them."""
 
     RANK = "rank"
+    """Each rank alone, as for a replicated weight."""
     REPLICA = "replica"
+    """Each TP group."""
     GROUP = "group"
+    """Each EP group."""
 
 
-@dataclass(frozen=True)
-class Topology:
-    """`dp` replicas of `tp` ranks, in groups of `ep` ranks. `domains[r]` is rank r's failure domain."""
+class Groups:
+    """The groups of one scope. A rank's slot is its position in its group."""
 
-    dp: int
-    tp: int
+    def __init__(self, ranks: Ints, domain: Ints) -> None:
+        """`ranks` is [groups, width], and `domain` has each rank's failure domain."""
+        self.ranks = ranks
+        self.width = ranks.shape[1]
+        self.domains = domain[ranks]
+        """[groups, width]"""
+        self.group_of, self.slot_of = np.divmod(ranks.ravel().argsort(), self.width)
+        """Both [world]."""
+
+    def __len__(self) -> int:
+        return len(self.ranks)
+
+    @cached_property
+    def most_in_a_domain(self) -> int:
+        """The most groups that have ranks in one failure domain."""
+        pairs = np.unique(self.domains * len(self) + np.arange(len(self))[:, None])
+        return int(np.bincount(pairs // len(self)).max())
+
+    @cached_property
+    def patterns(self) -> Ints:
+        """[groups]: equal for groups that lie across failure domains in the same way."""
+        first_group = np.unique(self.domains, return_index=True)[1] // self.width
+        is_first = first_group[self.domains] == np.arange(len(self))[:, None]
+        borders = np.diff(self.domains) != 0
+        return np.unique(np.hstack([is_first, borders]), axis=0, return_inverse=True)[1].ravel()
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where each rank is. The arrays are [world]. Nothing else derives a position from a rank's number."""
+
+    stage: Ints
+    """The pipeline stage. The planner takes only layouts of one stage."""
+    replica: Ints
+    slot: Ints
+    """The position in the TP group."""
+    domain: Ints
+    """The failure domain, numbered from 0."""
     ep: int
-    domains: tuple[int, ...]
+    """The ranks of an EP group, which is the TP groups of `ep // tp` consecutive replicas."""
 
-    @classmethod
-    def build(cls, dp: int, tp: int, ep: int | None = None, hosts: int | None = None) -> "Topology":
-        """Each replica is a failure domain, unless `hosts` says how many hosts share the ranks."""
+    @staticmethod
+    @cache
+    def build(dp: int, tp: int, ep: int | None = None, hosts: int | None = None) -> "Layout":
+        """Number the ranks replica by replica. Each replica is a failure domain, unless `hosts` share the ranks."""
         world = dp * tp
-        return cls(dp, tp, ep or tp, tuple(rank * (hosts or dp) // world for rank in range(world)))
+        return Layout.in_order(tp, ep or tp, np.arange(world) * (hosts or dp) // world)
+
+    @staticmethod
+    def in_order(tp: int, ep: int, domain: Ints) -> "Layout":
+        """Number the ranks replica by replica, in the failure domains `domain` [world]."""
+        replica, slot = np.divmod(np.arange(len(domain)), tp)
+        return Layout(np.zeros_like(slot), replica, slot, domain, ep)
 
     @property
     def world(self) -> int:
-        return self.dp * self.tp
-
-    def width(self, scope: Scope) -> int:
-        return {Scope.RANK: 1, Scope.REPLICA: self.tp, Scope.GROUP: self.ep}[scope]
-
-    def spans(self, scope: Scope) -> list[slice]:
-        """The ranks of each replica, or of each group."""
-        width = self.width(scope)
-        return [slice(start, start + width) for start in range(0, self.world, width)]
-
-    def neighbours(self, scope: Scope, rank: int) -> range:
-        """The ranks in the same replica, or group, as `rank`."""
-        width = self.width(scope)
-        return range(rank - rank % width, rank - rank % width + width)
-
-    def counterparts(self, scope: Scope, rank: int) -> range:
-        """The ranks in the same slot as `rank`, one from each replica or group."""
-        width = self.width(scope)
-        return range(rank % width, self.world, width)
-
-    def domain_counts(self, placement: Placement) -> Ints:
-        """[units]: how many failure domains have each unit."""
-        return np.logical_or.reduceat(placement, self._domain_starts, axis=1).sum(axis=1)
+        return len(self.slot)
 
     @cached_property
-    def _domain_starts(self) -> Ints:
-        return np.flatnonzero(np.diff(self.domains, prepend=-1))
+    def tp(self) -> int:
+        return int(self.slot.max()) + 1
+
+    @cached_property
+    def dp(self) -> int:
+        return int(self.replica.max()) + 1
+
+    @cached_property
+    def scopes(self) -> dict[Scope, Groups]:
+        """The groups of each scope. TP group i is replica i."""
+        ordered = np.lexsort((self.slot, self.replica, self.stage))
+        widths = {Scope.RANK: 1, Scope.REPLICA: self.tp, Scope.GROUP: self.ep}
+        return {scope: Groups(ordered.reshape(-1, width), self.domain) for scope, width in widths.items()}
+
+    @cached_property
+    def domain_ranks(self) -> Ints:
+        """[domains, ranks in each]. All failure domains have the same size."""
+        return self.domain.argsort(kind="stable").reshape(int(self.domain.max()) + 1, -1)
+
+    @cached_property
+    def digest(self) -> bytes:
+        places = np.concatenate([self.stage, self.replica, self.slot, self.domain, [self.ep]])
+        return hashlib.blake2b(places.tobytes()).digest()
+
+    def by_replica(self, values: NDArray) -> NDArray:
+        """[world] -> [dp, tp]"""
+        return values[self.scopes[Scope.REPLICA].ranks]
+
+    def group(self, scope: Scope, rank: int) -> Ints:
+        """The ranks of the TP or EP group that `rank` is in."""
+        groups = self.scopes[scope]
+        return groups.ranks[groups.group_of[rank]]
+
+    def dp_group(self, scope: Scope, rank: int) -> Ints:
+        """The ranks in the same stage and slot as `rank`, one from each group of `scope`."""
+        groups = self.scopes[scope]
+        ranks = groups.ranks[:, groups.slot_of[rank]]
+        return ranks[self.stage[ranks] == self.stage[rank]]

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Ints, Mask, Placement
+from nonuniform.partition.layout import Ints, Mask
+from nonuniform.partition.placement import Placement, nth_column
 
 
 class Moves(NamedTuple):
@@ -25,36 +26,43 @@ class Moves(NamedTuple):
         return int(max(np.bincount(ranks, minlength=1).max() for ranks in (self.sources, self.destinations)))
 
 
-def pick(candidates: Mask, turn: Ints) -> Ints:
-    """For each row of `candidates` [n, world], its `turn`th true column, counting round."""
-    nth = turn % candidates.sum(axis=1)
-    return (candidates.cumsum(axis=1) > nth[:, None]).argmax(axis=1)
-
-
-def one_holder(placement: Placement, offset: int = 0) -> Placement:
-    """One holder for each unit, taking turns: the one that counts it in a norm, or writes it to a file."""
-    chosen = pick(placement, np.arange(len(placement)) + offset)
-    return chosen[:, None] == np.arange(placement.shape[1])
+def one_holder(placement: Placement, offset: int = 0) -> Ints:
+    """[units]: one rank for each unit, taking turns. It counts the unit in a norm, or writes it to a file."""
+    units = np.arange(len(placement))
+    return placement.pick(units, units + offset)
 
 
 def moves_between(have: Placement, want: Placement) -> Moves:
-    """What must be sent for `want` to be true. The holders of a unit take turns as its source."""
-    units, destinations = np.nonzero(want & ~have)
-    return Moves(units, pick(have[units], units + destinations), destinations)
+    """What must be sent for `want` to be true.
 
-
-def sync_homes(holders: Placement, members: Mask, width: int, workers: Placement | None = None) -> tuple[Ints, Moves]:
-    """The slot whose all-reduce sums each unit's gradient, and the folds into it from other holders.
-
-    The ranks with equal `rank % width` form a slot. A unit with one holder needs no sum: its home is -1.
-    Only `workers`, by default all holders, have a gradient to fold, so a slot that has more of them is preferred.
+    A unit comes from the destination's own group if that has it. Otherwise its holders take turns as the source.
     """
-    count, world = holders.shape
-    in_slot = holders.reshape(count, -1, width).sum(axis=1)
-    working = in_slot if workers is None else workers.reshape(count, -1, width).sum(axis=1)
-    slot_sizes = members.reshape(-1, width).sum(axis=0)
+    units, destinations = (want & ~have).entries()
+    if not len(units):
+        return Moves(units, destinations, destinations)
+    turns = units + destinations
+    neighbours = have.groups.ranks[have.groups.group_of[destinations]]
+    nearby = have[units[:, None], neighbours]
+    local = np.flatnonzero(nearby.any(axis=1))
+    remote = ~nearby.any(axis=1)
+    sources = np.empty_like(destinations)
+    sources[local] = neighbours[local, nth_column(nearby, local, turns[local] % nearby[local].sum(axis=1))]
+    sources[remote] = have.pick(units[remote], turns[remote])
+    return Moves(units, sources, destinations)
+
+
+def sync_homes(holders: Placement, members: Mask, computing: Placement | None = None) -> tuple[Ints, Moves]:
+    """The slot whose DP group sums each unit's gradient, and the folds into it from holders in other slots.
+
+    `members` [world] has the live ranks. A unit with one holder needs no sum: its home is -1. Only the `computing`
+    ranks, by default all holders, have a gradient to fold, so a slot that has more of them is preferred.
+    """
+    groups, world = holders.groups, len(members)
+    in_slot = holders.slot_counts()
+    working = in_slot if computing is None else computing.slot_counts()
+    slot_sizes = members[groups.ranks].sum(axis=0)
     # The most holders means the fewest folds; then the smallest slot means the fewest zeros.
     merit = (in_slot * (world + 1) + working) * (world + 1) - slot_sizes
     homes = np.where(in_slot.sum(axis=1) > 1, merit.argmax(axis=1), -1)
-    at_home = np.arange(world) % width == homes[:, None]
+    at_home = Placement.alike(groups, np.arange(groups.width) == homes[:, None])
     return homes, moves_between(holders & at_home, holders & (homes >= 0)[:, None]).reverse()

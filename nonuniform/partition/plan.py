@@ -1,43 +1,54 @@
-"""The layout of one step, and the way from a committed one towards a target."""
+"""Who does what in one step, and the way from a committed plan towards a target."""
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Mask, Placement, Scope
+from nonuniform.partition.layout import Floats, Layout, Mask, Scope
+from nonuniform.partition.placement import Placement, combine, ranks_in
 from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.partition.units import UnitSet, follow
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Who does what in one step. Workers and owners are always holders too."""
+    """Who does what in one step. A rank that computes with a unit, or owns it, also holds it."""
 
+    layout: Layout
     speeds: Floats
     """[world]: each rank's weight when tokens are shared out; 0 takes none."""
-    workers: Placements
+    computing: Placements
     """Who computes with each unit."""
     holders: Placements
-    """Who has its weights and gets its gradient: the workers, and ranks that it is moving to or from."""
+    """Who has its weights and gets its gradient: those ranks, and the ones that it is moving to or from."""
     owners: Placements
     """Who has its optimizer state and updates it: all holders, unless the optimizer is sharded."""
+
+    workers = property(attrgetter("computing"))  # The released name.
+
+    def __post_init__(self) -> None:
+        # Otherwise a group that once differed would stay listed for ever.
+        for role in ("computing", "holders", "owners"):
+            trimmed = {name: placement.trimmed() for name, placement in getattr(self, role).items()}
+            object.__setattr__(self, role, trimmed)
 
     @classmethod
     def settled(cls, planner: Planner, target: Target) -> "Plan":
         """The plan of a job that has reached `target`."""
         placed = target.placements
         owners = {s.name: planner.owners(i, placed[s.name], placed[s.name]) for i, s in enumerate(planner.sets)}
-        return cls(target.speeds, placed, placed, owners)
+        return cls(planner.layout, target.speeds, placed, placed, owners)
 
     @cached_property
     def digest(self) -> int:
-        """Equal for equal plans; small enough to travel in any integer or float64 message."""
-        hashed = hashlib.blake2b(self.speeds.tobytes(), digest_size=6)
-        for placements in (self.workers, self.holders, self.owners):
+        """48 bits that are equal for equal plans."""
+        hashed = hashlib.blake2b(self.layout.digest + self.speeds.tobytes(), digest_size=6)
+        for placements in (self.computing, self.holders, self.owners):
             for placement in placements.values():
-                hashed.update(np.packbits(placement).tobytes())
+                hashed.update(placement.key)
         return int.from_bytes(hashed.digest())
 
     def lost(self) -> dict[str, list[int]]:
@@ -45,16 +56,25 @@ class Plan:
         missing = {name: np.flatnonzero(~owners.any(axis=1)).tolist() for name, owners in self.owners.items()}
         return {name: units for name, units in missing.items() if units}
 
+    def only(self, ranks: Mask) -> "Plan":
+        """What is left of this plan on `ranks` [world]."""
+        kept = {groups: Placement.of(groups, ranks[None]) for groups in self.layout.scopes.values()}
+        computing, holders, owners = (
+            {name: placement & kept[placement.groups] for name, placement in placements.items()}
+            for placements in (self.computing, self.holders, self.owners)
+        )
+        return Plan(self.layout, self.speeds * ranks, computing, holders, owners)
+
     def within(self, later: "Plan") -> "Plan":
         """What is left of this plan once the ranks have made way for a `later` one that has not committed."""
         holders = {name: held & later.holders[name] for name, held in self.holders.items()}
         owners = {name: owned & later.owners[name] for name, owned in self.owners.items()}
-        workers = {name: working & holders[name] for name, working in later.workers.items()}
-        return Plan(np.where(self.speeds > 0, self.speeds, later.speeds), workers, holders, owners)
+        computing = {name: ranks & holders[name] for name, ranks in later.computing.items()}
+        return Plan(self.layout, np.where(self.speeds > 0, self.speeds, later.speeds), computing, holders, owners)
 
     def computes_like(self, other: "Plan") -> bool:
-        same_workers = all(np.array_equal(working, other.workers[name]) for name, working in self.workers.items())
-        return same_workers and np.array_equal(self.speeds, other.speeds)
+        same_ranks = all(ranks.key == other.computing[name].key for name, ranks in self.computing.items())
+        return same_ranks and np.array_equal(self.speeds, other.speeds)
 
     def uses(self, rank: int) -> bool:
         return any(holders[:, rank].any() for holders in self.holders.values())
@@ -63,99 +83,111 @@ class Plan:
 def next_plan(planner: Planner, committed: Plan, target: Target, budget: float | None) -> Plan:
     """One step from `committed`, which has the live ranks only, towards `target`.
 
-    Units that have lost their worker move at once. The others arrive behind the step, at most
-    `budget` bytes per rank, and change worker in a later one. With no budget, all moves at once.
+    Units that no rank of their group computes with move at once. The others arrive behind the step, at most `budget`
+    bytes per rank, and are computed with there in a later step. With no budget, everything moves at once.
     """
+    world = planner.layout.world
     wanted = target.speeds > 0
-    heirs = Plan.settled(planner, target).owners
+    final_owners = Plan.settled(planner, target).owners
     if budget is None:
-        ready, workers = wanted, target.placements
-        arriving = target.placements
+        ready = wanted
+        computing = arriving = target.placements
     else:
-        lacking = np.any([(p & ~committed.holders[name]).any(axis=0) for name, p in target.placements.items()], 0)
+        lacking = ranks_in((goal & ~committed.holders[name] for name, goal in target.placements.items()), world)
         ready = wanted & ((committed.speeds > 0) | ~lacking)
-        workers = _workers(planner, committed, target, ready)
-        if not ready.any() or any(placement[:, wanted & ~ready].any() for placement in workers.values()):
+        computing = _computing(planner, committed, target, ready)
+        if not ready.any() or (ranks_in(computing.values(), world) & wanted & ~ready).any():
             ready = wanted  # A newcomer is needed before it has caught up, so it waits for its weights.
-            workers = _workers(planner, committed, target, ready)
-        arriving = _arrivals(planner, committed, target, heirs, workers, budget)
+            computing = _computing(planner, committed, target, ready)
+        arriving = _arrivals(planner, committed, target, final_owners, computing, budget)
 
     holders, owners = {}, {}
     for index, units in enumerate(planner.sets):
         name = units.name
         held, owned, goal = committed.holders[name], committed.owners[name], target.placements[name]
-        # A source lets go only once enough of the target's holders have committed the unit.
-        needed = _short_of_copies(planner, units, held & goal, goal)[:, None]
-        holding = workers[name] | arriving[name] | (held & (goal | needed))
+        holding = computing[name] | arriving[name] | (held & goal)
+        if (leaving := held & ~goal).any():
+            # A source lets go only once enough of the target's holders have committed the unit.
+            holding |= leaving & _short_of_copies(units, held & goal, goal)[:, None]
         owning = holding
         if planner.shard_optimizer:
-            # Owners stay until all their heirs have committed the state. Lost ones are replaced at once.
-            heir = heirs[name]
-            owning = heir & (owned | arriving[name]) | owned & (heir & ~owned).any(axis=1, keepdims=True)
-            short = owned.sum(axis=1) < heir.sum(axis=1)
+            # Owners stay until all their successors have committed the state. Lost ones are replaced at once.
+            final = final_owners[name]
+            owning = final & (owned | arriving[name]) | owned & (final & ~owned).any(axis=1)[:, None]
+            short = owned.sum(axis=1) < final.sum(axis=1)
             if short.any():
                 owning |= planner.owners(index, holding, goal) & short[:, None]
-        holders[name], owners[name] = holding | owning, owning
-    return Plan(target.speeds * ready, workers, holders, owners)
+            holding |= owning
+        holders[name], owners[name] = holding, owning
+    return Plan(planner.layout, target.speeds * ready, computing, holders, owners)
 
 
-def _workers(planner: Planner, committed: Plan, target: Target, ready: Mask) -> Placements:
-    """Each unit stays with its present workers until the target's are ready for it, or it has none."""
-    workers: dict[str, Placement] = {}
-    busy = ready
+def _computing(planner: Planner, committed: Plan, target: Target, ready: Mask) -> Placements:
+    """Each unit stays where it is computed with until the target's ranks are ready for it, or it is nowhere."""
+    scopes = planner.layout.scopes
+    ready_in = {scope: Placement.of(scopes[scope], ready[None]) for scope in (Scope.REPLICA, Scope.GROUP)}
+    usable = _usable(planner, committed)
+    computing: dict[str, Placement] = {}
     for units in planner.sets:
-        if units.leader is not None:
-            workers[units.name] = follow(workers[units.leader], units.count)
+        name = units.name
+        if units.follows is not None:
+            computing[name] = follow(computing[units.follows], units.count)
         elif units.scope is not Scope.RANK:
-            shape = (units.count, -1, planner.topology.width(units.scope))
-            goal = target.placements[units.name].reshape(shape)
-            present = committed.workers[units.name].reshape(shape)
-            arrived = (_usable(planner, committed, units) & ready).reshape(shape)
-            stay = (goal & ~arrived).any(axis=2, keepdims=True) & present.any(axis=2, keepdims=True)
-            running = ready.reshape(shape[1:]).any(axis=1, keepdims=True)
-            workers[units.name] = (np.where(stay, present, goal) & running).reshape(units.count, -1)
-            busy = busy | workers[units.name].any(axis=0)
-    return {s.name: np.tile(busy, (s.count, 1)) if s.name not in workers else workers[s.name] for s in planner.sets}
+            facts = committed.computing[name], target.placements[name], usable[name], ready_in[units.scope]
+            computing[name] = combine(_stay_or_move, *facts)
+    busy = Placement.of(scopes[Scope.RANK], (ready | ranks_in(computing.values(), len(ready)))[None])
+    return {
+        units.name: computing.get(units.name) or combine(partial(np.repeat, repeats=units.count, axis=1), busy)
+        for units in planner.sets
+    }
 
 
-def _usable(planner: Planner, committed: Plan, units: UnitSet) -> Placement:
-    """Where each unit is held together with its followers, as a query head needs its key head."""
-    usable = committed.holders[units.name]
+def _stay_or_move(present: Mask, goal: Mask, usable: Mask, ready: Mask) -> Mask:
+    """All are [groups, units, width], except that `ready` has one row for all units."""
+    stay = (goal & ~(usable & ready)).any(axis=2, keepdims=True) & present.any(axis=2, keepdims=True)
+    return np.where(stay, present, goal) & ready.any(axis=2, keepdims=True)
+
+
+def _usable(planner: Planner, committed: Plan) -> Placements:
+    """Where each unit is held together with those that follow it, as a query head needs its key head."""
+    usable = dict(committed.holders)
     for follower in planner.sets:
-        if follower.leader == units.name:
-            usable = usable & committed.holders[follower.name].repeat(units.count // follower.count, axis=0)
+        if (name := follower.follows) is not None:
+            to_each = partial(np.repeat, repeats=len(usable[name]) // follower.count, axis=1)
+            usable[name] &= combine(to_each, committed.holders[follower.name])
     return usable
 
 
 def _arrivals(
-    planner: Planner, committed: Plan, target: Target, heirs: Placements, workers: Placements, budget: float
+    planner: Planner, committed: Plan, target: Target, final_owners: Placements, computing: Placements, budget: float
 ) -> Placements:
-    """The units, or their state for `heirs`, that move behind this step: lost redundancy first."""
-    arriving = {name: np.zeros_like(goal) for name, goal in target.placements.items()}
-    spent = np.zeros(planner.topology.world)
+    """The units, or their state for `final_owners`, that move behind this step: lost redundancy first."""
+    arriving = {name: combine(np.zeros_like, goal) for name, goal in target.placements.items()}
+    staying = {scope: Placement.of(groups, target.speeds[None] > 0) for scope, groups in planner.layout.scopes.items()}
     waiting = []
     # A unit that has arrived needs its gradient in each step, and backward hides the last layers' best.
     for units in reversed(planner.sets):
         held, goal = committed.holders[units.name], target.placements[units.name]
-        stateless = heirs[units.name] & held & ~committed.owners[units.name]
-        if (missing := goal & ~held & ~workers[units.name] | stateless).any():
-            waiting.append((units, missing, _short_of_copies(planner, units, held & (target.speeds > 0), goal)))
+        stateless = final_owners[units.name] & held & ~committed.owners[units.name]
+        if (missing := goal & ~held & ~computing[units.name] | stateless).any():
+            waiting.append((units, missing, _short_of_copies(units, held & staying[units.scope], goal)))
+    spent = np.zeros(planner.layout.world)
     for redundancy in (True, False):
         complete = True
         for units, missing, exposed in waiting:
-            due = missing & (exposed == redundancy)[:, None]
-            cost = spent + due.cumsum(axis=0) * units.bytes
+            if not (due := missing & (exposed == redundancy)[:, None]).any():
+                continue
             # A rank's first unit always fits, or a unit larger than the budget would never move.
-            fits = due & ((cost <= budget) | (cost == units.bytes))
+            room = np.maximum(np.floor((budget - spent) / max(units.bytes, 1e-9)), spent == 0)
+            fits = due.first(room)
             arriving[units.name] |= fits
             spent += fits.sum(axis=0) * units.bytes
-            complete &= bool((fits == due).all())
+            complete &= not (due & ~fits).any()
         if not complete:
             break
     return arriving
 
 
-def _short_of_copies(planner: Planner, units: UnitSet, have: Placement, goal: Placement) -> Mask:
+def _short_of_copies(units: UnitSet, have: Placement, goal: Placement) -> Mask:
     """[units]: true where `have` is in fewer failure domains than the set needs and `goal` offers."""
-    counts = planner.topology.domain_counts
-    return counts(have) < np.minimum(counts(goal), units.copies)
+    return have.domain_counts(units.copies) < goal.domain_counts(units.copies)

@@ -2,21 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
+from operator import attrgetter
 
 import numpy as np
 
 from nonuniform.errors import JobError
-from nonuniform.partition.layout import Floats, Ints, Placement, Scope, Topology
+from nonuniform.partition.layout import Floats, Ints, Layout, Scope
 from nonuniform.partition.owners import choose_owners
-from nonuniform.partition.units import Request, UnitSet, follow
+from nonuniform.partition.placement import Placement, combine
+from nonuniform.partition.policy import ask
+from nonuniform.partition.units import UnitSet, follow
 
 Placements = Mapping[str, Placement]
+"""By the name of the set."""
 
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """The layout to move towards. `speeds` is [world], with 0 for ranks that are to have nothing."""
+    """The placements to move towards. `speeds` is [world], with 0 for ranks that are to have nothing."""
 
     speeds: Floats
     placements: Placements
@@ -26,11 +30,13 @@ class Target:
 class Planner:
     """The facts that stay fixed during a job, and the pure function from the rest to a target."""
 
-    topology: Topology
+    layout: Layout = field(repr=False)
     sets: Sequence[UnitSet] = field(repr=False)
     shard_optimizer: bool = False
     memory_limit: float | None = None
     """Most bytes of weights, gradients and optimizer state on one rank."""
+
+    topology = property(attrgetter("layout"))  # The released name.
 
     def target(
         self,
@@ -46,24 +52,27 @@ class Planner:
                 placements = self._place(speeds, previous or self.home, self.home, heeded, thorough)
                 if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
                     return Target(speeds, placements)
-            speeds[self.topology.neighbours(Scope.REPLICA, int(memory.argmax()))] = 0
+            speeds[self.layout.group(Scope.REPLICA, int(memory.argmax()))] = 0
         raise JobError("no replica has enough ranks left to hold the model within resilience.memory_limit_gb")
 
     @cached_property
     def home(self) -> Placements:
         """The placements of a healthy job that has measured nothing."""
-        nothing = {units.name: np.zeros((units.count, self.topology.world), bool) for units in self.sets}
-        return self._place(np.ones(self.topology.world), nothing, {}, {}, thorough=False)
+        nothing = {}
+        for units in self.sets:
+            groups = self.layout.scopes[units.scope]
+            nothing[units.name] = Placement.alike(groups, np.zeros((units.count, groups.width), bool))
+        return self._place(np.ones(self.layout.world), nothing, {}, {}, thorough=False)
 
     def owners(self, index: int, holders: Placement, preferred: Placement) -> Placement:
         """Which holders of the `index`th set keep its optimizer state."""
         if not self.shard_optimizer:
             return holders
-        return choose_owners(self.topology, holders, preferred, max(self.sets[index].copies, 2), index)
+        return choose_owners(self.layout, holders, preferred, max(self.sets[index].copies, 2), index)
 
     def memory(self, placements: Placements) -> Ints:
         """[world]: bytes of weights, gradients and optimizer state on each rank."""
-        total = np.zeros(self.topology.world, np.int64)
+        total = np.zeros(self.layout.world, np.int64)
         for index, units in enumerate(self.sets):
             holders = placements[units.name]
             total += holders.sum(axis=0) * (units.weight_bytes + units.gradient_bytes)
@@ -74,25 +83,19 @@ class Planner:
         self, speeds: Floats, previous: Placements, home: Placements, loads: Mapping[str, Floats], thorough: bool
     ) -> Placements:
         placements: dict[str, Placement] = {}
-        burden = np.zeros(self.topology.world)
+        usable = Placement.of(self.layout.scopes[Scope.RANK], speeds[None] > 0)
+        burden = np.zeros(self.layout.world)
         for units in self.sets:
-            name = units.name
-            if units.leader is not None:
-                placements[name] = follow(placements[units.leader], units.count)
-            elif units.scope is Scope.RANK:
-                placements[name] = np.tile(speeds > 0, (units.count, 1))
+            name, scope = units.name, units.scope
+            if units.follows is not None:
+                placed = follow(placements[units.follows], units.count)
+            elif scope is Scope.RANK:
+                # It adds the same to each usable rank's burden, so that is left as it is.
+                placements[name] = combine(partial(np.repeat, repeats=units.count, axis=1), usable)
+                continue
             else:
-                placements[name] = units.policy(
-                    Request(
-                        self.topology,
-                        units.scope,
-                        previous[name],
-                        home.get(name),
-                        speeds,
-                        burden,
-                        loads.get(name),
-                        thorough,
-                    )
-                )
-            burden = burden + placements[name].sum(axis=0) * max(units.bytes, 1)
+                facts = previous[name], home.get(name), speeds, burden, loads.get(name), thorough
+                placed = ask(units.policy, self.layout, scope, *facts)
+            placements[name] = placed
+            burden = burden + placed.sum(axis=0) * max(units.bytes, 1)
         return placements

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Ints, Topology
+from nonuniform.partition.layout import Floats, Ints, Layout
 
 
 def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = None) -> Ints:
@@ -28,9 +28,9 @@ def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = Non
     return counts
 
 
-def replica_speeds(topology: Topology, speeds: Floats) -> Floats:
+def replica_speeds(layout: Layout, speeds: Floats) -> Floats:
     """[dp] from [world]: a replica is as fast as its ranks together."""
-    return speeds.reshape(topology.dp, topology.tp).sum(axis=1)
+    return layout.by_replica(speeds).sum(axis=1)
 
 
 def batch_efficiency(batch: Ints, speeds: Floats) -> float:

@@ -1,52 +1,36 @@
 """Sets of units, and the policy that spreads one evenly."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Ints, Placement, Scope, Topology
+from nonuniform.partition.layout import Floats, Ints, Mask, Scope
+from nonuniform.partition.placement import Placement, combine
+from nonuniform.partition.policy import Policy, Request, SymmetricPolicy
 from nonuniform.partition.splits import apportion
 
 
-@dataclass(frozen=True)
-class Request:
-    """All that a policy may know when it places one set of units."""
+class _Spread(SymmetricPolicy):
+    """One copy of each unit in each group, in proportion to speed, moving as few as possible."""
 
-    topology: Topology
-    scope: Scope
-    previous: Placement
-    """[units, world]: who works on each unit now. The columns of lost ranks are empty."""
-    home: Placement | None
-    """[units, world]: this policy's answer for a healthy job. None while that answer is being asked for."""
-    speeds: Floats
-    """[world]: 1 for a healthy rank, 0 for one that must get nothing."""
-    burden: Floats
-    """[world]: bytes given to each rank by earlier sets, so that remainders do not pile up."""
-    loads: Floats | None = None
-    """[units]: measured work per unit, if the set has been measured."""
-    thorough: bool = False
-    """False while training waits for the answer; true in the background."""
+    samples = 1
+
+    def __call__(self, request: Request) -> Mask:
+        placement = np.zeros_like(request.previous)
+        for ranks in request.groups.ranks:
+            speeds = request.speeds[ranks]
+            home = None if request.home is None else request.home[:, ranks]
+            if home is not None and speeds.min() == speeds.max() > 0:
+                placement[:, ranks] = home  # Matching the other replicas saves folding gradients on every step.
+            elif speeds.any():
+                placement[:, ranks] = respread(request.previous[:, ranks], speeds, request.burden[ranks], home)
+        return placement
 
 
-Policy = Callable[[Request], Placement]
-"""Every replica or group (see `Request.scope`) that has a usable rank must get every unit."""
+spread = _Spread()
 
 
-def spread(request: Request) -> Placement:
-    """One copy of each unit per replica or group, in proportion to speed, moving as few as possible."""
-    placement = np.zeros_like(request.previous)
-    for span in request.topology.spans(request.scope):
-        speeds = request.speeds[span]
-        home = None if request.home is None else request.home[:, span]
-        if home is not None and speeds.min() == speeds.max() > 0:
-            placement[:, span] = home  # Matching the other replicas saves folding gradients on every step.
-        elif speeds.any():
-            placement[:, span] = respread(request.previous[:, span], speeds, request.burden[span], home)
-    return placement
-
-
-def respread(previous: Placement, speeds: Floats, burden: Floats, home: Placement | None = None) -> Placement:
+def respread(previous: Mask, speeds: Floats, burden: Floats, home: Mask | None = None) -> Mask:
     """Give each unit to one of these ranks. `previous`, `home` and the result are [units, ranks]."""
     units, ranks = previous.shape
     previous = previous & (speeds > 0)
@@ -66,7 +50,7 @@ def respread(previous: Placement, speeds: Floats, burden: Floats, home: Placemen
     return holder[:, None] == np.arange(ranks)
 
 
-def _within_quota(holder: Ints, quota: Ints, first: Placement) -> Ints:
+def _within_quota(holder: Ints, quota: Ints, first: Mask) -> Ints:
     """`holder` with -1 for the units that exceed their rank's quota. Units in `first` are kept longest."""
     order = np.lexsort((~first, holder))
     ordered = holder[order]
@@ -75,9 +59,9 @@ def _within_quota(holder: Ints, quota: Ints, first: Placement) -> Ints:
     return np.where((holder >= 0) & (position < quota[holder]), holder, -1)
 
 
-def follow(leader: Placement, count: int) -> Placement:
-    """Place `count` units, each with every rank that has one of its run of the leader's units."""
-    return np.logical_or.reduce(leader.reshape(count, -1, leader.shape[1]), axis=1)
+def follow(followed: Placement, count: int) -> Placement:
+    """Place `count` units. Each serves an equal run of the `followed` units, and is on every rank that has one."""
+    return combine(lambda tables: tables.reshape(len(tables), count, -1, tables.shape[2]).any(axis=2), followed)
 
 
 @dataclass(frozen=True)
@@ -93,7 +77,7 @@ class UnitSet:
     """Of one unit's optimizer state."""
     gradient_bytes: int = 0
     policy: Policy = spread
-    leader: str | None = None
+    follows: str | None = None
     """An earlier set that this one follows instead of having a policy, as key heads follow query heads."""
     copies: int = 2
     """Failure domains that should have each unit. Restoring them comes before any optional move."""

@@ -92,22 +92,22 @@ class Boost:
 
     def restart(self) -> None:
         """A new generation may have newcomers, who have measured nothing. The limit stays until `aim`."""
-        topology = self._planner.topology
+        layout = self._planner.layout
         self._plan: Plan | None = None
-        self._power, self._needed = np.ones(topology.world), np.ones(topology.dp)
+        self._power, self._needed = np.ones(layout.world), np.ones(layout.dp)
         self._forget()
 
     def aim(self, plan: Plan, members: Ints) -> None:
         """Ask for the power that this rank needs under `plan`."""
-        settings, topology = self._settings, self._planner.topology
+        settings, layout = self._settings, self._planner.layout
         if not settings.boost or plan is self._plan:
             return
         working = plan.speeds > 0
-        needed = needed_speed(topology, self._planner.sets, plan.workers, working)
+        needed = needed_speed(layout, self._planner.sets, plan.computing, working)
         power = allot_power(
-            np.where(working, needed.repeat(topology.tp), 1) ** (1 / settings.speed_exponent),
-            np.bincount(members, minlength=topology.world),
-            np.array(topology.domains),
+            np.where(working, needed[layout.replica], 1) ** (1 / settings.speed_exponent),
+            np.bincount(members, minlength=layout.world),
+            layout.domain,
             1,
             settings.max_power,
             settings.domain_budget,
@@ -119,11 +119,11 @@ class Boost:
 
     def speeds(self, plan: Plan) -> Floats:
         """[dp]: the replicas' speeds, for sharing out the batch."""
-        topology = self._planner.topology
-        plain = replica_speeds(topology, plan.speeds)
+        layout = self._planner.layout
+        plain = replica_speeds(layout, plan.speeds)
         # A straggler is slow for a reason of its own, which stays.
-        live = replica_speeds(topology, np.ceil(plan.speeds))
-        boosted = sustained_speed(self._gain, self._needed, live, topology.tp) * plain / np.maximum(live, 1)
+        live = replica_speeds(layout, np.ceil(plan.speeds))
+        boosted = sustained_speed(self._gain, self._needed, live, layout.tp) * plain / np.maximum(live, 1)
         return np.where(self._gain > 1, boosted, plain)
 
     def observe(self, seconds: Floats, work: Floats) -> bool:
@@ -136,7 +136,7 @@ class Boost:
             return False  # Nobody to compare with, or to keep pace with.
         rate = np.divide(work, seconds * self._plan.speeds, out=np.full(len(work), np.inf), where=busy)
         gains = np.where(boosted | ~busy, rate / np.median(rate[busy & ~boosted]), 1)
-        slowest = gains.reshape(len(self._gain), -1).min(axis=1)
+        slowest = self._planner.layout.by_replica(gains).min(axis=1)
         self._window.append(np.where(np.isfinite(slowest), slowest, 1))
         if len(self._window) < self._settings.measure_steps:
             return False
@@ -147,5 +147,5 @@ class Boost:
         return bool(changed.any())
 
     def _forget(self) -> None:
-        self._gain = np.ones(self._planner.topology.dp)
+        self._gain = np.ones(self._planner.layout.dp)
         self._window: list[Floats] = []

@@ -1,27 +1,61 @@
 """A plan as the `layout` event tells it."""
 
 from collections.abc import Callable, Mapping
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from nonuniform.metrics.events import MOST_RANKS_IN_FULL
 from nonuniform.partition.layout import Floats, Ints, Scope
+from nonuniform.partition.placement import ranks_in
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 
 Annotate = Callable[[Planner, Plan, Ints, Mapping[str, Floats]], dict[str, Any]]
 """Makes more fields from the planner, the plan, the batch of each replica and the measured loads."""
+_MOST_REPLICAS_DESCRIBED = 8
+
+
+def described_replicas(plan: Plan) -> Ints:
+    """The replicas whose units the event lists. In a large job: a few that differ, then one that is like the rest."""
+    layout = plan.layout
+    if layout.world <= MOST_RANKS_IN_FULL:
+        return np.arange(layout.dp)
+    damaged = np.unique(layout.replica[plan.speeds != 1])
+    differs = np.zeros(layout.dp, bool)
+    for placement in plan.computing.values():
+        differs[layout.replica[placement.groups.ranks[placement.differing]]] = True
+    differs[damaged] = False
+    unusual = np.concatenate([damaged, np.flatnonzero(differs)])
+    usual = np.setdiff1d(np.arange(layout.dp), unusual)
+    return np.concatenate([unusual[: _MOST_REPLICAS_DESCRIBED - 1], usual[:1]])
 
 
 def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]:
-    """`tp` has the ranks that take part; `shards` has the number of units that each works on."""
-    counts = {s.name: plan.workers[s.name].sum(axis=0) for s in planner.sets if s.scope is not Scope.RANK}
-    active = np.any([plan.speeds > 0, *(count > 0 for count in counts.values())], axis=0)
-    ranks = np.flatnonzero(active).tolist()
-    return {
-        "tp": [(span.start + np.flatnonzero(active[span])).tolist() for span in planner.topology.spans(Scope.REPLICA)],
-        "batch": batch.tolist(),
-        "speeds": {str(rank): float(plan.speeds[rank]) for rank in ranks},
-        "shards": {name: {str(rank): int(count[rank]) for rank in ranks} for name, count in counts.items()},
-        "experts": [],
-    }
+    """The fields of the `layout` event for `plan`, whose replicas take `batch` [dp] samples."""
+    layout = plan.layout
+    sharded = {units.name: plan.computing[units.name] for units in planner.sets if units.scope is not Scope.RANK}
+    active = (plan.speeds > 0) | ranks_in(sharded.values(), layout.world)
+    replicas = layout.scopes[Scope.REPLICA].ranks
+    described = replicas[described_replicas(plan)].ravel()
+    described = described[active[described]]
+    keys = list(map(str, described.tolist()))
+    counts = {name: placement[:, described].sum(axis=0).tolist() for name, placement in sharded.items()}
+    shards = {name: dict(zip(keys, each, strict=True)) for name, each in counts.items()}
+    if layout.world <= MOST_RANKS_IN_FULL:
+        fields: dict[str, Any] = {
+            "tp": [ranks[active[ranks]].tolist() for ranks in replicas],
+            "batch": batch.tolist(),
+            "speeds": dict(zip(keys, plan.speeds[described].tolist(), strict=True)),
+        }
+    else:
+        fields = {
+            "compact": True,
+            "degrees": {"dp": layout.dp, "tp": layout.tp},
+            "absent": np.flatnonzero(~active).tolist(),
+            "batch_runs": [[len(list(run)), size] for size, run in groupby(batch.tolist())],
+            "speeds": {str(rank): float(plan.speeds[rank]) for rank in np.flatnonzero(active & (plan.speeds != 1))},
+            "described": described_replicas(plan).tolist(),
+        }
+    return fields | {"shards": shards, "experts": []}

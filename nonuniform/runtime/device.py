@@ -9,7 +9,7 @@ from nonuniform.comm import gpu
 from nonuniform.comm.backend import Backend
 from nonuniform.config.schema import Parallel, Resilience
 from nonuniform.coordinator.client import Client
-from nonuniform.coordinator.devices import Choice
+from nonuniform.coordinator.protocol import AskDevice, Device
 from nonuniform.errors import InputError
 
 _LEAST_PATIENCE_SECONDS = 3600.0
@@ -17,7 +17,7 @@ _MOST_PATIENCE_SECONDS = 7 * 24 * 3600.0
 
 
 def claim_device(client: Client, parallel: Parallel) -> torch.device:
-    """The device that this rank's slot is bound to. A rank whose GPU is gone, or fails its test, is evicted."""
+    """The device that this rank is bound to. A rank whose GPU is gone, or fails its test, is evicted."""
     return _claim(client, parallel.device, parallel.backend)
 
 
@@ -30,7 +30,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     if not visible and (kind == "cuda" or backend == "nccl"):
         setting = "device is cuda" if kind == "cuda" else "backend is nccl"
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
-    uuid = client.ask("device", visible=visible, local_rank=client.rank % client.local_world)["gpu"]
+    uuid = client.ask(AskDevice(client.rank % client.local_world, visible), Device).gpu
     if uuid is None:
         return torch.device("cpu")
     try:
@@ -50,7 +50,7 @@ def await_backend(client: Client, device: torch.device, limits: Resilience) -> B
     """Wait until this rank is a member. By then the coordinator has chosen the backend."""
     client.wait_until(lambda: client.generation is not None)
     assert client.generation is not None
-    choice = Choice(**client.generation.choice)
+    choice = client.generation.choice
     if choice.backend == "nccl":
         from nonuniform.comm import nccl
 

@@ -5,25 +5,44 @@ import signal
 import threading
 from collections.abc import Callable
 
+import torch
+
 from nonuniform.config.schema import Fault
+from nonuniform.metrics.timers import Meter
 
 _SIGNALS = {"kill": signal.SIGKILL, "hang": signal.SIGSTOP, "drain": signal.SIGTERM}
+
+
+class SlowedMeter(Meter):
+    """The meter of a job with injected faults. It makes each stretch of compute `factor` times as long."""
+
+    factor = 1.0
+
+    def _resume(self) -> None:
+        super()._resume()
+        self._resumed = self._clock()
+
+    def _pause(self) -> None:
+        until = self._resumed + (self._clock() - self._resumed) * self.factor
+        while self.factor > 1 and self._clock() < until:
+            torch.ones(64, 64).matmul(torch.ones(64, 64))  # Keeps the core busy without holding the GIL.
+        super()._pause()
 
 
 class Injector:
     """Fires this rank's faults as their phases are reached, on whichever thread reaches them."""
 
-    def __init__(
-        self, faults: dict[int, Fault], record: Callable[[int, int], object], slow_down: Callable[[float], None]
-    ) -> None:
-        self._faults, self._record, self._slow_down = faults, record, slow_down
+    def __init__(self, faults: dict[int, Fault], record: Callable[[int, int], object], meter: Meter) -> None:
+        """`record` gets the index of a fault that is about to fire, and the step."""
+        self._faults, self._record, self._meter = faults, record, meter
 
     def reach(self, phase: str, step: int) -> None:
         for index, fault in list(self._faults.items()):
             if fault.phase == phase and fault.step <= step and self._faults.pop(index, None) is not None:
                 self._record(index, step)
                 if fault.action == "slow":
-                    self._slow_down(fault.factor)
+                    assert isinstance(self._meter, SlowedMeter)
+                    self._meter.factor = fault.factor
                 elif fault.action == "stall":
                     threading.Event().wait()
                 else:

@@ -1,8 +1,9 @@
 """The step API. Our trainer and every plug-in drive a `Job`; none has a recovery loop of its own."""
 
-import contextlib
 import gc
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -11,31 +12,30 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from nonuniform.checkpoint.format import checkpoint_folder
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
-from nonuniform.coordinator.protocol import Message
+from nonuniform.coordinator.protocol import Answer, Commit, FaultFired, Join, Joining, PowerChanged, Report, Split, Vote
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
+from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
 from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
-from nonuniform.runtime.faults import Injector
-from nonuniform.runtime.manager import Manager
-from nonuniform.runtime.step import Step, Totals
+from nonuniform.runtime.faults import Injector, SlowedMeter
+from nonuniform.runtime.manager import Manager, State
+from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching, StepPlanner
+from nonuniform.runtime.totals import total_up
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import Shard
 
 T = TypeVar("T")
-_last_in_process = contextlib.ExitStack()
-"""Closes the job of a plain process, even one whose constructor failed."""
 
 
 class Job:
@@ -76,46 +76,28 @@ class Job:
             annotate: Makes more fields for `layout` events.
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
         """
-        launched = Client.exists()
-        if not isinstance(settings, Settings):
-            world = Client.current().world if launched else 1
-            settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
-        if not launched:
-            _check_plain_process(settings, model)
-            _last_in_process.close()  # So that a notebook's cell can run again.
-        self._client = client = Client.current() if launched else EmbeddedClient()
-        if not launched:
-            _last_in_process.callback(client.finish)
-        if settings.parallel.world != client.world:
-            raise InputError(
-                f"parallel.dp x parallel.tp is {settings.parallel.world}, but {client.world} ranks were started"
-            )
-        shared = settings.shared()
-        self.rank, self._optimizer, self._batching = client.rank, optimizer, batching
-        self._output = None if shared["output"] is None else Path(shared["output"])
+        client, settings = _connect(settings, model)
+        self._client, self.rank = client, client.rank
+        self._optimizer, self._batching = optimizer, batching
         self.device = claim_device(client, settings.parallel)
-        self._meter = meter = Meter(self.device, client.local_world > usable_cores())
-        self._state = ModelState(model, optimizer.moments, client.rank, self.device)
-        if not launched:
-            _last_in_process.callback(self._state.release)
+        meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
+        self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
+        self._state = state = ModelState(model, optimizer.moments, client.rank, self.device)
+        client.at_finish.callback(state.release)
 
         client.pulse = meter.pulse
-        answer = client.ask("join", settings=shared, by_invitation=by_invitation)
-        faults = {int(i): Fault(**fault) for i, fault in answer["faults"].items()}
-        self._injector = Injector(
-            faults,
-            record=lambda index, step: client.ask("fault", index=index, step=step),
-            slow_down=lambda factor: setattr(meter, "slowdown", factor),
-        )
-        self._saver = Saver(
-            client, self._state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint")
-        )
+        joining = client.ask(Join(settings.shared(), by_invitation), Joining)
+        faults = {index: Fault(**fault) for index, fault in joining.faults.items()}
+        self._injector = Injector(faults, lambda index, step: client.ask(FaultFired(index, step), Answer), meter)
+        self._saver = Saver(client, state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint"))
         backend = await_backend(client, self.device, settings.resilience)
         source = initial or SeededWeights(0)
-        self._manager = Manager(client, settings, backend, meter, self._state, source, self._saver, self._reach)
-        limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send("power", told=told))
+        self._manager = Manager(
+            client, settings, backend, meter, state, source, self._saver, self._reach, self._forget_attempt
+        )
+        limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send(PowerChanged(**told)))
         boost = Boost(self._manager.planner, settings.power, client.rank, limit)
-        self._step_planner = StepPlanner(self._manager, self._state, settings, batching, annotate, boost)
+        self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
         self._free_again = False
         self.recover()
 
@@ -130,164 +112,238 @@ class Job:
         return self._manager.progress.extra
 
     @property
+    def is_leader(self) -> bool:
+        """True on exactly one live rank. That may be another one after the job has regrouped."""
+        return self._manager.is_leader
+
+    @property
     def mesh(self) -> Mesh:
+        """This rank's process groups in the current generation."""
         return self._manager.mesh
 
     @property
     def state(self) -> ModelState:
+        """This rank's shards of the model and the optimizer."""
         return self._state
 
     @property
-    def orders(self) -> Message:
-        """The coordinator's reply to the last vote: whether newcomers are `waiting`, and whether to `stop`."""
-        return self._manager.orders
+    def reply(self) -> Commit | None:
+        """The coordinator's reply to the last vote. None while a step is open, and after an abort."""
+        return self._manager.reply if self._manager.has_committed else None
+
+    @property
+    def orders(self) -> dict[str, Any]:
+        """The released form of `reply`: a dictionary, which is empty for None. Clearing it calls `abort`."""
+        return _Orders(self)
 
     def steps(self, until: int) -> Iterator[Step]:
         """Yields one `Step` for each attempt. A failed attempt is yielded again.
 
-        Stops once step `until` is committed and checkpointed, or the job is asked to stop.
+        Args:
+            until: The steps stop once this one is committed and checkpointed, or when the job is asked to stop.
         """
-        manager, every = self._manager, self._batching.validate_every
-        while True:
-            progress, stopping = manager.progress, manager.orders.get("stop", False)
-            validate = every > 0 and progress.validated < progress.step and not stopping
-            validate &= progress.step >= until or progress.step % max(every, 1) == 0
-            if manager.orders and not validate and (progress.step >= until or stopping):
-                if self._output is None or manager.orders["saved"] or self._save_and_wait(None):
-                    return
-            elif not manager.intact:
+        manager = self._manager
+        # A job that is over needs no new groups, even if a change of membership was announced with its last commit.
+        while not manager.retry(partial(self._save_if_over, until), at_once=manager.has_committed):
+            if manager.state is not State.READY:
                 self.recover()
-            elif (step := self.begin(training=not validate)) is not None:
+            elif (step := self.begin(training=not self._validation_due(until))) is not None:
                 yield step
                 if not step.committed and not step.mesh.broken:
                     raise JobError("a step was left unfinished: run each one inside `with step:`")
 
     def recover(self) -> None:
-        """Regroup if the last attempt was aborted or the membership is changing. It may roll back."""
-        while not self._manager.intact:
-            self._manager.close_mesh()
-            # Before the new communicators are made, which need memory of their own.
-            self._step_planner.abandon()
-            _free_aborted_work()
-            with contextlib.suppress(Interrupted):
-                self._manager.regroup()
-                self._free_again = True
-                self._meter.reset()
+        """Regroup if the last attempt did not commit, or the membership is changing. The job may roll back."""
+        self._manager.retry(lambda: None)
+
+    def abort(self) -> None:
+        """Give up the attempt that is under way, on all ranks. The next `recover` regroups."""
+        self._manager.abort()
 
     def begin(self, training: bool = True, samples: int | None = None) -> Step | None:
-        """Start one attempt, for loops that cannot use `steps`. None if it was aborted at once.
+        """Start one attempt, in a loop that cannot use `steps`. Call `recover` first.
 
-        Call `recover` first. If the attempt raises `Interrupted`, or `commit` is false, it is aborted.
-        `samples` replaces the size of the batch. A validation of none is not logged.
+        Args:
+            training: False for a validation, which has no update.
+            samples: Replaces the size of the batch. A validation of none is not logged.
+
+        Returns:
+            None if it was aborted at once. It is also aborted if it raises `Interrupted`, or `commit` is false.
         """
+        attempt = self._attempt(training, samples, finish=lambda: next(attempt, None))
         try:
-            return self._step_planner.begin(training, self._commit, samples)
+            return next(attempt)
         except Interrupted:
             return None
 
     def transact(self, work: Callable[[Mesh], T], invite: bool = False) -> T:
-        """Repeat `work`, on all ranks, until one membership has finished it. It may come inside a step."""
-        while True:
-            with contextlib.suppress(Interrupted):
-                self.mesh.world.check()
-                with self.mesh.excusing_junk():
-                    result = work(self.mesh)
-                self._manager.vote(0, {"kind": "interlude", "step": self.completed, "invite": invite})
-                return result
-            self._manager.orders = {}
-            self.recover()
+        """Run `work` on all ranks, between steps or inside one, until one generation has finished it.
+
+        Args:
+            work: Gets the mesh. It is repeated if a rank is lost, and its last result is returned.
+            invite: Lets waiting newcomers in afterwards, in a job made `by_invitation`.
+        """
+
+        def attempt() -> T:
+            self.mesh.world.check()
+            with self.mesh.excusing_junk():
+                result = work(self.mesh)
+            vote = Vote(self._manager.generation.number, digest=0)
+            self._manager.vote(vote, Report("interlude", self.completed, invite=invite))
+            return result
+
+        return self._manager.retry(attempt, at_once=True)
+
+    def retry(self, work: Callable[[], T]) -> T:
+        """Recover and call `work`, again and again until it returns without raising `Interrupted`.
+
+        Args:
+            work: Must end with a commit, as of a step from `begin`, so that all ranks repeat it equally often.
+        """
+        return self._manager.retry(work)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the committed state to `folder` and wait until it is whole. All ranks call this together."""
-        while not (self._manager.orders and self._save_and_wait(Path(folder).resolve())):
-            self.recover()
-        self._manager.progress.fallback = (self.completed, str(Path(folder).resolve()))
+        """Write the committed state to a checkpoint, and wait until it is whole. All ranks call this together.
+
+        Args:
+            folder: The checkpoint's folder, which all hosts must share.
+        """
+        manager = self._manager
+        manager.retry(partial(manager.save, Path(folder).resolve()), at_once=manager.has_committed)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """Go on from the checkpoint in `folder`, whatever layout wrote it. All ranks call this together."""
-        while True:
-            self.recover()
-            try:
-                self._manager.load(Path(folder).resolve())
-                return self._step_planner.restart()
-            except Interrupted:
-                self._manager.orders = {}
+        """Go on from a checkpoint, whatever layout wrote it. All ranks call this together.
+
+        Args:
+            folder: The checkpoint's folder.
+        """
+        self._manager.retry(partial(self._manager.load, Path(folder).resolve()))
+        self._step_planner.restart()
 
     def close(self) -> None:
         """Leave the job, so that this process can go on alone. Returning from the script does the same."""
-        generation = self._manager.generation
-        assert generation is not None
-        if not self._manager.orders:
-            # Collectives may be in flight, so the coordinator has to end the generation first.
-            self._manager.close_mesh()
-        self._client.finish()
-        generation.end()
-        self._manager.close_mesh()
-        self._state.release()
+        self._manager.close()
 
-    def _commit(self, step: Step) -> None:
-        manager, rebalancer = self._manager, self._manager.rebalancer
-        with step.mesh.excusing_junk():
-            totals = step.total_up(rebalancer.has_refinement)
-        report = self._step_planner.report(step) | self._record(step, totals)
-        idle = self.rank in rebalancer.leaving and not step.plan.uses(self.rank) and not self._saver.busy
-        manager.vote(step.plan.digest, report, idle, **step.own_figures())
+    def _attempt(self, training: bool, samples: int | None, finish: Callable[[], object]) -> Iterator[Step]:
+        """One attempt at a step. It pauses at its `yield` while the caller computes, and `finish` resumes it.
 
-        # From here on all is local, so every survivor gets to the same state.
+        Until the vote has been answered, any line may raise `Interrupted`, and the committed state is unchanged.
+        """
+        manager, mesh, state = self._manager, self.mesh, self._state
+
+        # Plan. The weights that move start on their way.
+        overlap = manager.open_step(training)
+        planned = self._step_planner.plan(training, samples, overlap)
+
+        # Compute. The gradient buckets are launched as backward fills them.
+        step = Step(planned, mesh, finish)
+        yield step
+
+        # Sum.
+        with mesh.excusing_junk():
+            if planned.sync is not None:
+                planned.sync.launch_rest()
+            planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
+            squares = step.sums.new_zeros(()) if planned.sync is None else planned.sync.finish()
+            fill_order = (0, 0) if planned.sync is None else planned.sync.fill_order()
+            totals = total_up(mesh, step.sums, squares, state.tallies, fill_order, manager.rebalancer.has_refinement)
+            if not (math.isfinite(totals.loss) and math.isfinite(totals.grad_norm)):
+                figures = f"loss {totals.loss} and gradient norm {totals.grad_norm}"
+                raise JobError(f"step {step.number} has {figures}; it was not applied")
+
+        # Vote.
+        report = self._step_planner.report(planned, totals, self._optimizer.learning_rate)
+        reply = manager.vote(self._vote_for(planned.plan), report)
+
+        # Update. It is local, so every survivor gets to the same state.
         self._meter.reset()
         step.committed, step.loss, step.grad_norm = True, totals.loss, totals.grad_norm
-        if step.training:
+        if training:
             with self._meter.doing("optimizer"):
-                apply_update(self._state, self._optimizer, step.number, totals.count or 1.0, totals.grad_norm)
-                self._state.commit_tallies(totals.tallies)
-                self._state.clear_gradients()
-            manager.progress.step, manager.progress.samples = step.number, step.samples.stop
-        elif step.samples:
-            manager.progress.validated = step.number
-        self._step_planner.commit(step, totals)
-        if manager.orders["save"]:
-            self._start_save(None)
+                apply_update(state, self._optimizer, step.number, totals.count or 1.0, totals.grad_norm)
+                state.commit_tallies(totals.tallies)
+                state.clear_gradients()
+            manager.record_step(planned.plan, step.number, step.samples.stop, totals.filled_alike)
+        else:
+            manager.record_evaluation(planned.plan, validated=bool(step.samples))
+        self._step_planner.observe(planned, totals)
+        if reply.save:
+            manager.start_save()
 
-    def _record(self, step: Step, totals: Totals) -> Message:
-        if not step.training:
-            kind = "validation" if step.samples else "interlude"
-            return {"kind": kind, "step": step.number, "fields": {"loss": totals.loss}}
-        fields = {
-            "loss": totals.loss,
-            "grad_norm": totals.grad_norm,
-            "lr": self._optimizer.learning_rate(step.number),
-            "tokens": round(totals.count),
-            "samples": len(step.samples),
-        }
-        return {"kind": "step", "step": step.number, "fields": fields} | self._step_planner.load_report(step, totals)
-
-    def _start_save(self, folder: Path | None) -> None:
-        manager = self._manager
-        assert manager.committed is not None and manager.generation is not None
-        periodic = folder is None
-        if folder is None:
-            assert self._output is not None
-            folder = checkpoint_folder(self._output, self.completed)
-        self._saver.start(
-            folder, manager.committed, manager.progress, manager.generation.number, manager.commits, periodic
+    def _vote_for(self, plan: Plan) -> Vote:
+        """This rank's vote for a step under `plan`, with its figures for the log."""
+        meter, spent = self._meter, self._meter.seconds
+        seconds = time.perf_counter() - meter.started
+        split = Split(
+            communication=spent["communication"] + spent["migration"],
+            data=spent["data"],
+            optimizer=spent["optimizer"],
+            storage=spent["storage"] + spent["verdict"],
+        )
+        leaving = self.rank in self._manager.rebalancer.leaving
+        return Vote(
+            self._manager.generation.number,
+            plan.digest,
+            idle=leaving and not plan.uses(self.rank) and not self._saver.busy,
+            seconds=seconds,
+            cpu_seconds=time.process_time() - meter.cpu_started,
+            split=split._replace(compute=seconds - sum(split)),
+            # A rank that takes no tokens holds up nobody while it waits, and its source waits as long.
+            exposed=spent["migration"] * bool(plan.speeds[self.rank]),
+            routed=meter.routed,
         )
 
-    def _save_and_wait(self, folder: Path | None) -> bool:
-        """False if a writer was lost, after which the ranks must regroup."""
-        self._start_save(folder)
-        verdict = self._saver.wait()
-        if verdict["verdict"] == "failed":
-            raise JobError(f"the checkpoint of step {self.completed} could not be written: {verdict['error']}")
-        if verdict["verdict"] == "retry":
-            self._manager.orders = {}
-        return verdict["verdict"] == "saved"
+    def _validation_due(self, until: int) -> bool:
+        progress, every = self._manager.progress, self._batching.validate_every
+        if not every or progress.validated >= progress.step or self._manager.reply.stop:
+            return False
+        return progress.step >= until or progress.step % every == 0
+
+    def _save_if_over(self, until: int) -> bool:
+        """Returns whether no step is left to do. If so, the last one is in a checkpoint."""
+        manager = self._manager
+        if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
+            return False
+        if manager.output is not None and not manager.reply.saved:
+            manager.save()
+        return True
+
+    def _forget_attempt(self) -> None:
+        self._step_planner.abandon()
+        _free_aborted_work()
+        self._free_again = True
 
     def _reach(self, phase: str) -> None:
         if phase == "forward" and self._free_again:
             self._free_again = False
             _free_aborted_work()  # Only now has the caller's loop let go of the aborted step, and so of its gradients.
-        if (generation := self._manager.generation) is not None and (phase != "recovery" or generation.number > 1):
-            self._injector.reach(phase, (generation.step if phase == "recovery" else self.completed) + 1)
+        if phase != "recovery":
+            self._injector.reach(phase, self.completed + 1)
+        elif (generation := self._manager.generation).number > 1:
+            self._injector.reach(phase, generation.step + 1)
+
+
+class _Orders(dict[str, Any]):
+    def __init__(self, job: Job) -> None:
+        super().__init__({} if job.reply is None else {"kind": "commit", **vars(job.reply)})
+        self._job = job
+
+    def clear(self) -> None:
+        super().clear()
+        self._job.abort()
+
+
+def _connect(settings: Settings | Mapping[str, Any] | None, model: nn.Module) -> tuple[Client, Settings]:
+    """This process's connection to the coordinator, and the checked settings."""
+    world = Client.current().world if Client.exists() else 1
+    if not isinstance(settings, Settings):
+        settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
+    if not Client.exists():
+        _check_plain_process(settings, model)
+        return EmbeddedClient(), settings
+    if settings.parallel.world != world:
+        raise InputError(f"parallel.dp x parallel.tp is {settings.parallel.world}, but {world} ranks were started")
+    return Client.current(), settings
 
 
 def _check_plain_process(settings: Settings, model: nn.Module) -> None:

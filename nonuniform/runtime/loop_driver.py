@@ -14,6 +14,7 @@ import torch
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Answer, Failed, Warn
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.runtime.job import Job
 from nonuniform.runtime.step import Step
@@ -56,22 +57,17 @@ class LoopDriver:
         """The open step, unless it has been interrupted."""
         return None if self._step is None or self._step.mesh.broken else self._step
 
-    @property
-    def leads(self) -> bool:
-        """True on one live rank."""
-        return self.job.mesh.world.index == 0
-
     def warn(self, message: str) -> None:
-        self._client.send("warning", message=message)
+        self._client.send(Warn(message))
 
     def invite(self) -> None:
         """Let in the ranks that are waiting. Call it before `open`; like any regrouping, it may roll back."""
         self.job.recover()
-        while self.job.orders["waiting"]:
+        while (reply := self.job.reply) is not None and reply.waiting:
             self.arriving = False
             self.job.transact(lambda mesh: self._compare(mesh, "a training step", {}), invite=True)
             self.job.recover()
-        if self.job.orders["stop"]:
+        if reply is not None and reply.stop:
             self.arriving = False
             raise SystemExit(0)
 
@@ -83,7 +79,7 @@ class LoopDriver:
             self._step = self.job.begin(samples=samples)
         except Interrupted:
             # Not tried again: a peer may have got through, and be on its way to the end of the step.
-            self.job.orders.clear()
+            self.job.abort()
         self.is_open = True
 
     @contextlib.contextmanager
@@ -118,7 +114,7 @@ class LoopDriver:
             self._step, self.is_open = None, False
 
     def together(self, what: str, work: Callable[[Mesh], T]) -> T:
-        """`work` on every rank, inside or between steps, repeated if one is lost."""
+        """Run `work` on every rank, inside or between steps, and repeat it if a rank is lost. `what` names it."""
 
         def named(mesh: Mesh) -> T:
             self._compare(mesh, what, {})
@@ -133,17 +129,18 @@ class LoopDriver:
 
         If `moving`, the layout also goes on towards its target, as it does behind a step.
         """
-        while True:
-            self.job.recover()
-            try:
-                self._compare(self.job.mesh, what, {})
-                if (step := self.job.begin(training=False, samples=None if moving else 0)) is not None:
-                    with step.mesh.excusing_junk():
-                        result = work(step)
-                    if step.commit():
-                        return result
-            except Interrupted:
-                self.job.orders.clear()
+
+        def attempt() -> T:
+            self._compare(self.job.mesh, what, {})
+            if (step := self.job.begin(training=False, samples=None if moving else 0)) is None:
+                raise Interrupted
+            with step.mesh.excusing_junk():
+                result = work(step)
+            if not step.commit():
+                raise Interrupted
+            return result
+
+        return self.job.retry(attempt)
 
     def end(self) -> None:
         """Wait for the other ranks' scripts to end, and write the last checkpoint."""
@@ -159,7 +156,7 @@ class LoopDriver:
             try:
                 next(self.job.steps(self.job.completed), None)
             except JobError as error:  # `atexit` would only print it.
-                self._client.ask("error", status="error", message=str(error))
+                self._client.ask(Failed("error", str(error)), Answer)  # The answer ends the process.
 
     def _compare(self, mesh: Mesh, what: str, same: Mapping[str, int]) -> None:
         text = json.dumps([what[:64], *same.values()]).encode().ljust(_HEADER_BYTES)

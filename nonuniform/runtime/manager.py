@@ -1,18 +1,20 @@
-"""This rank's place among the others: its groups and the committed state, kept across generations."""
+"""A worker's state machine, and the one owner of its committed plan and progress."""
 
 from collections.abc import Callable
+from enum import Enum, auto
 from pathlib import Path
+from typing import TypeVar
 
 from nonuniform.checkpoint.files import CheckpointReader
-from nonuniform.checkpoint.format import DamagedCheckpointError, Manifest, Progress
+from nonuniform.checkpoint.format import DamagedCheckpointError, Manifest, Progress, checkpoint_folder
 from nonuniform.checkpoint.load import agree_on_checkpoint, intact
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.backend import Backend
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings
 from nonuniform.coordinator.client import Client, Generation
-from nonuniform.coordinator.protocol import Message
-from nonuniform.errors import InputError, JobError
+from nonuniform.coordinator.protocol import Commit, Drain, Report, Vote, Warn
+from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
@@ -20,11 +22,47 @@ from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.recovery import describe_loss, take_inventory
 from nonuniform.state.model import ModelState, Source
 
+T = TypeVar("T")
+
+
+class State(Enum):
+    """Only the training thread changes it, and never on news of a failure alone.
+
+    A rank that hears the news early must not regroup at another point of its program than its peers do.
+    """
+
+    BROKEN = auto()
+    """The rank has no groups that it can use, as at the start and after an abort."""
+    REGROUPING = auto()
+    """It is joining a generation and agreeing on the state to go on from."""
+    READY = auto()
+    """Its last transaction committed, and its groups go on."""
+    CHANGING = auto()
+    """Its last transaction committed, and the coordinator has announced another membership."""
+    OPEN = auto()
+    """It has begun a step or a load, which has not committed."""
+    CLOSED = auto()
+
+
+_COMMITTED = {State.READY, State.CHANGING}
+_NEXT = {
+    State.BROKEN: {State.REGROUPING},
+    State.REGROUPING: _COMMITTED,
+    State.READY: {State.OPEN, *_COMMITTED},
+    State.CHANGING: {State.OPEN},
+    State.OPEN: _COMMITTED,
+    State.CLOSED: set(),
+}
+"""Besides these, every state but CLOSED can lead to BROKEN and to CLOSED."""
+
 
 class Manager:
-    """Regrouping is a transaction like a step, so after any vote all ranks agree on what comes next."""
+    """Steps, regroupings and loads are transactions: the members vote, and each applies the result by itself."""
 
     mesh: Mesh
+    generation: Generation
+    reply: Commit
+    """The coordinator's reply to the last vote that committed."""
 
     def __init__(
         self,
@@ -32,108 +70,223 @@ class Manager:
         settings: Settings,
         backend: Backend,
         meter: Meter,
-        state: ModelState,
+        model: ModelState,
         initial: Source,
         saver: Saver,
         reach: Callable[[str], None],
+        forget_attempt: Callable[[], None],
     ) -> None:
-        self._saver, self._reach = saver, reach
-        self._client, self._backend, self._meter, self._state, self._initial = (client, backend, meter, state, initial)
-        self._output = None if settings.output is None else Path(settings.shared()["output"])
+        """`reach` hears of each phase, for injected faults. `forget_attempt` is called between two generations."""
+        self._client, self._backend, self._meter, self._saver = client, backend, meter, saver
+        self._model, self._initial = model, initial
+        self._reach, self._forget_attempt = reach, forget_attempt
+        self.output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
-        topology = settings.parallel.topology(client.hosts)
-        self.planner = Planner(topology, state.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
-        self.rebalancer = Rebalancer(self.planner, settings, lambda rank: client.send("drain", rank=rank))
-        self.generation: Generation | None = None
-        self.committed: Plan | None = None
-        """None while this rank has no valid state."""
-        self.progress = Progress()
-        self.overlap = False
+        layout = settings.parallel.layout(client.hosts)
+        self.planner = Planner(layout, model.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
+        self.rebalancer = Rebalancer(self.planner, settings, lambda rank: client.send(Drain(rank)))
+        self._state = State.BROKEN
+        self._joined = False
+        """Whether there is a `generation` and a `mesh` yet."""
+        self._plan: Plan | None = None
+        self._progress = Progress()
+        self._overlap = False
         """Whether the next step may sum gradients during backward: the last committed, and its ranks filled alike."""
-        self.orders: Message = {}
-        """The last commit message. Empty from the start of a transaction until it commits."""
-        self.commits = 0
+        self._commits = 0
         """In this generation."""
 
     @property
-    def intact(self) -> bool:
-        """Whether the last transaction committed and its groups can go on."""
-        return bool(self.orders) and not self.orders["changing"]
+    def state(self) -> State:
+        return self._state
 
-    def vote(self, digest: int, report: Message, idle: bool = False, **figures: object) -> None:
-        """Returns once the transaction has committed; raises `Interrupted` if it never will."""
-        assert self.generation is not None
-        stepping = report["kind"] == "step"
+    @property
+    def has_committed(self) -> bool:
+        """Whether the last transaction committed, and no other has begun."""
+        return self._state in _COMMITTED
+
+    @property
+    def plan(self) -> Plan:
+        """The committed plan."""
+        assert self._plan is not None
+        return self._plan
+
+    @property
+    def progress(self) -> Progress:
+        return self._progress
+
+    @property
+    def is_leader(self) -> bool:
+        return self._client.rank == self.rebalancer.leader
+
+    def retry(self, work: Callable[[], T], at_once: bool = False) -> T:
+        """Call `work` in the state READY, until it returns. Whenever it raises `Interrupted`, regroup and repeat it.
+
+        With `at_once`, the first call is made in whatever state the rank is.
+        """
+        while True:
+            try:
+                if at_once or self._state is State.READY:
+                    return work()
+                self._regroup()
+            except Interrupted:
+                self.abort()
+            at_once = False
+
+    def abort(self) -> None:
+        """Give up the transaction that is under way, and with it the generation."""
+        self._enter(State.BROKEN)
+        if self._joined:
+            self.generation.fail(f"rank {self._client.rank} has abandoned a transaction")
+
+    def open_step(self, training: bool) -> bool:
+        """Begin an attempt at a step. Returns whether it may sum gradients during backward."""
+        self._enter(State.OPEN)
+        overlap = self._overlap
+        if training:
+            self._overlap = False  # If this step deadlocks, its redo must not.
+        return overlap
+
+    def make_way_for(self, plan: Plan) -> None:
+        """Drop the units that `plan` takes from this rank, for good, and make room for those that it brings."""
+        self._plan = self.plan.within(plan)
+        self._model.rearrange(plan)
+
+    def vote(self, vote: Vote, report: Report) -> Commit:
+        """Vote for the transaction, which the leader's `report` describes. Raises `Interrupted` unless it commits."""
+        vote.report = report if self.is_leader else None
+        if not self._commits:
+            vote.communicators = (self.mesh.counts["kept"], self.mesh.counts["built"])
         self.mesh.synchronize()
         with self._meter.doing("communication"):
-            self.orders = self.generation.vote(
-                lambda: self._reach("commit") if stepping else None,
-                digest=digest,
-                report=report if self._client.rank == self.rebalancer.leader else None,
-                idle=idle,
-                **figures,
-            )
-        self.commits += 1
+            self.reply = self.generation.vote(vote, lambda: self._reach("commit") if report.kind == "step" else None)
+        self._commits += 1
+        self._enter(State.CHANGING if self.reply.changing else State.READY)
+        return self.reply
 
-    def close_mesh(self) -> None:
-        """Leave the current generation, if there is one."""
-        self.orders = {}
-        if hasattr(self, "mesh"):
-            self.mesh.close()
+    def record_step(self, plan: Plan, number: int, samples: int, filled_alike: bool) -> None:
+        """Training step `number` has committed under `plan`, and the run has now seen so many `samples`."""
+        self._plan, self._overlap = plan, filled_alike
+        self._progress.step, self._progress.samples = number, samples
 
-    def regroup(self) -> None:
-        """Join the next generation and agree with it on the state to go on from. Call `close_mesh` first."""
-        with self._meter.doing("communication"):
-            self.generation = generation = self._client.next_generation(after=self.generation)
-        self.commits = 0
-        self.mesh = Mesh(self.planner.topology, self._client.rank, generation, self._backend, self._meter, self._reach)
-        inventory = take_inventory(self.mesh.world, self.planner, self.committed, self.progress, self.overlap)
-        if inventory is None or inventory.plan.lost():
-            if self._saver.started:
-                self._saver.wait()  # It may become the newest checkpoint, and remove the one before.
-            found = agree_on_checkpoint(self.mesh.world, self._output, self.warn, inventory and inventory.progress)
-            if found is None and generation.step > 0:
-                raise JobError(f"the last copy of {describe_loss(inventory)} is lost, and there is no checkpoint")
-            own = found is None or found[0].parent.parent == self._output
-            return self._restore(found, "rollback" if generation.step else "resume", own)
-        self.committed, self.progress = inventory.plan, inventory.progress
-        self.overlap = inventory.overlap
-        self.rebalancer.pace[~inventory.current] = 1
-        self.rebalancer.replan(
-            self.mesh.world, int(inventory.current.argmax()), generation.leaving, inventory.plan.workers
-        )
-        self.vote(self.committed.digest, {"kind": "regroup", "step": self.progress.step})
+    def record_evaluation(self, plan: Plan, validated: bool) -> None:
+        """A step without an update has committed under `plan`."""
+        self._plan = plan
+        if validated:
+            self._progress.validated = self._progress.step
 
-    def load(self, folder: Path) -> Manifest:
-        """Replace the state with a checkpoint's."""
+    def start_save(self, folder: Path | None = None) -> None:
+        """Begin to write the committed state to `folder`, or else to the run's own series of checkpoints."""
+        periodic = folder is None
+        if folder is None:
+            assert self.output is not None
+            folder = checkpoint_folder(self.output, self._progress.step)
+        self._saver.start(folder, self.plan, self._progress, self.generation.number, self._commits, periodic)
+
+    def save(self, folder: Path | None = None) -> None:
+        """Like `start_save`, but wait until the checkpoint is whole. Raises `Interrupted` if a writer is lost."""
+        self.start_save(folder)
+        result = self._saver.wait()
+        if result.verdict == "failed":
+            raise JobError(f"the checkpoint of step {self._progress.step} could not be written: {result.error}")
+        if result.verdict == "retry":
+            raise Interrupted
+        if folder is not None:
+            self._progress.fallback = (self._progress.step, str(folder))
+
+    def load(self, folder: Path) -> None:
+        """Replace the committed state with that of the checkpoint in `folder`."""
         try:
             manifest = intact(self.mesh.world, folder)
         except DamagedCheckpointError as error:
             raise InputError(f"cannot load {folder}: {error}") from None
-        self._restore((folder, manifest), "resume", own=False)
-        return manifest
+        reader = self._open(folder, manifest)
+        self._enter(State.OPEN)
+        self._restore(reader, self._progress_of(folder, manifest, own=False), Report("resume", manifest.progress.step))
+
+    def close(self) -> None:
+        """Leave the job."""
+        if self._state is State.CLOSED:
+            return
+        if not self.has_committed:
+            self.mesh.close()  # Collectives may be in flight, so the coordinator has to end the generation first.
+        self._enter(State.CLOSED)
+        self._client.finish()
+        self.generation.end()
+        self.mesh.close()
+        self.mesh.end_kept()
 
     def warn(self, message: str) -> None:
-        self._client.send("warning", message=message)
+        self._client.send(Warn(message))
 
-    def _restore(self, checkpoint: tuple[Path, Manifest] | None, event: str, own: bool) -> None:
-        world, source = self.mesh.world, self._initial
-        assert self.generation is not None
-        if checkpoint is not None:
-            source = reader = CheckpointReader(*checkpoint)
-            reader.check_fits(self._state)
-        self.committed, self.orders, self.overlap = None, {}, False
+    def _enter(self, state: State) -> None:
+        if self._state is State.CLOSED:
+            raise JobError("this job is closed")
+        if state not in _NEXT[self._state] | {State.BROKEN, State.CLOSED}:
+            raise JobError(f"a job that is {self._state.name} cannot become {state.name}; call `job.recover()` first")
+        self._state = state
+
+    def _regroup(self) -> None:
+        """Leave the generation, join the next, and agree with its members on the state to go on from."""
+        self.abort()
+        self._enter(State.REGROUPING)
+        self._connect()
+        generation, world = self.generation, self.mesh.world
+        inventory = take_inventory(world, self.planner, self._plan, self._progress, self._overlap)
+        if inventory is not None and not inventory.plan.lost():
+            self._plan, self._progress, self._overlap = inventory.plan, inventory.progress, inventory.overlap
+            self.rebalancer.pace[~inventory.current] = 1
+            leader = int(inventory.current.argmax())
+            self.rebalancer.replan(world, leader, generation.leaving, inventory.plan.computing)
+            self.vote(Vote(generation.number, self._plan.digest), Report("regroup", self._progress.step))
+        else:
+            if self._saver.started:
+                self._saver.wait()  # It may become the newest checkpoint, and remove the one before.
+            found = agree_on_checkpoint(world, self.output, self.warn, inventory and inventory.progress)
+            if found is not None:
+                own = found[0].parent.parent == self.output
+                report = Report("rollback" if generation.step else "resume", found[1].progress.step, saved=own)
+                self._restore(self._open(*found), self._progress_of(*found, own), report)
+            elif generation.step == 0:
+                self._restore(self._initial, Progress(), Report("beginning", 0))
+            else:
+                raise JobError(f"the last copy of {describe_loss(inventory)} is lost, and there is no checkpoint")
+        self._meter.reset()
+
+    def _connect(self) -> None:
+        before = self.mesh if self._joined else None
+        if before is not None:
+            before.close()
+        self._forget_attempt()  # Before the new communicators are made, which need memory of their own.
+        with self._meter.doing("communication"):
+            self.generation = self._client.next_generation(after=self.generation if self._joined else None)
+        self.mesh = Mesh(
+            self.planner.layout, self._client.rank, self.generation, self._backend, self._meter, self._reach
+        )
+        self._joined, self._commits = True, 0
+        self.mesh.connect(before)
+
+    def _open(self, folder: Path, manifest: Manifest) -> CheckpointReader:
+        reader = CheckpointReader(folder, manifest)
+        reader.check_fits(self._model)
+        return reader
+
+    @staticmethod
+    def _progress_of(folder: Path, manifest: Manifest, own: bool) -> Progress:
+        """A checkpoint from outside the run's own series is remembered, so that a rollback can find it."""
+        fallback = manifest.progress.fallback if own else (manifest.progress.step, str(folder))
+        return manifest.progress.model_copy(update={"fallback": fallback})
+
+    def _restore(self, source: Source, progress: Progress, report: Report) -> None:
+        """Replace all state with that of `source`, as one transaction."""
+        world = self.mesh.world
+        self._plan, self._overlap = None, False
         self.rebalancer.replan(world, int(world.ranks[0]), self.generation.leaving, None)
         plan = Plan.settled(self.planner, self.rebalancer.target)
-        self._state.rearrange(plan)
+        self._model.rearrange(plan)
         with self._meter.doing("storage"):
-            self._state.load(source)
+            self._model.load(source)
         # In case the ranks built their ordinary tensors from other seeds.
-        copies = self._state.fetch_replicated(world, int(plan.speeds.argmax())) if checkpoint is None else []
-        progress = Progress() if checkpoint is None else checkpoint[1].progress
-        if checkpoint is not None and not own:
-            progress.fallback = (progress.step, str(checkpoint[0]))
-        report = {"kind": "beginning" if checkpoint is None else event, "step": progress.step}
-        self.vote(plan.digest, report | {"saved": own and checkpoint is not None})
-        self._state.adopt_replicated(copies)  # Only the commit shows that they are not junk.
-        self.committed, self.progress = plan, progress
+        copies = self._model.fetch_replicated(world, int(plan.speeds.argmax())) if source is self._initial else []
+        self.vote(Vote(self.generation.number, plan.digest), report)
+        self._model.adopt_replicated(copies)  # Only the commit shows that they are not junk.
+        self._plan, self._progress = plan, progress

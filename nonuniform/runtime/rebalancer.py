@@ -2,35 +2,26 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from nonuniform.comm.group import Group
 from nonuniform.config.schema import Settings
+from nonuniform.partition.encoding import decode, encode
 from nonuniform.partition.layout import Floats
 from nonuniform.partition.pace import PaceMonitor
 from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.runtime.refiner import refine
 
-Arrays = dict[str, np.ndarray]
+_LOAD = "load/"
 _LEAST_WINDOW = 20
 """Steps that loads are averaged over. A sequence's tokens choose alike, so on fewer the experts would chase noise."""
 
 
-def share(group: Group, source: int, make: Callable[[], Mapping[str, Mapping[str, Any]]]) -> dict[str, Arrays]:
-    """Tables of arrays that rank `source` makes, on every member."""
-    data = None
-    if group.rank == source:
-        tables = make()
-        flat = {f"{table}/{key}": np.ascontiguousarray(v) for table, t in tables.items() for key, v in t.items()}
-        data = safetensors.numpy.save(flat)
-    shared: dict[str, Arrays] = {}
-    for name, array in safetensors.numpy.load(group.broadcast(data, source)).items():
-        table, _, key = name.partition("/")
-        shared.setdefault(table, {})[key] = array
-    return shared
+def encode_target(planner: Planner, target: Target, pace: Floats, loads: Mapping[str, Floats]) -> bytes:
+    """A target, with the measurements that it rests on, as a message."""
+    arrays = {"speeds": target.speeds, "pace": pace} | {_LOAD + name: load for name, load in loads.items()}
+    return encode(planner, [target.placements], arrays)
 
 
 class Rebalancer:
@@ -46,15 +37,15 @@ class Rebalancer:
         self._background = ThreadPoolExecutor(1, "nonuniform.planner")
         self._refined: Future[Target] | None = None
         self._refine_due = False
-        self.pace = np.ones(planner.topology.world)
+        self.pace = np.ones(planner.layout.world)
         self.loads: dict[str, Floats] = {}
         """A moving average of each measured set's work per unit."""
         self.leader = 0
         self.leaving: list[int] = []
-        self._usable = np.zeros(planner.topology.world, bool)
+        self._usable = np.zeros(planner.layout.world, bool)
 
     def replan(self, world: Group, leader: int, leaving: list[int], previous: Placements | None) -> None:
-        """Plan quickly, while training waits. A better plan may follow from the background."""
+        """Have `leader` plan quickly, while training waits. A better target may follow from the background."""
         self.leader, self.leaving = leader, leaving
         everyone = np.arange(len(self.pace))
         self._usable = np.isin(everyone, world.ranks) & ~np.isin(everyone, leaving)
@@ -91,18 +82,12 @@ class Rebalancer:
         return dict(self.loads) if self._every else {}
 
     def _adopt(self, world: Group, plan: Callable[[], Target]) -> None:
-        def describe() -> Mapping[str, Mapping[str, Any]]:
-            target = plan()
-            return {
-                "placements": target.placements,
-                "ranks": {"speeds": target.speeds, "pace": self.pace},
-                "loads": self.loads,
-            }
-
-        shared = share(world, self.leader, describe)
-        self.pace, self.loads, self._refined = shared["ranks"]["pace"].copy(), shared.get("loads", {}), None
-        placements = {units.name: shared["placements"][units.name] for units in self._planner.sets}
-        self.target = Target(shared["ranks"]["speeds"], placements)
+        message = encode_target(self._planner, plan(), self.pace, self.loads) if world.rank == self.leader else None
+        (placements,), arrays = decode(self._planner, world.broadcast(message, self.leader))
+        self.target = Target(arrays["speeds"], placements)
+        self.pace = arrays["pace"]
+        self.loads = {name.removeprefix(_LOAD): load for name, load in arrays.items() if name.startswith(_LOAD)}
+        self._refined = None
         # Only new speeds make the steps so far misleading. Frequent rebalancing must not hide a straggler.
         if not np.array_equal(self.target.speeds, self._watched):
             self._watched = self.target.speeds

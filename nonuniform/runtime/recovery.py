@@ -3,15 +3,16 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
-from nonuniform.checkpoint.format import (
-    Progress,
-)
+from nonuniform.checkpoint.format import Progress
 from nonuniform.comm.group import Group
+from nonuniform.partition.encoding import Arrays, decode, encode
 from nonuniform.partition.layout import Mask
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
-from nonuniform.runtime.rebalancer import share
+
+_HALF = 1 << 24
 
 
 class Inventory(NamedTuple):
@@ -21,46 +22,49 @@ class Inventory(NamedTuple):
     current: Mask
     """[world]: the members that have the committed state."""
     overlap: bool
-    """The first such member's `Manager.overlap`."""
+    """Whether the first such member would sum the next step's gradients during backward."""
 
 
 def take_inventory(
     world: Group, planner: Planner, committed: Plan | None, progress: Progress, overlap: bool
 ) -> Inventory | None:
-    """None if no member has any state.
+    """Combine the members' views of the committed state. Returns None if no member has any.
 
-    Each rank answers for its own holdings, since an abort finds some further into a step than others.
+    An abort finds some ranks further into a step than others, so there can be a few views. The first rank with each
+    sends it, and it is believed for the ranks that share it.
     """
-    counts = [units.count for units in planner.sets]
-    mine = np.zeros(1 + 2 * sum(counts), bool)
-    if committed is not None:
-        columns = [p[s.name][:, world.rank] for p in (committed.holders, committed.owners) for s in planner.sets]
-        mine = np.concatenate([[True], *columns])
-    packed = np.stack([np.frombuffer(row, np.uint8) for row in world.stack_bytes(np.packbits(mine).tobytes())])
-    table = np.zeros((len(mine), planner.topology.world), bool)
-    table[:, world.ranks] = np.unpackbits(packed, axis=1, count=len(mine)).T
-    current = table[0]
-    if not current.any():
-        return None
+    mine = [0, 0, 0] if committed is None else [1, *divmod(committed.digest, _HALF)]
+    stacked = world.stack_counts(torch.tensor(mine, device=world.device))
+    views = np.full(planner.layout.world, -1)
+    views[world.ranks] = np.where(stacked[:, 0], stacked[:, 1] * _HALF + stacked[:, 2], -1)
+    current = views >= 0
+    digests, first_ranks = np.unique(views, return_index=True)
+    inventory = None
+    for source in np.sort(first_ranks[digests >= 0]).tolist():
+        message = None
+        if world.rank == source and committed is not None:
+            message = encode_view(planner, committed, progress, overlap)
+        placements, arrays = decode(planner, world.broadcast(message, source))
+        view = Plan(planner.layout, arrays["speeds"], *placements)
+        own = view.only(views == views[source])
+        if inventory is None:
+            first = view
+            reached = Progress.model_validate_json(arrays["progress"].tobytes())
+            inventory = Inventory(own, reached, current, bool(arrays["overlap"]))
+            continue
+        holders = {name: held | own.holders[name] for name, held in inventory.plan.holders.items()}
+        owners = {name: owned | own.owners[name] for name, owned in inventory.plan.owners.items()}
+        # Who computes is taken from one view alone: a mix could give a unit to two ranks of a group.
+        computing = {name: ranks & holders[name] for name, ranks in first.computing.items()}
+        inventory = inventory._replace(plan=Plan(planner.layout, first.speeds * current, computing, holders, owners))
+    return inventory
 
-    def describe() -> dict[str, dict[str, np.ndarray]]:
-        assert committed is not None
-        text = np.frombuffer(progress.model_dump_json().encode(), np.uint8)
-        job: dict[str, np.ndarray] = {"speeds": committed.speeds, "progress": text, "overlap": np.array([overlap])}
-        return {"workers": dict(committed.workers), "job": job}
 
-    # The workers come from one rank alone: a mix of two views could give a unit two.
-    shared = share(world, int(current.argmax()), describe)
-    parts = np.split(table[1:], np.cumsum(counts * 2)[:-1])
-    names = [units.name for units in planner.sets]
-    holders, owners = (
-        dict(zip(names, parts[: len(names)], strict=True)),
-        dict(zip(names, parts[len(names) :], strict=True)),
-    )
-    workers = {name: shared["workers"][name] & holders[name] for name in names}
-    plan = Plan(shared["job"]["speeds"] * current, workers, holders, owners)
-    reached = Progress.model_validate_json(shared["job"]["progress"].tobytes())
-    return Inventory(plan, reached, current, bool(shared["job"]["overlap"][0]))
+def encode_view(planner: Planner, plan: Plan, progress: Progress, overlap: bool) -> bytes:
+    """One rank's view of the committed state, as a message."""
+    text = np.frombuffer(progress.model_dump_json().encode(), np.uint8)
+    arrays: Arrays = {"speeds": plan.speeds, "progress": text, "overlap": np.array(overlap)}
+    return encode(planner, [plan.computing, plan.holders, plan.owners], arrays)
 
 
 def describe_loss(inventory: Inventory | None) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from nonuniform.config.schema import Settings
-from nonuniform.coordinator.protocol import Message
+from nonuniform.coordinator.protocol import Report
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan, next_plan
@@ -15,23 +15,31 @@ from nonuniform.partition.splits import replica_speeds, split_batch
 from nonuniform.power.controller import Boost
 from nonuniform.runtime.describe import Annotate, describe_layout
 from nonuniform.runtime.manager import Manager
-from nonuniform.runtime.step import Step, Totals
+from nonuniform.runtime.totals import Totals
 from nonuniform.state.gradients import GradientSync
 from nonuniform.state.model import ModelState
 from nonuniform.state.transfer import Transfer
 
 _LOAD_EVENT_STEPS = 10
+_NO_OVERLAP = "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
 
 
 @dataclass(frozen=True)
 class Batching:
-    """Samples per step, and most samples per replica and pass. An `elastic` batch may shrink when damaged."""
+    """The sizes of a step.
+
+    Args:
+        global_batch: The samples of a step, over all replicas.
+        micro_batch: The most samples that a replica takes in one pass.
+        elastic: Whether the batch may shrink while the job is damaged.
+        validate_every: If set, `Job.steps` also yields a validation after so many steps, and at the end.
+        validation_samples: The samples of a validation.
+    """
 
     global_batch: int
     micro_batch: int
     elastic: bool = False
     validate_every: int = 0
-    """If set, `Job.steps` also yields validations over `validation_samples`: this often, and at the end."""
     validation_samples: int = 0
 
     def __post_init__(self) -> None:
@@ -39,20 +47,38 @@ class Batching:
             raise InputError(f"global_batch and micro_batch must be at least 1, not {self}")
 
 
+@dataclass(frozen=True)
+class StepPlan:
+    """All that is decided before an attempt computes."""
+
+    number: int
+    samples: range
+    batch: Ints
+    """[dp]: the samples of each replica."""
+    micro_batch: int
+    plan: Plan
+    transfer: Transfer
+    sync: GradientSync | None
+    """None unless the step trains."""
+
+
 class StepPlanner:
-    """Once the target is reached, every step reuses the same plan, buckets and routes."""
+    """Derives each step from the committed plan and the target.
+
+    Once the target is reached, every step reuses the same plan, buckets and routes.
+    """
 
     def __init__(
         self,
         manager: Manager,
-        state: ModelState,
+        model: ModelState,
         settings: Settings,
         batching: Batching,
         annotate: Annotate | None,
         boost: Boost,
     ) -> None:
-        self._manager, self._state, self._batching, self._annotate = manager, state, batching, annotate
-        self._boost = boost
+        self._manager, self._model, self._batching = manager, model, batching
+        self._annotate, self._boost = annotate, boost
         self._budget = settings.migration.budget_mb * 1e6 if settings.migration.overlap else None
         self._staging_bytes = 2 * (self._budget or 0)  # For what a rank receives, and as much that it sends.
         self._bucket_bytes = settings.parallel.bucket_mb * 1e6
@@ -61,104 +87,109 @@ class StepPlanner:
         self.restart()
 
     def abandon(self) -> None:
-        """Undo what an aborted attempt did to the model's buffers, which junk may have reached, and `restart`."""
+        """Undo an aborted attempt: restore the model's buffers, which junk may have reached, and free its memory."""
         for buffer, copy in self._buffer_copies:
             buffer.copy_(copy)
+        if self._transfer is not None:
+            self._transfer.abandon()
+        if self._sync is not None:
+            self._sync[1].begin()
         self.restart()
 
     def restart(self) -> None:
         """Forget all that was derived from the last generation's groups."""
+        self._transfer: Transfer | None = None
+        """That of the last attempt."""
         self._steady: Transfer | None = None
+        """The transfer of every step, once the target is reached."""
         self._sync: tuple[int, GradientSync] | None = None
-        self._refined = self._published = False
+        """With the digest of its plan."""
+        self._refined = False
+        self._published = False
+        """Whether all holders have the current weights, because no update has followed the last transfer."""
         self._buffer_copies: list[tuple[Tensor, Tensor]] = []
         self._reported: Plan | None = None
         self._last: Plan | None = None
         self._boost.restart()
-        self._state.clear_gradients()
+        self._model.clear_gradients()
 
-    def begin(self, training: bool, commit: Callable[[Step], None], size: int | None = None) -> Step:
-        manager, state, mesh = self._manager, self._state, self._manager.mesh
-        leaving, manager.orders = manager.orders["leaving"], {}
+    def plan(self, training: bool, size: int | None, overlap: bool) -> StepPlan:
+        """Plan an attempt on `size` samples, or on the usual number, and start the moves behind it.
+
+        With `overlap`, its gradients are summed during backward.
+        """
+        manager, model, mesh = self._manager, self._model, self._manager.mesh
         mesh.world.check()
-        if size == 0 and (plan := self._last) is not None and plan is manager.committed:
+        if size == 0 and (plan := self._last) is manager.plan:
             # With no work to hide behind, optional moves wait for the next step.
-            transfer = self._steady or Transfer(state, plan, plan, mesh, self._staging_bytes)
+            transfer = self._steady or Transfer(model, plan, plan, mesh, self._staging_bytes)
         else:
-            plan, transfer = self._next_plan(leaving)
+            plan, transfer = self._next_plan(manager.reply.leaving)
+        self._transfer = transfer
         self._boost.aim(plan, mesh.world.ranks)
         if self._sync is None or self._sync[0] != plan.digest:
             with mesh.meter.doing("migration"):
-                self._sync = (plan.digest, GradientSync(state, plan, mesh, self._bucket_bytes))
-        self._sync[1].begin(manager.overlap, self._fills_differ)
-        if training:
-            manager.overlap = False  # If this step deadlocks, its redo must not.
-        state.clear_gradients()
-        state.clear_tallies()
-        self._buffer_copies = state.copy_buffers()
+                self._sync = (plan.digest, GradientSync(model, plan, mesh, self._bucket_bytes))
+        self._sync[1].begin(overlap, self._fills_differ)
+        model.clear_gradients()
+        model.clear_tallies()
+        self._buffer_copies = model.copy_buffers()
         if not (self._published and transfer is self._steady):
             transfer.start()
         self._published = False
         if self._budget is None:
             transfer.finish()
 
-        progress = manager.progress
+        progress, batching = manager.progress, self._batching
         if training:
-            batch = self._batch(plan, size or self._batching.global_batch)
-            number, samples = progress.step + 1, range(progress.samples, progress.samples + int(batch.sum()))
-        else:
-            number, samples = progress.step, range(self._batching.validation_samples if size is None else size)
-            batch = split_batch(len(samples), replica_speeds(mesh.topology, plan.speeds))
-        sync = self._sync[1] if training else None
-        return Step(number, samples, batch, self._batching.micro_batch, plan, mesh, state, transfer, sync, commit)
+            healthy = plan.layout.tp if batching.elastic else None
+            batch = split_batch(size or batching.global_batch, self._boost.speeds(plan), healthy)
+            samples = range(progress.samples, progress.samples + int(batch.sum()))
+            return StepPlan(progress.step + 1, samples, batch, batching.micro_batch, plan, transfer, self._sync[1])
+        samples = range(batching.validation_samples if size is None else size)
+        batch = split_batch(len(samples), replica_speeds(plan.layout, plan.speeds))
+        return StepPlan(progress.step, samples, batch, batching.micro_batch, plan, transfer, None)
 
-    def report(self, step: Step) -> Message:
-        """What the log should say of the step's layout and moves."""
+    def report(self, step: StepPlan, totals: Totals, learning_rate: Callable[[int], float]) -> Report:
+        """What the log should say of the step, its layout and its moves."""
         manager, plan, reported = self._manager, step.plan, self._reported
-        if step.mesh.rank != manager.rebalancer.leader or plan is reported:
-            return {}
+        if step.sync is None:
+            report = Report("validation" if step.samples else "interlude", step.number, {"loss": totals.loss})
+        else:
+            report = Report("step", step.number, {"loss": totals.loss, "grad_norm": totals.grad_norm})
+            report.fields["lr"] = learning_rate(step.number)
+            report.fields |= {"tokens": round(totals.count), "samples": len(step.samples)}
+            if step.number % _LOAD_EVENT_STEPS == 0 and (loads := self._loads(totals)):
+                report.loads = [load.astype(np.int64).tolist() for load in loads.values()]
+        if not manager.is_leader or plan is reported:
+            return report
         target = manager.rebalancer.target.placements
-        report: Message = {
-            "moved": step.transfer.bytes,
-            "more_to_move": any((goal & ~plan.holders[name]).any() for name, goal in target.items()),
-        }
-        if step.training and (reported is None or not plan.computes_like(reported)):
-            report["layout"] = describe_layout(manager.planner, plan, step.batch)
+        report.moved = step.transfer.bytes
+        report.more_to_move = any((goal & ~plan.holders[name]).any() for name, goal in target.items())
+        if step.sync is not None and (reported is None or not plan.computes_like(reported)):
+            report.layout = describe_layout(manager.planner, plan, step.batch)
             if self._annotate is not None:
-                report["layout"] |= self._annotate(manager.planner, plan, step.batch, manager.rebalancer.loads)
+                report.layout |= self._annotate(manager.planner, plan, step.batch, manager.rebalancer.loads)
         return report
 
-    def load_report(self, step: Step, totals: Totals) -> Message:
-        if step.number % _LOAD_EVENT_STEPS or not (loads := self._loads(totals)):
-            return {}
-        return {"loads": [load.astype(np.int64).tolist() for load in loads.values()]}
-
-    def commit(self, step: Step, totals: Totals) -> None:
-        self._manager.committed = self._last = step.plan
-        self._buffer_copies = []
-        self._refined = totals.refined
-        self._published = not step.training  # No update has followed its transfer.
-        if step.training:
-            self._judge_overlap(step, totals)
-            reshared = self._boost.observe(totals.seconds, totals.work)
-            self._reported = None if reshared else step.plan
-            self._manager.rebalancer.observe(
-                step.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work
-            )
-
-    def _judge_overlap(self, step: Step, totals: Totals) -> None:
+    def observe(self, step: StepPlan, totals: Totals) -> None:
+        """Take the figures of a committed step, for the steps after it."""
+        manager = self._manager
+        self._last, self._buffer_copies, self._refined = step.plan, [], totals.refined
+        self._published = step.sync is None
+        if step.sync is None:
+            return
         known, self._fills_differ = self._fills_differ, not totals.filled_alike
-        self._manager.overlap = totals.filled_alike
-        if self._fills_differ and not known and step.mesh.rank == self._manager.rebalancer.leader:
-            self._manager.warn(
-                "the ranks of a group use different weights in a pass, so gradients are summed only after backward"
-            )
+        if self._fills_differ and not known and manager.is_leader:
+            manager.warn(_NO_OVERLAP)
+        batch_changes = self._boost.observe(totals.seconds, totals.work)
+        self._reported = None if batch_changes else step.plan
+        manager.rebalancer.observe(manager.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work)
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:
-        manager, rebalancer, committed = self._manager, self._manager.rebalancer, self._manager.committed
-        assert committed is not None
+        manager, rebalancer, committed = self._manager, self._manager.rebalancer, self._manager.plan
         if leaving != rebalancer.leaving:
-            rebalancer.replan(manager.mesh.world, rebalancer.leader, leaving, committed.workers)
+            rebalancer.replan(manager.mesh.world, rebalancer.leader, leaving, committed.computing)
         elif self._refined:
             rebalancer.adopt_refinement(manager.mesh.world)
         elif self._steady is not None:
@@ -166,19 +197,13 @@ class StepPlanner:
 
         with manager.mesh.meter.doing("migration"):
             plan = next_plan(manager.planner, committed, rebalancer.target, self._budget)
-            plan = committed if plan.digest == committed.digest else plan
-            # What this rank drops now is gone even if the step aborts.
-            manager.committed = committed.within(plan)
-            self._state.rearrange(plan)
-            transfer = Transfer(self._state, committed, plan, manager.mesh, self._staging_bytes)
+            if plan.digest == committed.digest:
+                plan = committed
+            manager.make_way_for(plan)
+            transfer = Transfer(self._model, committed, plan, manager.mesh, self._staging_bytes)
         self._steady = transfer if plan is committed else None
         return plan, transfer
 
-    def _batch(self, plan: Plan, size: int) -> Ints:
-        topology = self._manager.planner.topology
-        healthy = topology.tp if self._batching.elastic else None
-        return split_batch(size, self._boost.speeds(plan), healthy)
-
     def _loads(self, totals: Totals) -> dict[str, Floats]:
-        counted = dict(zip(self._state.tallies, totals.tallies, strict=True))
-        return {shard.name: counted[shard.load] for shard in self._state.shards if shard.load is not None}
+        counted = dict(zip(self._model.tallies, totals.tallies, strict=True))
+        return {shard.name: counted[shard.load] for shard in self._model.shards if shard.load is not None}

@@ -17,6 +17,7 @@ from nonuniform.comm.group import Group
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Join, Joining, Report, Vote
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.layout import Scope
@@ -31,11 +32,11 @@ _WARM_UP = 2
 def measure(request: dict[str, Any]) -> None:
     """What each worker of `nonuniform fabric` runs. Rank 0 prints and writes."""
     client, settings = Client.current(), parse(Settings, request["settings"])
-    layout = settings.parallel
-    claimed = claim_device(client, layout)
+    parallel = settings.parallel
+    claimed = claim_device(client, parallel)
     meter = Meter(claimed)
     client.pulse = meter.pulse
-    client.ask("join", settings=request["settings"], by_invitation=False)
+    client.ask(Join(request["settings"], by_invitation=False), Joining)
     backend = await_backend(client, claimed, settings.resilience)
     generation = client.next_generation(None)
     device, library = _device_name(backend.device), "NCCL" if backend.name == "nccl" else "gloo"
@@ -45,13 +46,14 @@ def measure(request: dict[str, Any]) -> None:
         if client.rank == 0:
             _print(text)
 
-    say(f"# {client.world} ranks on {client.hosts} host(s), in domains of {layout.tp}: {device}, {library}")
+    say(f"# {client.world} ranks on {client.hosts} host(s), in domains of {parallel.tp}: {device}, {library}")
     say(f"# rank 0: {flops / 1e12:.4g} TFLOP/s, {memory_bandwidth / 1e9:.4g} GB/s of memory traffic")
     points: list[Point] = []
     try:
-        if len(generation.members) < client.world:
+        if not generation.members.all():
             raise Interrupted
-        mesh = Mesh(layout.topology(), client.rank, generation, backend, meter)
+        mesh = Mesh(parallel.layout(), client.rank, generation, backend, meter)
+        mesh.connect()
         tiers: dict[Tier, Group] = {"inside": mesh.tp, "across": mesh.dp[Scope.REPLICA]}
         for tier, group in tiers.items():
             for collective in COLLECTIVES if group.size > 1 else ():
@@ -60,7 +62,7 @@ def measure(request: dict[str, Any]) -> None:
                 say(format_curve(curve))
         # Like a step, the sweep ends in a vote, so that no rank leaves while another still receives.
         mesh.synchronize()
-        generation.vote(digest=0, idle=False, report={"kind": "regroup", "step": 0})
+        generation.vote(Vote(generation.number, 0, Report("regroup", 0)))
     except Interrupted:
         raise JobError("a rank was lost, or the ranks could not reach each other; the sweep is void") from None
     if client.rank == 0:

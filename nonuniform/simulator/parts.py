@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Scope, Topology
+from nonuniform.partition.layout import Floats, Layout, Scope
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import block_size
 from nonuniform.partition.units import UnitSet
@@ -46,8 +46,8 @@ class ExpertSpread(NamedTuple):
     """Experts on the mean rank, counting copies."""
 
 
-PlaceExperts = Callable[[int, Topology, int, int, int], ExpertSpread]
-"""From the experts, one group's topology, its live ranks, the copies that it must hold and the spare slots."""
+PlaceExperts = Callable[[int, Layout, int, int, int], ExpertSpread]
+"""From the experts, one group's layout, its live ranks, the copies that it must hold and the spare slots."""
 
 
 def dense_parts(sizes: Sizes, seq_len: int) -> list[Part]:
@@ -99,7 +99,7 @@ def _mlp(sizes: Sizes, width: int) -> Units:
 
 @cache
 def _counts(units: int, followers: int, tp: int, live: int) -> tuple[Floats, Floats]:
-    sets = [UnitSet("own", units, Scope.REPLICA), UnitSet("following", followers, Scope.REPLICA, leader="own")]
+    sets = [UnitSet("own", units, Scope.REPLICA), UnitSet("following", followers, Scope.REPLICA, follows="own")]
     speeds = survivors(tp, live)
-    own, following = Planner(Topology.build(1, tp), sets).target(speeds).placements.values()
-    return own.sum(axis=0, dtype=float)[speeds > 0], following.sum(axis=0, dtype=float)[speeds > 0]
+    own, following = Planner(Layout.build(1, tp), sets).target(speeds).placements.values()
+    return 1.0 * own.sum(axis=0)[speeds > 0], 1.0 * following.sum(axis=0)[speeds > 0]

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Ints, Topology
+from nonuniform.partition.layout import Ints, Layout
 from nonuniform.simulator.hardware import Hardware
 from nonuniform.simulator.parts import Part, PlaceExperts, expert
 from nonuniform.simulator.study import Study
@@ -76,8 +76,8 @@ def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts | None, 
     def price(live: int) -> Price:
         if place is None or not layers:
             return Price()
-        topology = Topology.build(study.shape[2], layout.tp, layout.width)
-        imbalance, held = place(one.number, topology, live, copies, layout.spare_experts)
+        group = Layout.build(study.shape[2], layout.tp, layout.width)
+        imbalance, held = place(one.number, group, live, copies, layout.spare_experts)
         rows = layers * choices * imbalance / live  # On the busiest rank, for each of the group's tokens.
         link, trips = hardware.collective("all_to_all", live), 2 * layers * _crossings(study)
         return Price(

@@ -21,30 +21,29 @@ class Homes(NamedTuple):
     """How one set's gradients reach their all-reduce, as seen from this rank."""
 
     summed: Ints
-    """The units that this rank's slot sums."""
+    """The units that this rank's DP group sums."""
     row_of: Ints
     own: Ints
     """Those of them that this rank holds."""
     others: Ints
-    """The other units that it holds. Another slot sums them, or they have no second holder."""
+    """The other units that it holds. Another DP group sums them, or they have no second holder."""
     folds: Route | None
-    """None if no rank of the job folds. A holder that does not work on a unit has only zeros, and sends none."""
+    """None if no rank of the job folds. A holder that does not compute with a unit has only zeros, and sends none."""
     unfolds: Route | None
 
     @classmethod
     def find(cls, shard: Shard, plan: Plan, mesh: Mesh) -> "Homes | None":
         """None if no unit of the set has a second holder."""
-        topology, rank = mesh.topology, mesh.rank
-        holders, workers, width = plan.holders[shard.name], plan.workers[shard.name], topology.width(shard.scope)
-        members = np.isin(np.arange(topology.world), mesh.world.ranks)
-        homes, away = sync_homes(holders, members, width, workers)
+        rank = mesh.rank
+        holders, computing = plan.holders[shard.name], plan.computing[shard.name]
+        homes, away = sync_homes(holders, mesh.members, computing)
         if (homes < 0).all():
             return None
-        here, held = homes == rank % width, holders[:, rank]
+        here, held = homes == holders.groups.slot_of[rank], holders[:, rank]
         summed = np.flatnonzero(here)
         folds, unfolds = (
             Route.of(moves, rank) if len(moves.units) else None
-            for moves in (away.select(workers[away.units, away.sources]), away.reverse())
+            for moves in (away.select(computing[away.units, away.sources]), away.reverse())
         )
         own, others = np.flatnonzero(held & here), np.flatnonzero(held & ~here)
         return cls(summed, row_lookup(summed, shard.count), own, others, folds, unfolds)
@@ -89,7 +88,7 @@ class BucketSum:
     STAGES = 3
 
     def __init__(self, bucket: Bucket, mesh: Mesh) -> None:
-        self._mesh, self._slot = mesh, mesh.dp[bucket.scope]
+        self._mesh, self._dp = mesh, mesh.dp[bucket.scope]
         sizes = [len(homes.summed) * tensor.unit_size for tensor, homes in bucket.members]
         self._flat = torch.empty(sum(sizes), dtype=bucket.members[0][0].state_dtype, device=mesh.device)
         spaces = self._flat.split(sizes)
@@ -118,7 +117,7 @@ class BucketSum:
     def _reduce(self) -> None:
         if any(parcel.route.incoming for parcel in self._folds):
             self._waits.pop()()
-        self._waits.append(self._slot.start_all_reduce(self._flat))
+        self._waits.append(self._dp.start_all_reduce(self._flat))
 
     def _unfold(self) -> None:
         if any(parcel.route.outgoing for parcel in self._unfolds):

@@ -1,5 +1,6 @@
-"""One all-to-all that carries the rows of many tensors. Gradient folds and migration both use it."""
+"""Sending the rows of many tensors between pairs of ranks. Gradient folds and migration both use it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -44,17 +45,16 @@ Deliver = Callable[[Rows, Ints, Tensor], None]
 
 
 class Exchange:
-    """Sends the parcels. Every member makes one with the same list, even a member with no part in it."""
+    """Sends the parcels. The ranks at both ends make one with the same list; on other ranks it does nothing."""
 
     def __init__(self, group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> None:
-        group.check()
-        outgoing = _Packing(group, [(parcel.route.outgoing, parcel.source) for parcel in parcels])
-        self._incoming = _Packing(group, [(parcel.route.incoming, parcel.destination) for parcel in parcels])
+        outgoing = _Packing([(parcel.route.outgoing, parcel.source) for parcel in parcels])
+        self._incoming = _Packing([(parcel.route.incoming, parcel.destination) for parcel in parcels])
         self._deliver = deliver
-        buffer = torch.empty(sum(outgoing.sizes), dtype=torch.uint8, device=group.device)
+        buffer = torch.empty(sum(outgoing.sizes.values()), dtype=torch.uint8, device=group.device)
         for rows, units, part in outgoing.parts(buffer):
             rows.read_into(units, part)
-        self._arrival = group.start_all_to_all(buffer, outgoing.sizes, self._incoming.sizes)
+        self._arrival = group.start_exchange(buffer, outgoing.sizes, self._incoming.sizes)
 
     def done(self) -> bool:
         """Whether `finish` would not have to wait."""
@@ -69,14 +69,14 @@ class Exchange:
 class _Packing:
     """Where each peer's rows of each tensor lie in a buffer of bytes."""
 
-    def __init__(self, group: Group, contents: Sequence[tuple[dict[int, Ints], Rows]]) -> None:
+    def __init__(self, contents: Sequence[tuple[dict[int, Ints], Rows]]) -> None:
         self._entries = sorted(
             ((peer, rows, units) for by_peer, rows in contents for peer, units in by_peer.items()),
             key=lambda entry: entry[0],
         )
-        self.sizes = [0] * group.size
+        self.sizes: Counter[int] = Counter()
         for peer, rows, units in self._entries:
-            self.sizes[int(group.ranks.searchsorted(peer))] += _padded(len(units) * rows.row_bytes)
+            self.sizes[peer] += _padded(len(units) * rows.row_bytes)
 
     def parts(self, buffer: Tensor) -> Iterator[tuple[Rows, Ints, Tensor]]:
         start = 0

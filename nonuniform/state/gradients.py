@@ -19,7 +19,7 @@ from nonuniform.state.sharded import ShardedTensor
 class GradientSync:
     """The buckets of one plan. They launch in a fixed order, as the last backward pass fills them.
 
-    That keeps the ranks' collectives in one order only if the ranks of a replica, and of an expert group, fill each
+    That keeps the ranks' collectives in one order only if the ranks of a replica, and of an EP group, fill each
     bucket between the same two collectives of theirs. They do if they use the same weights; `fill_order` tells.
     """
 
@@ -28,11 +28,11 @@ class GradientSync:
         self._buckets: list[Bucket] = []
         self._counted: list[tuple[ShardedTensor, Ints]] = []
         filling: dict[tuple[Scope, torch.dtype], Bucket] = {}
-        known: dict[tuple[Scope, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
+        known: dict[tuple[Scope, int, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
         for index, shard in reversed(list(enumerate(state.shards))):
-            holders, width = plan.holders[shard.name], mesh.topology.width(shard.scope)
-            counted = np.flatnonzero(one_holder(holders, index)[:, mesh.rank])
-            placed = shard.scope, holders.tobytes(), plan.workers[shard.name].tobytes()
+            holders, width = plan.holders[shard.name], mesh.layout.scopes[shard.scope].width
+            counted = np.flatnonzero(one_holder(holders, index) == mesh.rank)
+            placed = shard.scope, shard.count, holders.key, plan.computing[shard.name].key
             if placed not in known:
                 known[placed] = Homes.find(shard, plan, mesh)
             homes = known[placed]
@@ -60,7 +60,7 @@ class GradientSync:
         self._awaited: list[set[ShardedTensor]] | None = None
         self._arrivals = 0
         self._filled_at: list[tuple[int, int]] = []
-        """For each full bucket, how many collectives the replica and the expert group had started by then."""
+        """For each full bucket, how many collectives the replica and the EP group had started by then."""
 
     def expect_last_backward(self) -> None:
         self._awaited = [{tensor for tensor, _ in bucket.members} for bucket in self._buckets]
@@ -76,7 +76,7 @@ class GradientSync:
         self._mesh.reach("sync")
 
     def fill_order(self) -> list[int]:
-        """Two digests of when the buckets filled: among the replica's collectives, and among the expert group's."""
+        """Two digests of when the buckets filled: among the replica's collectives, and among the EP group's."""
         if self._differed:
             return [-1 - self._mesh.rank] * 2  # Unlike any peer's, which tells newcomers too.
         return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, 2).T]

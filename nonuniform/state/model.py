@@ -53,7 +53,7 @@ def unit_set(shard: Shard, moments: int) -> UnitSet:
         state_bytes=sum(t.unit_size * t.state_dtype.itemsize * (moments + (t.state_dtype != t.dtype)) for t in trained),
         gradient_bytes=sum(t.unit_size * t.state_dtype.itemsize for t in trained),
         policy=shard.policy,
-        leader=shard.leaders[0].name if shard.leaders else None,
+        follows=shard.followed[0].name if shard.followed else None,
         copies=shard.copies,
     )
 
@@ -81,7 +81,7 @@ class ModelState:
             self._plan = plan
             for shard in self.shards:
                 name = shard.name
-                shard.rearrange(plan.workers[name], plan.holders[name], plan.owners[name], self.rank)
+                shard.rearrange(plan.computing[name], plan.holders[name], plan.owners[name], self.rank)
 
     def release(self) -> None:
         """Stop collecting the model's gradients."""

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nonuniform.partition.layout import Ints, Placement, Scope
-from nonuniform.partition.units import Policy, spread
+from nonuniform.partition.layout import Ints, Scope
+from nonuniform.partition.placement import Placement
+from nonuniform.partition.policy import Policy
+from nonuniform.partition.units import spread
 from nonuniform.state.rows import Rows
 
 WEIGHT, MASTER = "weight", "master"
@@ -18,7 +20,12 @@ WEIGHT, MASTER = "weight", "master"
 
 @dataclass(frozen=True)
 class Init:
-    """A normal distribution to draw a weight from; a constant if `std` is 0."""
+    """A normal distribution to draw a weight from.
+
+    Args:
+        std: Its standard deviation. With 0, the weight is a constant.
+        mean: Its mean.
+    """
 
     std: float = 0.0
     mean: float = 0.0
@@ -121,7 +128,18 @@ class Shard(nn.Module):
     """A set of `count` units in a model. A `Job` decides which of them this rank has.
 
     Declare the weights with `add`. In forward, `shard[name]` is that weight for the units in `ids`.
+
+    Args:
+        count: The number of units.
+        scope: Which ranks hold one whole set between them.
+        policy: Chooses each rank's units. The default spreads them in proportion to speed.
+        follows: A set that decides the placement instead, as query heads do for key heads.
+        copies: The failure domains that should hold each unit.
+        load: Counts the work of each unit, for the policy.
     """
+
+    computing: Placement
+    """The ranks that compute with each unit in this step."""
 
     def __init__(
         self,
@@ -135,19 +153,27 @@ class Shard(nn.Module):
     ) -> None:
         super().__init__()
         self.count, self.scope, self.policy, self.copies = count, scope, policy, copies
-        self.leaders = [] if follows is None else [follows]  # In a list, so as not to become a submodule.
+        self.followed = [] if follows is None else [follows]  # In a list, so as not to become a submodule.
         self.load = load
         """Work per unit, for the policy."""
         self.name = ""
         self.tensors: dict[str, ShardedTensor] = {}
         self.ids = self.held = self.owned = np.empty(0, np.int64)
-        """The units that this rank works on, holds (the former first), and updates."""
-        self.workers: Placement = np.zeros((count, 0), bool)
+        """The units that this rank computes with, holds (the former first), and updates."""
         self.await_arrival: Callable[[], None] = lambda: None
 
     def add(
         self, name: str, unit_shape: Sequence[int], dtype: torch.dtype, init: Init, decay: bool = True
     ) -> ShardedTensor:
+        """Declare a weight.
+
+        Args:
+            name: Its key in this set, and the end of its name in checkpoints.
+            unit_shape: The shape of one unit's part.
+            dtype: Its type in forward. Gradients and optimizer state are at least float32.
+            init: How `SeededWeights` draws it.
+            decay: Whether weight decay applies.
+        """
         self.tensors[name] = ShardedTensor(self.count, unit_shape, dtype, init, decay, trainable=True)
         return self.tensors[name]
 
@@ -157,10 +183,12 @@ class Shard(nn.Module):
         parameter = self.tensors[name].parameter
         return parameter if len(self.ids) == len(parameter) else parameter[: len(self.ids)]
 
-    def rearrange(self, workers: Placement, holders: Placement, owners: Placement, rank: int) -> None:
-        self.workers, self.ids = workers, np.flatnonzero(workers[:, rank])
-        self.held = np.concatenate([self.ids, np.flatnonzero(holders[:, rank] & ~workers[:, rank])])
-        self.owned = self.held[owners[self.held, rank]]
+    def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:
+        """Give this rank the rows of the units that it has in a plan."""
+        self.computing = computing
+        self.ids = np.flatnonzero(computing[:, rank])
+        self.held = np.concatenate([self.ids, np.flatnonzero(holders[:, rank] & ~computing[:, rank])])
+        self.owned = self.held[owners[:, rank][self.held]]
         for tensor in self.tensors.values():
             tensor.rearrange(self.held, self.owned)
 

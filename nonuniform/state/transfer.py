@@ -53,7 +53,7 @@ class Transfer:
         self._in_flight: deque[Exchange] = deque()
         self._started = 0
         room, awaited = 0, True
-        staged = np.zeros(mesh.topology.world)
+        staged, most_staged = np.zeros(mesh.layout.world), 0
         for piece in _split(_pieces(state, committed, plan)):
             size = piece.moves.heaviest() * piece.rows.row_bytes
             if size > room or piece.awaited != awaited:
@@ -65,8 +65,10 @@ class Transfer:
             if piece.awaited and route.incoming:
                 self._needed[piece.shard] = len(self._chunks)
             if not piece.awaited:
-                np.add.at(staged, np.concatenate([piece.moves.sources, piece.moves.destinations]), piece.rows.row_bytes)
-            if staged.max() <= staging_bytes:
+                ends = np.concatenate([piece.moves.sources, piece.moves.destinations])
+                np.add.at(staged, ends, piece.rows.row_bytes)
+                most_staged = max(most_staged, staged[ends].max())
+            if most_staged <= staging_bytes:
                 self._early = len(self._chunks)
 
     def start(self) -> None:
@@ -89,6 +91,10 @@ class Transfer:
             self._deliver(self._started - 1)
         self._deliver(self._started)
 
+    def abandon(self) -> None:
+        """Let go of the chunks in flight, once their communicator is aborted."""
+        self._in_flight.clear()
+
     def _start_chunk(self) -> None:
         self._in_flight.append(Exchange(self._mesh.migration, self._chunks[self._started]))
         if self.bytes > 0 and self._started == len(self._chunks) // 2:
@@ -110,7 +116,7 @@ def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
         if not (plan.holders[shard.name] & ~have).any():
             continue  # The usual case, which the search for moves would slow down.
         weights = moves_between(have, plan.holders[shard.name])
-        awaited = plan.workers[shard.name][weights.units, weights.destinations]
+        awaited = plan.computing[shard.name][weights.units, weights.destinations]
         optimizer_state = moves_between(have, plan.owners[shard.name])
         urgent, unhurried = weights.select(awaited), weights.select(~awaited)
         for tensor in shard.tensors.values():

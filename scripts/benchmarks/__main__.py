@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import coordinator, degraded, goodput, healthy, layer, recovery, slow_link
+from benchmarks import coordinator, degraded, goodput, healthy, large, layer, recovery, slow_link
 from benchmarks.bench import Bench
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -14,6 +14,8 @@ BENCHMARKS = {
         healthy.supervision,
         healthy.scaling,
         coordinator.coordinator,
+        large.planning,
+        recovery.many_ranks,
         layer.moe_layer,
         degraded.lost_rank,
         degraded.straggler,

@@ -1,24 +1,21 @@
 """What a commit costs the real coordinator when its job is large. The ranks are simulated, over loopback."""
 
 import asyncio
-import json
 import multiprocessing
 import resource
 import socket
 import time
-from dataclasses import asdict
 
 import numpy as np
 
 from benchmarks.bench import Bench, spread
 from nonuniform.config.schema import Settings, parse
-from nonuniform.coordinator.protocol import Address, encode
+from nonuniform.coordinator import protocol
+from nonuniform.coordinator.connection import Address
 from nonuniform.coordinator.server import Coordinator
-from nonuniform.launcher.agent import Launch
+from nonuniform.message import Message, decode, encode
 
 _STEPS = 12
-_SPLIT = dict.fromkeys(("compute", "communication", "data", "optimizer", "storage"), 0.2)
-_FIGURES = {"digest": 1, "idle": False, "seconds": 1.0, "cpu_seconds": 1.0, "split": _SPLIT, "exposed": 0, "routed": 0}
 
 
 def coordinator(bench: Bench) -> None:
@@ -53,30 +50,31 @@ class _Connection:
         self._socket = socket.create_connection(address, timeout=120)
         self._lines = self._socket.makefile("rb")
 
-    def send(self, kind: str, **fields: object) -> None:
-        self._socket.sendall(encode(kind, **fields))
+    def send(self, message: Message) -> None:
+        self._socket.sendall(encode(message))
 
-    def expect(self, kind: str) -> bytes:
-        return next(line for line in self._lines if line.startswith(b'{"kind":"%s"' % kind.encode()))
+    def expect(self, kind: type[Message]) -> bytes:
+        return next(line for line in self._lines if line.startswith(kind.__name__.encode()))
 
 
 def _play_ranks(address: Address, world: int, settings: dict[str, object]) -> None:
     """In each step every rank sends one heartbeat and its vote, as with steps of a second."""
     agent = _Connection(address)
-    launch = asdict(Launch("", None, world, settings=settings))
-    agent.send("agent", launch=launch, ranks=list(range(world)), run=None, watch=False)
-    run = json.loads(agent.expect("welcome"))["run"]
+    agent.send(
+        protocol.AgentHello(protocol.Launch("", None, world, settings=settings), list(range(world)), None, False)
+    )
+    run = decode(agent.expect(protocol.Welcome)).run
     workers = [_Connection(address) for _ in range(world)]
     for rank, worker in enumerate(workers):
-        worker.send("worker", run=run, rank=rank, incarnation=1, pid=rank, host="simulated")
-        worker.send("join", settings=settings, by_invitation=False)
+        worker.send(protocol.WorkerHello(run, rank, incarnation=1, pid=rank, host="simulated"))
+        worker.send(protocol.Join(settings, by_invitation=False))
     for worker in workers:
-        worker.expect("generation")
+        worker.expect(protocol.NewGeneration)
     for step in range(1, _STEPS + 1):
-        report = {"kind": "step", "step": step, "fields": {}}
+        report = protocol.Report("step", step)
         for rank, worker in enumerate(workers):
-            worker.send("beat", activity="compute", ticks=step, behind=False)
-            worker.send("vote", generation=1, report=None if rank else report, **_FIGURES)
+            worker.send(protocol.Heartbeat("compute", ticks=step, behind=False))
+            worker.send(protocol.Vote(1, 1, None if rank else report, seconds=1.0, cpu_seconds=1.0, split=(0.2,) * 5))
         for worker in workers:
-            worker.expect("commit")
-    agent.expect("end")
+            worker.expect(protocol.Commit)
+    agent.expect(protocol.End)

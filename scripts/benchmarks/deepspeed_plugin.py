@@ -24,7 +24,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.coordinator.protocol import Launch
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.launcher.script import rendezvous

@@ -17,9 +17,9 @@ import numpy as np
 
 from moe.placement import ExpertPolicy
 from moe.placement.token_split import imbalance, split_tokens
-from nonuniform.partition.layout import Floats, Mask, Scope, Topology
+from nonuniform.partition.layout import Floats, Layout, Scope
 from nonuniform.partition.plan import Plan, next_plan
-from nonuniform.partition.planner import Planner, Target
+from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.partition.units import UnitSet
 
 T = TypeVar("T")
@@ -34,16 +34,16 @@ def timed(work: Callable[[], T]) -> tuple[T, float]:
     return work(), time.process_time() - start
 
 
-def planner_for(loads: Loads, topology: Topology, policy: ExpertPolicy) -> Planner:
+def planner_for(loads: Loads, layout: Layout, policy: ExpertPolicy) -> Planner:
     sets = [
         UnitSet(name, len(load), Scope.GROUP, 2**20, policy=policy, copies=policy.copies)
         for name, load in loads.items()
     ]
-    return Planner(topology, sets)
+    return Planner(layout, sets)
 
 
 def balances(target: Target, loads: Loads) -> list[float]:
-    return [imbalance(load, target.placements[name], target.speeds) for name, load in loads.items()]
+    return [imbalance(load, np.asarray(target.placements[name]), target.speeds) for name, load in loads.items()]
 
 
 def moved(before: Target, after: Target) -> list[int]:
@@ -54,12 +54,12 @@ def summary(values: list[float]) -> str:
     return f"{np.mean(values):.3f} / {np.max(values):.3f}"
 
 
-def survivors(placements: dict[str, Mask], speeds: Floats) -> dict[str, Mask]:
+def survivors(placements: Placements, speeds: Floats) -> Placements:
     return {name: placement & (speeds > 0) for name, placement in placements.items()}
 
 
 def olmoe(loads: Loads, ranks: int, failures: int) -> None:
-    planner = planner_for(loads, Topology.build(1, ranks), ExpertPolicy(1, GROUPS[ranks]))
+    planner = planner_for(loads, Layout.build(1, ranks), ExpertPolicy(1, GROUPS[ranks]))
     fixed = Target(np.ones(ranks), planner.home)
     healthy, seconds = timed(lambda: planner.target(fixed.speeds, None, loads, thorough=True))
     peaks: dict[str, list[float]] = {"quick": [], "thorough": [], "quick, then thorough": []}
@@ -89,25 +89,25 @@ def olmoe(loads: Loads, ranks: int, failures: int) -> None:
     print(f"  copies moved by second plans: {again}", flush=True)
 
 
-def at_scale(vectors: list[Floats], layers: int, topology: Topology, copies: int) -> None:
+def at_scale(vectors: list[Floats], layers: int, layout: Layout, copies: int) -> None:
     """256 experts a layer, with loads drawn from the measured ones."""
     rng, pool = np.random.default_rng(0), np.concatenate([vector / vector.mean() for vector in vectors])
     loads = {f"layer{layer}": 1e5 * rng.choice(pool, 256) for layer in range(layers)}
-    planner = planner_for(loads, topology, ExpertPolicy(copies, 1))
-    healthy, first = timed(lambda: planner.target(np.ones(topology.world), None, loads, thorough=True))
+    planner = planner_for(loads, layout, ExpertPolicy(copies, 1))
+    healthy, first = timed(lambda: planner.target(np.ones(layout.world), None, loads, thorough=True))
     _, steady = timed(lambda: planner.target(healthy.speeds, healthy.placements, loads, thorough=True))
-    speeds = 1.0 * (np.arange(topology.world) != 3)
+    speeds = 1.0 * (np.arange(layout.world) != 3)
     left = survivors(dict(healthy.placements), speeds)
     quick, planning = timed(lambda: planner.target(speeds, left, loads))
-    _, staging = timed(lambda: next_plan(planner, Plan(speeds, left, left, left), quick, 2**26))
+    _, staging = timed(lambda: next_plan(planner, Plan(layout, speeds, left, left, left), quick, 2**26))
     _, counting = timed(lambda: planner.target(speeds))
     refined, refining = timed(lambda: planner.target(speeds, quick.placements, loads, thorough=True))
-    group = slice(topology.ep)
+    group = slice(layout.ep)
     peaks = [
         summary([imbalance(load, plan.placements[name][:, group], speeds[group]) for name, load in loads.items()])
         for plan in (quick, refined)
     ]
-    print(f"256 experts x {layers} layers, {topology.world} ranks in groups of {topology.ep}, copies: {copies}")
+    print(f"256 experts x {layers} layers, {layout.world} ranks in groups of {layout.ep}, copies: {copies}")
     print(f"  healthy, thorough: first {first:.1f} s, with unchanged loads {steady:.2f} s")
     print(f"  one lost, quick: {planning:.2f} s + next_plan {staging:.2f} s, balance {peaks[0]}")
     print(f"  one lost, without loads: {counting:.2f} s")
@@ -117,13 +117,14 @@ def at_scale(vectors: list[Floats], layers: int, topology: Topology, copies: int
 def token_split(loads: Loads) -> None:
     """Micro-batches of 32,768 choices, sampled from each vector."""
     rng, speeds = np.random.default_rng(0), np.ones(8)
-    planner = planner_for(loads, Topology.build(1, 8), ExpertPolicy(1, GROUPS[8]))
+    planner = planner_for(loads, Layout.build(1, 8), ExpertPolicy(1, GROUPS[8]))
     batches = [(name, rng.multinomial(2**15, load / load.sum())) for name, load in loads.items()] * 50
     balanced = planner.target(speeds, None, loads, thorough=True).placements
     for label, placements in (("one copy each", planner.home), ("10 slots", balanced)):
+        tables = {name: np.asarray(placement) for name, placement in placements.items()}
         start = time.process_time()
         for name, counts in batches:
-            split_tokens(counts, placements[name], speeds)
+            split_tokens(counts, tables[name], speeds)
         each = (time.process_time() - start) / len(batches)
         print(f"split_tokens, 64 experts x 8 ranks, {label}: {each * 1e6:.0f} us")
 
@@ -140,7 +141,7 @@ def main() -> None:
         olmoe(loads, ranks, arguments.failures)
     token_split(loads)
     for ep, copies in ((64, 1), (64, 2), (8, 2)) if arguments.layers else ():
-        at_scale(list(loads.values()), arguments.layers, Topology.build(8, 8, ep), copies)
+        at_scale(list(loads.values()), arguments.layers, Layout.build(8, 8, ep), copies)
 
 
 if __name__ == "__main__":

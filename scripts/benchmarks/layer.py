@@ -11,7 +11,8 @@ import torch
 from benchmarks.bench import Bench, spread
 from moe import Architecture, LanguageModel, Routing
 from nonuniform import AdamW, Batching, Job, Step
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.coordinator.protocol import Launch
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 
 

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -19,15 +19,26 @@ from moe.training.setup import Setup
 from nonuniform import Job, Step
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Generation
-from nonuniform.partition.layout import Placement
-from nonuniform.partition.units import Policy, Request
+from nonuniform.partition.layout import Mask
+from nonuniform.partition.policy import Policy, Request
 
 _SECONDS_A_TOKEN = 0.0015
 _heap: deque[int] = deque()
 
 
+def _after_each_commit(call: Callable[[Job, Step], None]) -> None:
+    attempt = Job._attempt
+
+    def watched(job: Job, *arguments: Any, **options: Any) -> Iterator[Step]:
+        for step in attempt(job, *arguments, **options):
+            yield step
+        call(job, step)
+
+    Job._attempt = watched
+
+
 def probed(setup: Setup) -> Recipe:
-    commit, wait, vote = Job._commit, Group.wait, Generation.vote
+    wait, vote = Group.wait, Generation.vote
     marks, totals, voting = [time.thread_time()], {"cpu": 0.0, "heartbeats": 0.0}, [0.0]
 
     def timed_wait(group: Group, *arguments: Any) -> None:
@@ -42,8 +53,7 @@ def probed(setup: Setup) -> Recipe:
         voting[0] = time.perf_counter() - start
         return orders
 
-    def logged_commit(job: Job, step: Step) -> None:
-        commit(job, step)
+    def log(job: Job, step: Step) -> None:
         marks.append(time.thread_time())
         client = next(thread for thread in threading.enumerate() if thread.name == "nonuniform.client")
         now = {"cpu": time.process_time(), "heartbeats": time.clock_gettime(time.pthread_getcpuclockid(client.ident))}
@@ -63,7 +73,8 @@ def probed(setup: Setup) -> Recipe:
         totals.update(now)
         marks[:] = [time.thread_time()]
 
-    Job._commit, Group.wait, Generation.vote = logged_commit, timed_wait, timed_vote
+    Group.wait, Generation.vote = timed_wait, timed_vote
+    _after_each_commit(log)
     return native(setup)
 
 
@@ -90,14 +101,13 @@ def weighed(setup: Setup) -> Recipe:
 
 def taking_turns(setup: Setup) -> Recipe:
     """Job 0 of those whose outputs share a folder. See `turns.py`."""
-    commit, turns = Job._commit, Turns(setup.config.output.parent, 0, int(os.environ["RANK"]))
+    turns = Turns(setup.config.output.parent, 0, int(os.environ["RANK"]))
 
-    def timed_commit(job: Job, step: Step) -> None:
-        commit(job, step)
+    def end_turn(job: Job, step: Step) -> None:
         if step.training:
             turns.end_step(step.loss, final=step.number == setup.config.train.steps)
 
-    Job._commit = timed_commit
+    _after_each_commit(end_turn)
     return native(setup)
 
 
@@ -105,7 +115,7 @@ def trading(setup: Setup) -> Recipe:
     """Each rebalancing swaps every other expert between the two ranks."""
     recipe = probed(setup)
 
-    def trade(request: Request, usual: Policy = recipe.model.layers[0].mlp.experts.policy) -> Placement:
+    def trade(request: Request, usual: Policy = recipe.model.layers[0].mlp.experts.policy) -> Mask:
         if not request.thorough:
             return request.previous if request.previous.any() else usual(request)
         return request.previous ^ (np.arange(len(request.previous)) % 2 == 0)[:, None]

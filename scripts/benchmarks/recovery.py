@@ -1,5 +1,7 @@
 """What a change of layout costs while it happens."""
 
+import sys
+
 import numpy as np
 
 from benchmarks.bench import MIXTRAL, ROOT, Bench, faults, spread
@@ -41,3 +43,23 @@ def memory(bench: Bench) -> None:
     whole, sharded = (max(probe["optimizer"] for probe in run.probes[2].values()) / 1e6 for run in runs)
     print(f"  optimizer state of the fullest of 4 ranks: {whole:.1f} MB, sharded {sharded:.1f} MB", end="")
     print(f" ({sharded / whole:.1%}); rollbacks after a kill: {len(runs[1].events('rollback'))}")
+
+
+def many_ranks(bench: Bench) -> None:
+    """a real job of 32 ranks through two kills: its exactness, and the communicators that it rebuilds"""
+    sys.path.append(str(ROOT / "tests/helpers"))
+    import harness  # It has the tiny float64 model, and the process that the job is compared with.
+
+    phases = ("forward", "dispatch", "backward", "sync", "commit")
+    for index in range(bench.rounds):
+        kills = [harness.fault(3, 5, phase=phases[index % 5]), harness.fault(5, 18, phase=phases[(index + 2) % 5])]
+        options = ["parallel={dp: 8, tp: 4, device: cpu}", "train.global_batch=29", "resilience.heartbeat_seconds=60"]
+        run = harness.train(bench.fork_server, bench.folder / f"many-{index}", *options, faults=kills)
+        run.assert_exact()
+        assert len(run.events("failure")) == 2 and not run.events("rollback")
+        first, *later = run.events("generation")
+        rebuilt = [f"{event['built']} of {event['built'] + event['kept']}" for event in later if event["ranks"] >= 30]
+        where = " and ".join(kill["phase"] for kill in kills)
+        print(
+            f"  kills in {where}: exact; {first['built']} communicators, rebuilt {', then '.join(rebuilt)}", flush=True
+        )

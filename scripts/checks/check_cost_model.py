@@ -24,7 +24,8 @@ from moe.placement import ExpertPolicy
 from moe.placement.estimate import place_experts
 from nonuniform import AdamW, Batching, Job
 from nonuniform.config.schema import parse
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.coordinator.protocol import Launch
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.partition.splits import split_batch

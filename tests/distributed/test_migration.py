@@ -10,7 +10,7 @@ from harness import fault, train
 
 from moe import ExpertPolicy
 from moe.training.recipe import native
-from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.layout import Layout, Scope
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime import refiner
@@ -156,7 +156,7 @@ def test_a_slow_rank_gets_less_work_and_a_very_slow_one_leaves(fork_server, tmp_
 
 
 def test_a_large_job_is_refined_by_another_process_with_the_same_result(monkeypatch):
-    planner = Planner(Topology.build(1, 8), [UnitSet("experts", 32, Scope.GROUP, policy=ExpertPolicy(1, 1))])
+    planner = Planner(Layout.build(1, 8), [UnitSet("experts", 32, Scope.GROUP, policy=ExpertPolicy(1, 1))])
     arguments = (np.ones(8), planner.home, {"experts": 1e5 / np.arange(1, 33)})
     here = refiner.refine(planner, *arguments).placements["experts"]
     monkeypatch.setattr(refiner, "SMALL", 0)

@@ -23,6 +23,7 @@ from nonuniform import AdamW, Batching, Job
 from nonuniform.comm.collectives import all_sum
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Warn
 
 pytestmark = [pytest.mark.usefixtures("on_stand_in"), pytest.mark.timeout(120)]
 MANY_BUCKETS = "parallel.bucket_mb=0.001"
@@ -136,7 +137,7 @@ def once(method, replacement, when):
     async def replaced(communicator, *arguments):
         if when():
             setattr(library.Communicator, method, real)
-            told.send("warning", message=f"{replacement.__name__} fired")
+            told.send(Warn(f"{replacement.__name__} fired"))
             await replacement(communicator)
         return await real(communicator, *arguments)
 

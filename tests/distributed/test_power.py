@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 from nonuniform import AdamW, Batching, Job
 from nonuniform.config.schema import Power
 from nonuniform.partition.boost import allot_power, needed_speed
-from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.layout import Layout, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import split_batch
@@ -59,7 +59,7 @@ def limit_and_reports(dry_run=False):
 
 
 def damaged(dp, tp, heads, *lost):
-    planner = Planner(Topology.build(dp, tp), [UnitSet("heads", heads, Scope.REPLICA, weight_bytes=8)])
+    planner = Planner(Layout.build(dp, tp), [UnitSet("heads", heads, Scope.REPLICA, weight_bytes=8)])
     speeds = np.ones(dp * tp)
     speeds[list(lost)] = 0
     return planner, Plan.settled(planner, planner.target(speeds))
@@ -68,7 +68,7 @@ def damaged(dp, tp, heads, *lost):
 @pytest.mark.parametrize("tp, heads, expected", [(32, 128, 5 / 4), (4, 12, 4 / 3), (4, 8, 3 / 2), (8, 7, 8 / 7)])
 def test_the_need_follows_the_widest_shard(tp, heads, expected):
     planner, plan = damaged(2, tp, heads, 1)
-    needed = needed_speed(planner.topology, planner.sets, plan.workers, plan.speeds > 0)
+    needed = needed_speed(planner.layout, planner.sets, plan.computing, plan.speeds > 0)
     assert needed == pytest.approx([expected, 1])
 
 
@@ -106,7 +106,7 @@ def test_survivors_get_the_share_that_they_are_measured_to_sustain(options, gain
     boost = power.Boost(planner, Power(**{"boost": True, "measure_steps": 3} | options), 0, limit := Asked())
     boost.aim(plan, np.flatnonzero(plan.speeds))
     assert limit == ([] if asked is None else [pytest.approx(asked)])
-    work = plan.workers["heads"].sum(axis=0) * 1.0
+    work = plan.computing["heads"].sum(axis=0) * 1.0
     for _ in range(3):
         assert split_batch(120, boost.speeds(plan)).tolist() == [56, 64]
         boost.observe(work / np.repeat([gain, 1], 8), work)

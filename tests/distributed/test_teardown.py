@@ -29,8 +29,8 @@ def freeze_in_a_large_message(_):
     job = Job(nn.Linear(1, 1), AdamW(), Batching(2, 1), {"resilience": limits, "parallel": {"dp": 2, "device": "cpu"}})
     group = job.mesh.migration
     assert gloo_workers() == 3
-    assert group._communicator._patience == timedelta(hours=1)
-    group._communicator._patience = timedelta(seconds=4)
+    assert group.communicator._patience == timedelta(hours=1)
+    group.communicator._patience = timedelta(seconds=4)
     if job.rank == 1:
         group.start_all_to_all(torch.empty(0, dtype=torch.uint8), [0, 0], [size, 0])
         time.sleep(0.2)

@@ -12,8 +12,9 @@ import pytest
 import torch
 from harness import distance
 
+from nonuniform.coordinator.protocol import Launch
 from nonuniform.coordinator.server import Outcome
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.launcher.script import rendezvous

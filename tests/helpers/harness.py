@@ -25,8 +25,9 @@ from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Launch
 from nonuniform.coordinator.server import Outcome
-from nonuniform.launcher.agent import Launch, run_job
+from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.metrics.events import read_events
 

@@ -1,73 +1,80 @@
 """The coordinator's rules, with peers in memory and a clock that the test moves."""
 
-import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import membership
-from nonuniform.coordinator.membership import Membership
+from nonuniform.coordinator.membership import BURST_SECONDS, Membership
+from nonuniform.coordinator.protocol import Commit, End, Heartbeat, Kill, NewGeneration, Report, Spawn, Vote
+from nonuniform.message import decode, encode
 from nonuniform.metrics.events import EventLog
-
-FIGURES = {"seconds": 0.1, "cpu_seconds": 0.1, "split": {}, "exposed": 0, "routed": 0}
 
 
 class Peer:
     def __init__(self):
         self.messages = []
 
-    def send(self, kind, **fields):
-        self.messages.append({"kind": kind, **fields})
+    def send(self, message):
+        self.send_encoded(encode(message))
 
     def send_encoded(self, data):
-        self.messages.append(json.loads(data))
+        self.messages.append(data)
 
     def got(self, kind):
-        return [message for message in self.messages if message["kind"] == kind]
+        return [message for message in map(decode, self.messages) if isinstance(message, kind)]
 
 
 class Cluster:
-    """Three ranks of one agent that have committed their first step."""
+    """The ranks of one agent, which have committed two steps."""
 
-    def __init__(self, clock, **resilience):
+    def __init__(self, clock, world=3, **resilience):
         self.clock, self.events, self.ends, self.agent, self.workers = clock, [], [], Peer(), {}
-        self.job = Membership(3, EventLog(self.events.append), lambda *outcome: self.ends.append(outcome))
-        self.job.configure(parse(Settings, {"parallel": {"dp": 3}, "resilience": resilience}))
-        for slot in list(self.job.slots):
-            slot.agent = self.agent
-            self.job.start(slot)
-        for rank in range(3):
+        self.job = Membership(world, EventLog(self.events.append), lambda *outcome: self.ends.append(outcome))
+        self.job.configure(parse(Settings, {"parallel": {"dp": world}, "resilience": resilience}))
+        for rank in list(self.job.ranks):
+            rank.agent = self.agent
+            self.job.start(rank)
+        for rank in range(world):
             self.arrive(rank)
         self.step()
         self.step()
 
-    def arrive(self, rank):
-        slot = self.job.slots[rank]
-        slot.worker = self.workers[rank] = Peer()
-        self.job.ready(slot)
+    def arrive(self, number):
+        rank = self.job.ranks[number]
+        rank.worker = self.workers[number] = Peer()
+        self.job.ready(rank)
 
     def vote(self, rank, **changes):
-        report = {"kind": "step", "step": self.job.step + 1, "fields": {}}
-        vote = {"generation": self.job.generation, "digest": 1, "report": report, "idle": False, **FIGURES}
-        self.job.vote(self.job.slots[rank], vote | changes)
+        vote = Vote(self.job.generation, 1, Report("step", self.job.step + 1), seconds=0.1, cpu_seconds=rank)
+        self.job.vote(self.job.ranks[rank], replace(vote, **changes))
 
     def step(self, **changes):
-        for slot in self.job.members:
-            self.vote(slot.rank, **changes)
+        for rank in list(self.job.members):
+            self.vote(rank, **changes)
+
+    def lose(self, rank, **options):
+        """Evict a rank, and let the time pass in which more losses could follow."""
+        self.job.evict(self.job.ranks[rank], "lost", **options)
+        self.wait(1.5 * BURST_SECONDS)
 
     def wait(self, seconds, **activities):
         """Time passes. The named ranks, as `rank0="compute"`, send heartbeats but make no progress."""
         self.clock.now += seconds
         for name, activity in activities.items():
-            slot = self.job.slots[int(name[-1])]
-            slot.heard = self.clock.now
-            slot.beat({"activity": activity, "behind": False, "ticks": slot.ticks}, self.clock.now)
+            rank = self.job.ranks[int(name[-1])]
+            rank.heard = self.clock.now
+            rank.beat(Heartbeat(activity, rank.ticks, behind=False), self.clock.now)
         self.job.tick()
 
+    def generations(self):
+        """As the lowest member has heard of them."""
+        return self.workers[min(self.job.members)].got(NewGeneration)
+
     def members(self):
-        """Of the newest generation, as its lowest rank has heard."""
-        return self.workers[self.job.members[0].rank].got("generation")[-1]["members"]
+        return [rank for rank in range(len(self.job.ranks)) if rank not in self.generations()[-1].absent]
 
     def logged(self, kind, field):
         return [event[field] for event in self.events if event["event"] == kind]
@@ -77,7 +84,7 @@ class Cluster:
 def make(monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(membership, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    return lambda **resilience: Cluster(clock, **resilience)
+    return lambda **options: Cluster(clock, **options)
 
 
 def test_a_step_commits_and_is_logged_only_with_every_vote(make):
@@ -87,18 +94,18 @@ def test_a_step_commits_and_is_logged_only_with_every_vote(make):
     assert cluster.logged("step", "step") == [1, 2]
     cluster.vote(2)
     assert cluster.logged("step", "step") == [1, 2, 3]
-    assert [len(worker.got("commit")) for worker in cluster.workers.values()] == [3, 3, 3]
+    assert [len(worker.got(Commit)) for worker in cluster.workers.values()] == [3, 3, 3]
 
 
 def test_an_eviction_voids_the_votes_so_far_and_fences_the_rank(make):
     cluster = make()
     cluster.vote(0)
-    cluster.job.evict(cluster.job.slots[2], "lost")
+    cluster.lose(2)
     cluster.vote(1, generation=1)
     cluster.vote(2)
     cluster.vote(1)
     assert cluster.job.step == 2 and cluster.members() == [0, 1]
-    assert cluster.workers[2].got("end")[0]["status"] == "fenced" and cluster.agent.got("kill")[0]["rank"] == 2
+    assert cluster.workers[2].got(End)[0].status == "fenced" and cluster.agent.got(Kill)[0].rank == 2
     cluster.vote(0)
     assert cluster.job.step == 3
 
@@ -112,20 +119,20 @@ def test_ranks_that_disagree_on_the_plan_end_the_job(make):
 
 def test_a_replacement_joins_only_at_a_commit_and_only_so_often(make):
     cluster = make(max_restarts=1)
-    cluster.job.evict(cluster.job.slots[1], "lost")
+    cluster.lose(1)
     cluster.arrive(1)
     assert cluster.members() == [0, 2]
     cluster.step()
-    assert cluster.members() == [0, 1, 2] and cluster.workers[0].got("commit")[-1]["changing"]
-    cluster.job.evict(cluster.job.slots[1], "lost again")
-    assert [spawn["rank"] for spawn in cluster.agent.got("spawn")] == [0, 1, 2, 1]
+    assert cluster.members() == [0, 1, 2] and cluster.workers[0].got(Commit)[-1].changing
+    cluster.lose(1)
+    assert [spawn.rank for spawn in cluster.agent.got(Spawn)] == [0, 1, 2, 1]
 
 
 def test_a_drained_rank_leaves_once_it_is_idle(make):
     cluster = make()
-    cluster.job.drain(cluster.job.slots[0])
+    cluster.job.drain(cluster.job.ranks[0])
     cluster.step()
-    assert cluster.workers[1].got("commit")[-1]["leaving"] == [0] and cluster.members() == [0, 1, 2]
+    assert cluster.workers[1].got(Commit)[-1].leaving == [0] and cluster.members() == [0, 1, 2]
     cluster.step(idle=True)
     assert (
         cluster.members() == [1, 2] and cluster.logged("left", "rank") == [0] and not cluster.logged("failure", "rank")
@@ -137,6 +144,7 @@ def test_silence_evicts_after_the_heartbeat_period(make):
     cluster.wait(9, rank0="compute", rank2="compute")
     assert cluster.members() == [0, 1, 2]
     cluster.wait(2, rank0="compute", rank2="compute")
+    cluster.wait(1)
     assert cluster.members() == [0, 2] and cluster.logged("failure", "cause") == ["no heartbeat for 10 s"]
 
 
@@ -162,8 +170,62 @@ def test_a_broken_generation_blames_nobody_until_rebuilding_has_not_helped(make)
 @pytest.mark.parametrize("step_between", [False, True])
 def test_two_crashes_in_one_step_point_to_a_bug(make, step_between):
     cluster = make()
-    cluster.job.evict(cluster.job.slots[0], "crashed", suspect=True)
+    cluster.lose(0, suspect=True)
     if step_between:
         cluster.step()
-    cluster.job.evict(cluster.job.slots[1], "crashed", suspect=True)
+    cluster.lose(1, suspect=True)
     assert [status for status, _ in cluster.ends] == ([] if step_between else ["error"])
+
+
+def test_a_burst_of_losses_causes_one_regrouping_and_nothing_commits_meanwhile(make):
+    cluster = make(world=8)
+    for rank in (4, 5, 7):
+        cluster.job.evict(cluster.job.ranks[rank], "lost")
+        cluster.step()
+        cluster.wait(0.9 * BURST_SECONDS)
+        assert len(cluster.generations()) == 1 and not cluster.job.stands(1)
+    cluster.wait(0.2 * BURST_SECONDS)
+    _, second = cluster.generations()
+    assert second.absent == second.changed == [4, 5, 7] and cluster.job.step == 2
+
+
+def test_ranks_that_froze_together_cause_one_regrouping(make):
+    """Their last heartbeats were up to one period apart, and so are their evictions."""
+    cluster = make(world=5, heartbeat_seconds=10)
+    live = {"rank0": "compute", "rank1": "compute", "rank2": "compute"}
+    cluster.wait(1, rank3="compute", **live)
+    cluster.wait(9.5, **live)
+    cluster.wait(0.2, **live)
+    assert cluster.logged("failure", "rank") == [4] and len(cluster.generations()) == 1
+    cluster.wait(0.4, **live)
+    cluster.wait(0.1, **live)
+    assert [generation.absent for generation in cluster.generations()] == [[], [3, 4]]
+
+
+def test_no_communicator_is_kept_when_no_rank_is_to_blame(make):
+    cluster = make()
+    cluster.lose(2)
+    cluster.job.report_broken(2, "a network error")
+    cluster.wait(1)
+    assert [generation.changed for generation in cluster.generations()] == [None, [2], None]
+
+
+@pytest.mark.parametrize(("world", "listed"), [(1024, range(1024)), (1025, range(1017, 1025))])
+def test_events_list_every_rank_only_up_to_1024(make, world, listed):
+    cluster = make(world=world)
+    cluster.step(report=Report("step", 3, loads=[[1, 2]]), routed=5)
+    step, load = cluster.events[-2:]
+    assert step["cpu_seconds"] == {str(rank): rank for rank in listed} and len(load["dispatched"]) == len(listed)
+    assert (step.get("mean_cpu_seconds"), load.get("mean_dispatched")) == ((512, 5) if world > 1024 else (None, None))
+    assert max(map(len, cluster.workers[0].messages)) < 300
+
+
+def test_messages_keep_a_file_name_that_is_not_utf8():
+    message = End("error", b"cannot read caf\xe9.txt".decode(errors="surrogateescape"))
+    assert decode(encode(message)) == message
+
+
+@pytest.mark.parametrize("line", [b"", b"GET / HTTP/1.1", b'Kill {"rank": 1}', b'Kill {"rank": "a", "incarnation": 1}'])
+def test_what_is_not_a_message_is_refused(line):
+    with pytest.raises(ValueError):
+        decode(line)

@@ -12,7 +12,8 @@ from moe.placement import ExpertPolicy
 from moe.placement.overload import overflow
 from moe.placement.token_split import imbalance
 from nonuniform.config.schema import Settings
-from nonuniform.partition.layout import Scope, Topology
+from nonuniform.partition.layout import Layout, Scope
+from nonuniform.partition.placement import Placement
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime.rebalancer import Rebalancer
@@ -25,20 +26,21 @@ seeds = st.integers(0, 2**32 - 1)
 class Job:
     """One layer of experts, replanned as ranks come and go."""
 
-    def __init__(self, experts, topology, copies=1, spare=1):
-        self.topology, self.copies, self.spare = topology, copies, spare
+    def __init__(self, experts, layout, copies=1, spare=1):
+        self.layout, self.copies, self.spare = layout, copies, spare
         layer = UnitSet("experts", experts, Scope.GROUP, policy=ExpertPolicy(copies, spare))
-        self.planner = Planner(topology, [layer])
-        self.home = self.held = self.planner.home["experts"]
+        self.planner = Planner(layout, [layer])
+        self.home = self.held = np.asarray(self.planner.home["experts"])
 
     def plan(self, speeds=None, loads=None, thorough=True, lost=()):
         """Replan, and return how many copies must be sent."""
-        self.speeds = np.ones(self.topology.world) if speeds is None else np.array(speeds, float)
+        self.speeds = np.ones(self.layout.world) if speeds is None else np.array(speeds, float)
         self.speeds[list(lost)] = 0
         before = self.held
+        previous = Placement.of(self.layout.scopes[Scope.GROUP], before)
         measured = None if loads is None else {"experts": np.array(loads, float)}
-        target = self.planner.target(self.speeds, {"experts": before}, measured, thorough)
-        self.held = target.placements["experts"]
+        target = self.planner.target(self.speeds, {"experts": previous}, measured, thorough)
+        self.held = np.asarray(target.placements["experts"])
         return (self.held & ~before).sum()
 
     def balance(self, loads):
@@ -46,10 +48,10 @@ class Job:
 
 
 def random_job(rng):
-    tp, per_group, groups = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 4)
+    tp, per_group, groups = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 9)
     dp = per_group * groups
     hosts = rng.choice([None, *(h for h in range(1, dp * tp + 1) if dp * tp % h == 0)])
-    return Job(rng.integers(1, 14), Topology.build(dp, tp, tp * per_group, hosts), rng.integers(1, 4), rng.integers(3))
+    return Job(rng.integers(1, 14), Layout.build(dp, tp, tp * per_group, hosts), rng.integers(1, 4), rng.integers(3))
 
 
 def random_speeds(rng, world):
@@ -68,9 +70,9 @@ def skewed(seed, experts=64):
 
 
 def assert_legal(job):
-    live, domains = job.speeds > 0, np.array(job.topology.domains)
+    live, domains = job.speeds > 0, job.layout.domain
     assert not job.held[:, ~live].any()
-    for span in job.topology.spans(Scope.GROUP):
+    for span in job.layout.scopes[Scope.GROUP].ranks:
         assert job.held[:, span].any(axis=1).all() or not live[span].any()
     assert min(len(set(domains[row])) for row in job.held) >= min(job.copies, len(set(domains[live])))
 
@@ -82,7 +84,7 @@ def test_every_plan_is_legal_and_a_second_plan_moves_nothing(seed, measured):
     job = random_job(rng)
     for _ in range(3):
         loads = random_loads(rng, len(job.home)) if measured else None
-        arguments = random_speeds(rng, job.topology.world), loads, rng.random() < 0.4
+        arguments = random_speeds(rng, job.layout.world), loads, rng.random() < 0.4
         job.plan(*arguments)
         assert_legal(job)
         first = job.held
@@ -97,7 +99,7 @@ def test_every_plan_is_legal_and_a_second_plan_moves_nothing(seed, measured):
 def test_slots_are_exceeded_only_for_redundancy(seed, measured):
     rng = np.random.default_rng(seed)
     dp, tp, experts = rng.integers(1, 4), rng.integers(1, 5), rng.integers(1, 14)
-    job = Job(experts, Topology.build(dp, tp, dp * tp), rng.integers(1, 4), rng.integers(3))
+    job = Job(experts, Layout.build(dp, tp, dp * tp), rng.integers(1, 4), rng.integers(3))
     for _ in range(3):
         job.plan(random_speeds(rng, dp * tp), random_loads(rng, experts) if measured else None, rng.random() < 0.3)
         sizes = (job.speeds > 0).reshape(dp, tp).sum(axis=1)
@@ -114,7 +116,7 @@ def test_slots_are_exceeded_only_for_redundancy(seed, measured):
 @seeded
 @given(st.integers(1, 40), st.permutations(range(8)))
 def test_without_loads_counts_are_even_and_only_lost_experts_move(experts, order):
-    job = Job(experts, Topology.build(1, 8))
+    job = Job(experts, Layout.build(1, 8))
     for gone in range(1, 8):
         lost = job.held[:, order[gone - 1]].sum()
         assert job.plan(lost=order[:gone]) == lost
@@ -126,12 +128,12 @@ def test_without_loads_counts_are_even_and_only_lost_experts_move(experts, order
 def test_remainders_rotate_over_the_layers():
     layers = [UnitSet(f"layer{i}", 8, Scope.GROUP, policy=ExpertPolicy(1, 1)) for i in range(12)]
     for speeds in ([1, 1, 1], [1, 0, 1, 1]):
-        target = Planner(Topology.build(1, len(speeds)), layers).target(np.array(speeds))
-        assert sum(target.placements.values()).sum(axis=0).tolist() == [32 * speed for speed in speeds]
+        target = Planner(Layout.build(1, len(speeds)), layers).target(np.array(speeds))
+        assert sum(map(np.asarray, target.placements.values())).sum(axis=0).tolist() == [32 * speed for speed in speeds]
 
 
 def test_a_slow_rank_gets_less():
-    job = Job(14, Topology.build(1, 4))
+    job = Job(14, Layout.build(1, 4))
     job.plan([1, 1, 1, 0.5])
     assert job.held.sum(axis=0).tolist() == [4, 4, 4, 2]
     job.plan([1, 1, 0.3, 1], skewed(0, 14))
@@ -139,21 +141,21 @@ def test_a_slow_rank_gets_less():
 
 
 def test_groups_on_one_host_do_not_count_as_two_copies():
-    job = Job(8, Topology.build(4, 2, hosts=2), copies=2)
+    job = Job(8, Layout.build(4, 2, hosts=2), copies=2)
     assert job.home.sum(axis=1).tolist() == [4] * 8
-    job = Job(8, Topology.build(2, 6, hosts=3), copies=2)
-    assert job.home.sum() == 16 and (job.topology.domain_counts(job.home) == 2).all()
+    job = Job(8, Layout.build(2, 6, hosts=3), copies=2)
+    assert job.home.sum() == 16 and all(len(set(job.layout.domain[row])) == 2 for row in job.home)
 
 
 def test_the_last_group_takes_on_the_copies_of_a_lost_one():
-    job = Job(8, Topology.build(4, 2, 4), copies=2)
+    job = Job(8, Layout.build(4, 2, 4), copies=2)
     assert job.plan(lost=range(4)) == 8
     assert_legal(job)
 
 
 @pytest.mark.parametrize(("ranks", "spare"), [(8, 2), (16, 1), (32, 1)])
 def test_balance_and_moves_after_a_failure(ranks, spare):
-    job, loads = Job(64, Topology.build(1, ranks), spare=spare), skewed(ranks)
+    job, loads = Job(64, Layout.build(1, ranks), spare=spare), skewed(ranks)
     job.plan(loads=loads)
     assert job.balance(loads) <= 1.02
     healthy, lost = job.held, job.held[:, 3].sum()
@@ -183,7 +185,7 @@ def best_balance(loads, ranks, slots):
 
 @pytest.mark.parametrize(("seed", "spare"), list(itertools.product(range(4), (0, 1))))
 def test_small_groups_come_within_the_tolerance_of_the_optimum(seed, spare):
-    job, loads = Job(8, Topology.build(1, 4), spare=spare), skewed(seed, 8) ** 1.5
+    job, loads = Job(8, Layout.build(1, 4), spare=spare), skewed(seed, 8) ** 1.5
     for lost in ([], [1]):
         job.plan(loads=loads, lost=lost)
         assert job.balance(loads) <= 1.02 * best_balance(loads, 4 - len(lost), 2 + spare + len(lost))
@@ -191,7 +193,7 @@ def test_small_groups_come_within_the_tolerance_of_the_optimum(seed, spare):
 
 @pytest.mark.parametrize("loads", [[1e5] * 8, [7e5] + [1e5] * 7])
 def test_eight_experts_load_three_survivors_evenly(loads):
-    job = Job(8, Topology.build(1, 4))
+    job = Job(8, Layout.build(1, 4))
     job.plan(loads=loads, lost=[3])
     assert job.balance(loads) <= 1.015
 
@@ -199,13 +201,13 @@ def test_eight_experts_load_three_survivors_evenly(loads):
 def test_further_copies_give_way_to_the_memory_limit():
     layer = UnitSet("experts", 8, Scope.GROUP, policy=ExpertPolicy(1, 1), weight_bytes=1)
     for limit, fullest in ((4, 4), (3, 3)):
-        planner = Planner(Topology.build(1, 4), [layer], memory_limit=limit)
+        planner = Planner(Layout.build(1, 4), [layer], memory_limit=limit)
         target = planner.target(np.array([1, 1, 1, 0]), loads={"experts": np.full(8, 1e5)}, thorough=True)
         assert target.speeds.tolist() == [1, 1, 1, 0] and planner.memory(target.placements).max() == fullest
 
 
 def test_losing_a_rank_with_only_extra_copies_still_rebalances():
-    job, loads = Job(4, Topology.build(1, 4)), [6e4, 6e4, 1e4, 1e4]
+    job, loads = Job(4, Layout.build(1, 4)), [6e4, 6e4, 1e4, 1e4]
     for thorough in (False, True):
         job.held = np.array([[1, 0, 0, 1], [0, 1, 0, 1], [0, 0, 1, 0], [1, 0, 0, 0]], bool)
         assert job.plan(loads=loads, thorough=thorough, lost=[3]) == 2
@@ -213,27 +215,27 @@ def test_losing_a_rank_with_only_extra_copies_still_rebalances():
 
 
 def test_one_busy_expert_goes_to_every_rank():
-    job = Job(8, Topology.build(1, 4))
+    job = Job(8, Layout.build(1, 4))
     assert job.plan(loads=[1e4, 0, 0, 0, 0, 0, 0, 0]) == 3
     assert job.held[0].all()
 
 
 def test_nothing_moves_if_the_busiest_rank_cannot_be_helped():
-    job = Job(8, Topology.build(1, 4), spare=0)
+    job = Job(8, Layout.build(1, 4), spare=0)
     assert job.plan(loads=[9e4, 0, 2e4, 2e4, 1e3, 1e3, 1e3, 1e3]) == 0
 
 
 @pytest.mark.parametrize(("spare", "lost"), list(itertools.product((0, 1), ([], [2]))))
 def test_sampling_noise_moves_nothing(spare, lost):
     rng, loads = np.random.default_rng(0), skewed(1, 32)
-    job = Job(32, Topology.build(1, 8), spare=spare)
+    job = Job(32, Layout.build(1, 8), spare=spare)
     job.plan(loads=loads, lost=lost)
     for _ in range(10):
         assert job.plan(loads=rng.multinomial(200_000, loads / loads.sum()), lost=lost) == 0
 
 
 def test_groups_match_before_a_failure_and_after_the_return():
-    job, loads = Job(16, Topology.build(3, 4), copies=2), skewed(2, 16)
+    job, loads = Job(16, Layout.build(3, 4), copies=2), skewed(2, 16)
     job.plan(loads=loads)
     healthy = job.held
     assert (healthy == np.tile(healthy[:, :4], 3)).all()
@@ -255,7 +257,7 @@ def test_overflow_is_that_of_the_worst_set_of_ranks(seed):
 
 
 def test_frequent_rebalancing_does_not_chase_the_noise_of_steady_loads():
-    planner = Planner(Topology.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
+    planner = Planner(Layout.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
     rebalancer = Rebalancer(planner, Settings(migration={"rebalance_every": 2}), drain=None)
     random, placed, moved = np.random.default_rng(0), planner.home, []
     shares = random.dirichlet(np.where(placed["experts"][:, 0], 4, 2))

@@ -109,7 +109,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
         with step.mesh.meter.doing("storage"):
             job.state.load(source)
 
-    if 0 < stepper.first_step == job.completed and driver.leads:
+    if 0 < stepper.first_step == job.completed and driver.job.is_leader:
         driver.warn(f"the job had resumed at step {engine.global_steps}, and now loads {folder} in place of that")
     stepper.discard()
     if ours is not None and "optimizer" in parts:
@@ -126,7 +126,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
     if ours is None and "optimizer" in parts:
         if "scheduler" in parts and position["scheduler"] and engine.lr_scheduler is not None:
             _take_rates_from_scheduler(engine)
-        if driver.leads:
+        if driver.job.is_leader:
             driver.warn(f"{folder} is a stock checkpoint: its weights are loaded, and the optimizer starts afresh")
     stepper.record()
     return client

@@ -126,7 +126,7 @@ class Engine(LocalEngine):
         script_group.follow(driver)
         atexit.register(driver.end)
         notice = redundancy_notice(settings, client.hosts) if layers else None
-        if notice and driver.leads and not driver.arriving:
+        if notice and driver.job.is_leader and not driver.arriving:
             driver.warn(notice)
 
     @property

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from moe.layers.experts import ExpertSet
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Ints, Placement
+from nonuniform.partition.layout import Ints
+from nonuniform.partition.placement import Placement
 from nonuniform.state.sharded import WEIGHT, Init, ShardedTensor
 
 
@@ -79,8 +80,8 @@ class ModuleExperts(AdoptedExperts):
         trained = torch.is_grad_enabled() and any(tensor.trainable for tensor in self.tensors.values())
         return rows if rows.requires_grad else rows.detach().requires_grad_(trained)
 
-    def rearrange(self, workers: Placement, holders: Placement, owners: Placement, rank: int) -> None:
-        super().rearrange(workers, holders, owners, rank)
+    def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:
+        super().rearrange(computing, holders, owners, rank)
         bound = [self.ids.tolist(), self.held.tolist(), *(t.parameter.data_ptr() for t in self.tensors.values())]
         if bound != self._bound:
             self._bound = bound

@@ -34,7 +34,7 @@ class BuiltWeights:
         world = step.mesh.world
         step.transfer.finish()
         for experts in self._layers:
-            units, holders = np.nonzero(step.plan.holders[experts.name])
+            units, holders = step.plan.holders[experts.name].entries()
             for name, tensor in experts.tensors.items():
                 local = len(built := experts.built[name])
                 builds = world.ranks % (experts.count // local) == (units // local)[:, None]

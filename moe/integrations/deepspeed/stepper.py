@@ -144,7 +144,7 @@ class Stepper:
 
         def through(step: Step) -> Tensor:
             # A group whose ranks are all arriving or leaving has no experts at work.
-            served = experts.workers[:, step.mesh.ep.ranks].any(axis=1).all()
+            served = experts.computing[:, step.mesh.ep.ranks].any(axis=1).all()
             idle = not served or (self._idle and torch.is_grad_enabled())
             batch = MicroBatch(range(0), False, step.training, step.mesh, step.plan)
             dispatch = Dispatch(torch.full_like(choices, -1) if idle else choices, experts, batch)
@@ -171,7 +171,7 @@ class Stepper:
     def _invite(self) -> bool:
         """False if the job has been rolled back."""
         jumped = self.follow_job()
-        if self._job.orders.get("waiting", True) or self._job.orders["changing"]:
+        if (reply := self._job.reply) is None or reply.waiting or reply.changing:
             self.record()
         self.driver.invite()
         return not (self.follow_job() or jumped)
@@ -183,7 +183,7 @@ class Stepper:
         if self._sharded:
             self._publish()  # The script may read the weights now, so this cannot wait for the next step.
             self.follow_job()
-        if not self._noticed and self.driver.leads and (notice := layout_notice(self._engine.module)):
+        if not self._noticed and self.driver.job.is_leader and (notice := layout_notice(self._engine.module)):
             self.driver.warn(notice)
         self._noticed = True
         self.rule.list_parameters()

@@ -9,12 +9,14 @@ Preload this package in a fork server. A worker then sees the stand-in's GPUs if
 import os
 import time
 from functools import cache
+from pathlib import Path
 
 import torch
 from nccl.bindings import nccl
 
 from nonuniform.comm import gpu
 from nonuniform.coordinator.client import Client, Generation
+from nonuniform.coordinator.protocol import NewGeneration
 from stand_in import library
 from stand_in.record import FOLDER, check, count_junk, violate
 from stand_in.streams import Cuda
@@ -68,11 +70,29 @@ def _delay_news():
     handle = Client._handle
 
     def late(client, message):
-        if message["kind"] == "generation" and message["number"] > 1 and client.rank % 2:
-            time.sleep(LATE_SECONDS)
+        if isinstance(message, NewGeneration) and message.number > 1:
+            if library.JUNK in os.environ:  # The test is about junk, so the machine's load must not decide on it.
+                _wait_until(lambda: count_junk(Path(os.environ[FOLDER])) if client.rank % 2 else _is_stuck())
+            elif client.rank % 2:
+                time.sleep(LATE_SECONDS)
         handle(client, message)
 
     Client._handle = late
+
+
+def _is_stuck():
+    def kernels():
+        return {kernel for communicator in list(activate().communicators) for kernel in list(communicator.queue)}
+
+    before = kernels()
+    time.sleep(2 * LATE_SECONDS)
+    return before & kernels()
+
+
+def _wait_until(condition, seconds=3):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.01)
 
 
 def _visible(real=gpu.visible):

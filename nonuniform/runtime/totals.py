@@ -1,0 +1,63 @@
+"""The sums over all ranks with which an attempt at a step ends."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nonuniform.comm.mesh import Mesh
+from nonuniform.partition.layout import Floats, Scope
+from nonuniform.state.sharded import Tally
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Every rank has the same bits."""
+
+    count: float
+    """The number of terms in the loss."""
+    loss: float
+    grad_norm: float
+    refined: bool
+    """Whether the leader has a new target ready."""
+    filled_alike: bool
+    """Whether the ranks of each TP group and EP group filled their gradient buckets at the same points."""
+    seconds: Floats
+    """[world]: each rank's compute time."""
+    work: Floats
+    """[world]: each rank's multiply-adds."""
+    tallies: list[Floats]
+
+
+def total_up(
+    mesh: Mesh, sums: Tensor, squares: Tensor, tallies: Sequence[Tally], fill_order: Sequence[int], refined: bool
+) -> Totals:
+    """Sum this rank's figures with all others', in one all-reduce.
+
+    `sums` is its loss and its number of terms, and `squares` its part of the gradient's squared norm.
+    """
+    meter, world = mesh.meter, mesh.layout.world
+    by_rank = np.zeros((4, world))
+    with meter.doing("communication"):
+        by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
+        from_host = torch.from_numpy(np.append(refined, by_rank)).to(mesh.device)
+        parts = torch.cat([sums, squares[None], from_host, *(tally.partial for tally in tallies)])
+        summed = mesh.world.to_host(mesh.world.all_reduce(parts))
+    sizes = [4, *[world] * len(by_rank), *(tally.size for tally in tallies)]
+    scalars, seconds, work, in_tp_group, in_ep_group, *counted = np.split(summed, np.cumsum(sizes)[:-1])
+    loss, count, squared, ready = scalars
+    terms = count or 1.0
+    alike = _alike(mesh, Scope.REPLICA, in_tp_group) and _alike(mesh, Scope.GROUP, in_ep_group)
+    return Totals(
+        float(count), float(loss / terms), float(squared**0.5 / terms), ready > 0, alike, seconds, work, counted
+    )
+
+
+def _alike(mesh: Mesh, scope: Scope, values: Floats) -> bool:
+    """Whether the live ranks of each group of `scope` have equal `values` [world]."""
+    groups = mesh.layout.scopes[scope]
+    ranks = groups.ranks[mesh.members[groups.ranks]]
+    neighbours = np.diff(groups.group_of[ranks]) == 0
+    return bool((values[ranks[1:]] == values[ranks[:-1]])[neighbours].all())
