@@ -28,7 +28,7 @@ class Written(Message):
     """The ranks that the checkpoint waits for, as ranges."""
     manifest: dict[str, Any] | None
     """From the first of them."""
-    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    files: dict[str, dict[str, Any]]
     error: str | None = None
 
 

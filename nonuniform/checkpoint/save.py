@@ -72,6 +72,7 @@ class Saver:
             periodic=periodic,
             writers=list(zip(edges[::2], edges[1::2], strict=True)),
             manifest=None if manifest is None else manifest.model_dump(mode="json"),
+            files={},
         )
         with self._meter.doing("storage"):
             if self._writing is not None:

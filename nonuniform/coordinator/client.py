@@ -102,6 +102,7 @@ class Client:
         self._heartbeat = 10.0
         self._connection = Connection.to(address, coordinator_patience(self._heartbeat))
         self.local_address: str = self._connection.socket.getsockname()[0]
+        """Where peers can reach this host."""
         self._sending, self._asking, self._changed = threading.Lock(), threading.Lock(), threading.Condition()
         self._answers: deque[protocol.Answer] = deque()
         self.send(protocol.WorkerHello(run, rank, incarnation, os.getpid(), socket.gethostname()))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from nonuniform.config.schema import Resilience
-from nonuniform.coordinator.connection import Peer
+from nonuniform.coordinator.listener import Peer
 from nonuniform.coordinator.protocol import Heartbeat
 
 _WAITING = ("communication", "migration")
@@ -54,7 +54,8 @@ class Rank:
 
 def silent(ranks: Sequence[Rank], limits: Resilience, now: float) -> Iterator[tuple[Rank, str]]:
     """The ranks whose process has gone quiet, with the cause."""
-    for rank in ranks:
+    heard_by = now - limits.heartbeat_seconds
+    for rank in [rank for rank in ranks if rank.heard < heard_by or rank.closed is not None or rank.status != "member"]:
         # Loading a large library holds the interpreter, and with it the heartbeat.
         limit = limits.heartbeat_seconds * (1 if rank.status == "member" else 6)
         if rank.status in ("empty", "wanted"):

@@ -310,7 +310,10 @@ class Fork(Message):
     rank: int
     incarnation: int
     launch: Launch
-    coordinator: tuple[str, int]
+    relay: tuple[str, int]
+    """Where the worker connects, to reach the coordinator through its agent."""
+    local_address: str
+    """This host's address on the route to the coordinator."""
     run: str
     environment: dict[str, str]
 

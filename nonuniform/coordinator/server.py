@@ -5,16 +5,21 @@ import contextlib
 import signal
 import socket
 import time
+import traceback
 import uuid
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
+
+from msgspec.structs import asdict
 
 from nonuniform.checkpoint.commit import Written
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import protocol
-from nonuniform.coordinator.connection import Address, Listener, Peer
+from nonuniform.coordinator.connection import Address
 from nonuniform.coordinator.devices import NoGpuError
 from nonuniform.coordinator.health import Rank
+from nonuniform.coordinator.listener import Listener, Peer
 from nonuniform.coordinator.membership import BURST_SECONDS, Membership
 from nonuniform.coordinator.operator import answer_operator
 from nonuniform.coordinator.protocol import End, Json, Launch, beat_seconds
@@ -80,7 +85,7 @@ class Coordinator:
                     beaten = ticked
                     self._show_life(heartbeat)
                 for agent in [agent for agent, heard in self._agents.items() if ticked - heard > 2 * heartbeat]:
-                    self._lose_agent(job, agent)
+                    agent.close()
                 job.tick()
                 tick = min(BURST_SECONDS if job.is_regrouping else _TICK_SECONDS, beat_seconds(heartbeat))
         finally:
@@ -148,7 +153,7 @@ class Coordinator:
                 self.end("refused", str(error))
         elif error is not None and (rank is not None or peer in self._agents):  # A stranger must not end the job.
             self.end("error", f"the coordinator failed: {error!r}")
-            raise error
+            traceback.print_exception(error)
         if rank is not None:
             rank.closed = time.monotonic()
         elif self._job is not None and peer in self._agents:
@@ -169,7 +174,7 @@ class Coordinator:
             return peer.send(End("fenced", "its rank was given up"))
         rank.worker, rank.pid, rank.host, rank.heard = peer, message.pid, message.host, time.monotonic()
         self._workers[peer] = rank
-        peer.on_message = self._from_worker
+        peer.on_message = partial(self._from_worker, self._job, rank)
         self._log.emit("worker", rank=rank.number, pid=rank.pid, host=rank.host)
 
     def _admit_agent(self, peer: Peer, hello: protocol.AgentHello) -> None:
@@ -177,7 +182,7 @@ class Coordinator:
             raise InputError("the coordinator now serves another job")
         launch, first = hello.launch, self._launch
         if self._job is None:
-            self._listener.make_room(launch.world + launch.hosts)
+            self._listener.make_room(2 * launch.hosts)
             job = Membership(launch.world, self._log, self.end, self._woken.set)
             self._start = self._log.emit("start", world=launch.world, **launch.summary)
             self._launch = launch
@@ -216,7 +221,6 @@ class Coordinator:
     def _lose_agent(self, job: Membership, agent: Peer) -> None:
         del self._agents[agent]
         self._watchers.discard(agent)
-        agent.close()
         for rank in [rank for rank in job.ranks if rank.agent is agent]:
             rank.agent = None
             if rank.status == "starting" and rank.worker is None and self._outcome is None:
@@ -241,9 +245,8 @@ class Coordinator:
                 else:
                     job.finish(rank)
 
-    def _from_worker(self, peer: Peer, message: Message) -> None:
-        job, rank = self._job, self._workers[peer]
-        if job is None or self._outcome is not None or rank.worker is not peer:
+    def _from_worker(self, job: Membership, rank: Rank, peer: Peer, message: Message) -> None:
+        if self._outcome is not None or rank.worker is not peer:
             return  # Nothing that a fenced worker says counts.
         rank.heard = time.monotonic()
         match message:
@@ -284,7 +287,7 @@ class Coordinator:
             case protocol.Warn(text):
                 self._log.emit("warning", message=text)
             case protocol.PowerChanged():
-                self._log.emit("power", rank=rank.number, step=job.step + 1, **vars(message))
+                self._log.emit("power", rank=rank.number, step=job.step + 1, **asdict(message))
             case protocol.Unfit(cause, suspect):
                 job.evict(rank, cause, suspect)
             case protocol.Failed(_, text) if job.members and rank.status != "member":

@@ -1,4 +1,4 @@
-"""The agent: it starts one host's workers, reports their deaths at once, and replaces them when told to."""
+"""The agent: it starts one host's workers, relays their messages, reports their deaths, and replaces them."""
 
 import asyncio
 import contextlib
@@ -12,6 +12,7 @@ from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import protocol
 from nonuniform.coordinator.connection import MAX_MESSAGE_BYTES, Address
 from nonuniform.coordinator.protocol import Launch, beat_seconds, coordinator_patience
+from nonuniform.coordinator.relay import Relay
 from nonuniform.coordinator.server import Coordinator, Outcome
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
@@ -51,6 +52,8 @@ class Agent:
         self._coordinator: asyncio.StreamWriter | None = None
         self._children: list[tuple[int, int]] = []
         """The rank and incarnation of each running worker."""
+        self._cut_off: set[tuple[int, int]] = set()
+        """Those that lost the coordinator with an earlier connection. Their exit is no error of the job's."""
         self._terminating = False
 
     def run(self, address: Address, listen: Address | None = None, fork_server: ForkServer | None = None) -> Outcome:
@@ -71,6 +74,8 @@ class Agent:
         if threading.current_thread() is threading.main_thread():
             loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_coordinator)
         self._address = address
+        self._relay = Relay(self._write)
+        self._relay_address = await self._relay.listen()
         loop.add_reader(self._fork_server.connection.socket, self._from_fork_server)
         talking = asyncio.create_task(self._stay_connected())
         outcome = Outcome("error", "interrupted")
@@ -78,11 +83,12 @@ class Agent:
             outcome = await self._ended
             return outcome
         finally:
-            talking.cancel()
             if own_coordinator is not None and serving is not None:
                 own_coordinator.end(*outcome)
                 await serving
+            talking.cancel()
             await self._reap(_EXIT_SECONDS if outcome.exit_code == 0 else 0)
+            self._relay.close()
             loop.remove_reader(self._fork_server.connection.socket)
 
     def _end(self, status: str, message: str) -> None:
@@ -123,6 +129,11 @@ class Agent:
             finally:
                 self._coordinator.close()
                 self._coordinator = None
+                if not self._ended.done():
+                    self._relay.disconnect()
+                    self._cut_off = set(self._children)
+            if self._ended.done():
+                return
             if not answered:
                 break  # Its host accepts connections, but the coordinator itself is frozen.
             heard = time.monotonic()
@@ -139,15 +150,25 @@ class Agent:
         while True:
             try:
                 async with asyncio.timeout(coordinator_patience(self._heartbeat)):
-                    message = decode(await reader.readline())
-            except (OSError, ValueError):
+                    line = await reader.readuntil()
+                message = None if line[:1].isdigit() else decode(line)
+            except (OSError, ValueError, EOFError, asyncio.LimitOverrunError):
                 return answered
             answered = True
+            if message is None:
+                self._relay.deliver(line)
+                continue
             self._from_coordinator(message)
+            if isinstance(message, protocol.End):
+                self._relay.deliver_to_all(line)
+                return answered
 
     def _tell(self, message: Message) -> None:
+        self._write(encode(message))
+
+    def _write(self, line: bytes) -> None:
         if self._coordinator is not None and not self._coordinator.is_closing():
-            self._coordinator.write(encode(message))
+            self._coordinator.write(line)
 
     def _from_coordinator(self, message: Message) -> None:
         match message:
@@ -158,9 +179,12 @@ class Agent:
                 self._run = run
                 self._on_start()
             case protocol.Spawn(rank, incarnation):
-                assert self._run is not None
+                assert self._run is not None and self._coordinator is not None
+                host = self._coordinator.get_extra_info("sockname")[0]
                 self._children.append((rank, incarnation))
-                fork = protocol.Fork(rank, incarnation, self._launch, self._address, self._run, dict(os.environ))
+                fork = protocol.Fork(
+                    rank, incarnation, self._launch, self._relay_address, host, self._run, dict(os.environ)
+                )
                 self._fork_server.connection.send(fork)
             case protocol.Kill():
                 self._fork_server.connection.send(message)
@@ -174,7 +198,8 @@ class Agent:
             for message in self._fork_server.connection.read():
                 if isinstance(message, protocol.Exited):
                     self._children.remove((message.rank, message.incarnation))
-                    self._tell(message)
+                    if (message.rank, message.incarnation) not in self._cut_off:
+                        self._tell(message)
                     if self._terminating and not self._children:
                         self._end("stopped", "")
         except ConnectionError:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import asdict
 from torch import nn
 
 from nonuniform.checkpoint.save import Saver
@@ -325,7 +326,7 @@ class Job:
 
 class _Orders(dict[str, Any]):
     def __init__(self, job: Job) -> None:
-        super().__init__({} if job.reply is None else {"kind": "commit", **vars(job.reply)})
+        super().__init__({} if job.reply is None else {"kind": "commit", **asdict(job.reply)})
         self._job = job
 
     def clear(self) -> None:

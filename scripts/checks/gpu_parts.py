@@ -20,7 +20,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[2]
 MODULES = (
     *("torch", "numpy", "scipy", "safetensors", "pydantic", "yaml", "rich", "tokenizers", "huggingface_hub", "nccl"),
-    *("transformers", "psutil", "pytest", "pytest_timeout", "xdist"),
+    *("msgspec", "transformers", "psutil", "pytest", "pytest_timeout", "xdist"),
 )
 DUMP_SECONDS = 1
 

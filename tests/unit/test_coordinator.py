@@ -1,9 +1,9 @@
 """The coordinator's rules, with peers in memory and a clock that the test moves."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import membership
@@ -225,7 +225,7 @@ def test_messages_keep_a_file_name_that_is_not_utf8():
     assert decode(encode(message)) == message
 
 
-@pytest.mark.parametrize("line", [b"", b"GET / HTTP/1.1", b'Kill {"rank": 1}', b'Kill {"rank": "a", "incarnation": 1}'])
+@pytest.mark.parametrize("line", [b"", b"GET / HTTP/1.1", b"Kill [1]", b'Kill ["a", 1]'])
 def test_what_is_not_a_message_is_refused(line):
     with pytest.raises(ValueError):
         decode(line)
