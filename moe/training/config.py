@@ -15,49 +15,79 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class Model(Architecture):
     pretrained: str | None = None
-    """A Hugging Face folder or name. Its sizes replace those given here."""
+    """A Hugging Face folder or name to start from. Its sizes replace those given here. See docs/checkpoints.md."""
     expert_backend: ExpertBackend = "torch"
+    """The implementation of the experts' matrix products. See docs/megatron.md."""
 
 
 class Data(Section):
     path: str | None = None
+    """A file or folder of text or token ids. Null means CPython's help text (about 465 KB), which differs between
+    Python releases."""
     tokenizer: str = "bytes"
+    """`bytes` (256 ids), or a Hugging Face tokenizer: a `tokenizer.json`, its folder, or a Hub name."""
     text_key: str = "text"
+    """The field of each JSON line that holds the document."""
     cache: str | None = None
+    """Where tokenized text is kept. Null means `$XDG_CACHE_HOME/nonuniform`, or else `~/.cache/nonuniform`."""
     seq_len: int = Field(default=128, gt=0, le=1 << 24)
+    """The tokens in a sequence."""
     shuffle: bool = True
+    """Draws a new order for each epoch. If false, the data is read from the start."""
 
 
 class Train(Section):
     steps: PositiveInt = 100
+    """The step at which training ends. Raise it to continue a finished run."""
     global_batch: int = Field(default=16, gt=0, le=1 << 24)
+    """The sequences in a step, over all replicas. It need not be divisible by `parallel.dp`."""
     elastic_batch: bool = False
+    """Lets a damaged job take fewer sequences in a step. Sequences that do not fit move to the next step."""
     micro_batch: PositiveInt = 4
+    """The most sequences that one replica takes in one forward and backward pass."""
     lr: NonNegativeFloat = 3e-4
+    """The peak learning rate."""
     schedule: Literal["cosine", "constant"] = "cosine"
+    """The learning rate after warm-up. The cosine starts at `lr` and would reach its floor one step after the last."""
     warmup_steps: NonNegativeInt = 0
+    """The steps over which the learning rate rises linearly to `lr`."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
+    """The floor of the cosine, as a share of `lr`."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
+    """AdamW's decay rates for the first and second moments."""
     eps: PositiveFloat = 1e-8
+    """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.1
+    """AdamW's weight decay. Norms and biases are not decayed."""
     grad_clip: NonNegativeFloat | None = 1.0
+    """The limit on the global gradient norm; 0 or null turns clipping off."""
     dtype: Literal["float32", "bfloat16", "float64"] = "float32"
+    """The type of the weights and activations. `bfloat16` keeps float32 master weights, gradients and moments.
+    `float64` is for checks."""
     seed: int = 0
+    """The seed of the initial weights, the order of the data and the router's noise."""
     recompute: bool = False
+    """Recomputes each layer's activations in backward instead of keeping them."""
 
 
 class Validation(Section):
     every: NonNegativeInt = 0
+    """The steps between validations, with one more at the end; 0 turns validation off."""
     path: str | None = None
+    """The validation data, in any format that `data.path` takes."""
     fraction: float = Field(default=0.01, gt=0, lt=1)
-    """Without a `path`, this much of the end of the data is held out."""
+    """Without a `path`, this share of the data is held out from its end."""
     samples: PositiveInt = 64
+    """The most sequences in one validation."""
 
 
 class Profile(Section):
     first_step: PositiveInt | None = None
+    """The first step to trace. Null turns tracing off."""
     steps: PositiveInt = 2
+    """The number of steps to trace."""
     ranks: list[NonNegativeInt] = Field(default_factory=lambda: [0])
+    """The ranks that write a trace."""
 
 
 class Layout(ExpertParallel):
@@ -67,12 +97,19 @@ class Layout(ExpertParallel):
 
 class Config(Settings):
     model: Model = Model()
+    """The model's sizes and options, under the names of Qwen3-MoE in `transformers`."""
     router: Routing = Routing()
+    """The router's losses, bias and noise."""
     megatron: Megatron | None = None
+    """Options that only `scripts/train_megatron_moe.py` takes, under Megatron's names. See docs/megatron.md."""
     data: Data = Data()
+    """The training data. See docs/data.md."""
     train: Train = Train()
+    """The batch, the optimizer and its schedule."""
     validation: Validation = Validation()
+    """The loss on data that is not trained on."""
     profile: Profile = Profile()
+    """A `torch.profiler` trace, written to `OUTPUT/traces/rank-N.json`."""
     parallel: Layout = Layout()
     output: Path = Path("runs/example")
 

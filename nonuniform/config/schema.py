@@ -72,13 +72,21 @@ def _describe(problem: Any) -> str:
 
 class Parallel(Section):
     dp: PositiveInt = 1
+    """The number of replicas. Live recovery needs a second copy of each weight, so use 2 or more."""
     tp: PositiveInt = 1
+    """The ranks in a TP group. Replica `d` starts as ranks `d*tp` to `(d+1)*tp - 1`."""
     ep: PositiveInt | None = None
+    """The ranks in an EP group: a multiple of `tp` that divides `dp*tp`. Null means `tp`."""
     failure_domain: Literal["auto", "replica", "host"] = "auto"
+    """The ranks that may fail together. `auto` is `replica` on one host and `host` on several."""
     shard_optimizer: bool = False
+    """Keeps moments and master weights in two failure domains only, which saves memory from `dp: 3` up."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the ranks compute. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
     backend: Literal["auto", "nccl", "gloo"] = "auto"
+    """The library for collectives. `auto` is NCCL if each rank has a GPU of its own. See docs/gpus.md."""
     bucket_mb: PositiveFloat = 16
+    """The size of a gradient bucket, in megabytes."""
 
     @property
     def world(self) -> int:
@@ -103,26 +111,41 @@ class Parallel(Section):
 
 class Migration(Section):
     overlap: bool = True
+    """Moves units while steps run. If false, training waits until they have moved."""
     rebalance_every: NonNegativeInt = 50
+    """The steps between two placements of the experts by load; 0 turns them off. See docs/expert-placement.md."""
     budget_mb: PositiveFloat = 1024
-    """Most megabytes that one rank receives behind one step. Recovery ignores it."""
+    """The most megabytes that one rank receives during one step. Recovery ignores it, but the buffers in flight stay
+    within twice this, besides the weights that the step needs. For slow links, see docs/performance.md."""
 
 
 class Resilience(Section):
     heartbeat_seconds: float = Field(default=10, ge=0.1)
+    """The silence after which a worker is evicted. Heartbeats have their own thread, so a long step does not stop
+    them."""
     progress_seconds: PositiveFloat | None = None
-    """How long peers wait for a live rank that makes no progress. Default: from heartbeats and step times."""
+    """How long peers wait for a live rank that makes no progress. Null means 6 times `heartbeat_seconds` or 5 times the
+    longest recent step, whichever is more."""
     startup_seconds: PositiveFloat = 600
+    """The time for a host to report, for a worker to build its model, and for its first step, which may compile
+    kernels. Peers wait this long for a rank that is stuck in its first step."""
     storage_seconds: PositiveFloat = 1800
     """How long peers wait for a rank that is reading or writing a checkpoint."""
     abort_seconds: float = Field(default=30, gt=0, le=86_400)
-    """How long a rank may take to abort its communicators before it exits."""
+    """How long a worker may take to abort its communicators and finish its queued GPU work before it exits."""
     max_restarts: NonNegativeInt = 0
+    """How many times each rank's worker is replaced automatically. A host that was cut off gets its replacements when
+    it is back."""
     memory_limit_gb: PositiveFloat | None = None
+    """The most gigabytes of weights, gradients and optimizer state on a rank; leave room for activations. A replica
+    whose survivors would exceed it is parked until ranks return. Null means no limit."""
     straggler_steps: NonNegativeInt = 10
-    """Steps for which a rank must be slow before it gets less work; 0 turns that off."""
+    """The steps for which a rank must be under 75% of its expected speed before it gets less work; 0 turns that off."""
     drain_below_speed: float = Field(default=0.15, ge=0, lt=1)
+    """A rank below this share of its expected speed is drained, since it would delay each layer more than it helps."""
     store: str | None = None
+    """The `HOST:PORT` of a coordinator started with `nonuniform store`. If null, the first host runs the
+    coordinator."""
 
     @model_validator(mode="after")
     def _store_is_an_address(self) -> Self:
@@ -136,26 +159,39 @@ class Power(Section):
     """Power boost for the survivors of a damaged domain. Powers are multiples of a GPU's usual limit."""
 
     boost: bool = False
+    """Turns power boost on."""
     dry_run: bool = False
+    """Logs the limits that would be set, and changes no limit and no share of the batch."""
     max_power: float = Field(default=1.3, ge=1, le=2)
+    """The highest limit for one GPU, as a multiple of the limit that it had. The device's own maximum also applies."""
     domain_budget: float = Field(default=1.0, ge=1, le=2)
-    """What a whole domain may draw. At 1, survivors get only the power of the GPUs that are out."""
+    """The most that a failure domain may draw, as a multiple of the sum of its GPUs' usual limits. At 1, survivors get
+    only the power of the GPUs that are out, whose idle draw is not counted."""
     speed_exponent: float = Field(default=0.58, ge=0.05, le=1)
-    """Speed goes as power to this. A B200 peaks at 2,250 TFLOP/s with 1,000 W and 2,500 with 1,200 W."""
+    """Speed is assumed to be proportional to power raised to this exponent. The default's source is in
+    docs/power.md."""
     measure_steps: int = Field(default=10, ge=1, le=10_000)
+    """The steps over which the gain in speed is measured."""
 
 
 class Checkpointing(Section):
     every: NonNegativeInt = 500
+    """The steps between checkpoints. One is always written at the end, and 0 writes only that one."""
     keep: PositiveInt = 2
+    """How many of the newest checkpoints are kept."""
 
 
 class Fault(Section):
     step: PositiveInt
+    """The first step in which the fault may fire."""
     rank: NonNegativeInt
+    """The rank that it affects."""
     action: Action
+    """What happens to the rank's worker."""
     phase: Phase = "forward"
+    """The part of the step in which it fires. `rejoin` ignores this."""
     factor: float = Field(default=2, ge=1, le=1000)
+    """For `slow`, how many times as long compute takes. A factor of 1 ends the slowdown."""
 
     def __str__(self) -> str:
         where = "" if self.action == "rejoin" else f" in {self.phase}"
@@ -166,15 +202,21 @@ class RandomFaults(Section):
     """A seeded schedule. Time is counted in steps, so that a run can be repeated."""
 
     mean_steps_between: float = Field(ge=1)
+    """The mean number of steps between two faults."""
     repair_steps: PositiveInt | None = None
-    """None leaves a lost rank lost."""
+    """The steps after which a lost rank rejoins or a slow one recovers. If null, it never does."""
     until_step: int = Field(gt=0, le=10_000_000)
+    """The last step that may have a fault or a repair."""
     seed: NonNegativeInt = 0
+    """The seed of the schedule."""
     actions: dict[Literal["kill", "hang", "stall", "slow", "drain"], PositiveFloat] = Field(
         default={"kill": 1}, min_length=1
     )
+    """The actions to draw from, each with its relative weight."""
     phases: list[Phase] = Field(default=["forward", "dispatch", "backward", "sync", "commit"], min_length=1)
+    """The phases to draw from, with equal weights."""
     most_at_once: PositiveInt = 1
+    """The most ranks that are out or slow at the same time. One rank is always left unaffected."""
 
     def schedule(self, world: int) -> list[Fault]:
         random = np.random.default_rng(self.seed)
@@ -202,13 +244,21 @@ class Settings(Section):
     """How a job is laid out, watched, saved and disturbed."""
 
     parallel: Parallel = Parallel()
+    """How the ranks are arranged, and how they communicate."""
     migration: Migration = Migration()
+    """How units move between ranks while the job trains."""
     resilience: Resilience = Resilience()
+    """The deadlines and limits that decide when a worker is evicted or replaced. See docs/operations.md."""
     checkpoint: Checkpointing = Checkpointing()
+    """When checkpoints are written. See docs/checkpoints.md."""
     power: Power = Power()
+    """Higher power limits for the GPUs that survive a failure. See docs/power.md."""
     faults: list[Fault] | None = None
+    """A list of faults to inject, each with the keys below. See docs/config.md."""
     random_faults: RandomFaults | None = None
+    """A seeded schedule of faults to inject. It counts time in steps, so that a run can be repeated."""
     output: Path | None = None
+    """The run folder, which holds the event log and the checkpoints."""
 
     @model_validator(mode="after")
     def _faults_hit_ranks(self) -> Self:
