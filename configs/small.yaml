@@ -1,4 +1,4 @@
-# A place to start: a small model on the embedded text, with validation. See docs/config.md for every key.
+# A place to start: a small model on the embedded text, with validation. See docs/reference/config.md for every key.
 model:
   hidden_size: 128
   num_hidden_layers: 2

@@ -13,7 +13,7 @@ LAUNCHING = (
     *("gpu", "gpu_parts", "nccl", "releases"),
 )
 ON_BOTH_BACKENDS = (
-    *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface"),
+    *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
 FORKING = {"fork_server", "megatron_fork_server", "ds"}

@@ -1,4 +1,4 @@
-# A slot is restarted by itself, twice. After its third death it stays empty.
+# A rank is restarted by itself, twice. After its third death it stays empty.
 train: {steps: 40, global_batch: 14}
 resilience: {max_restarts: 2}
 faults:

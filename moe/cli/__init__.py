@@ -18,7 +18,7 @@ COMMANDS = {
     "export": "write the newest checkpoint as a Hugging Face folder",
     "status": "show a live job",
     "drain": "take a rank out of a live job gracefully",
-    "join": "start a worker for an empty slot of a live job",
+    "join": "start a worker for an empty rank of a live job",
     "store": "run the coordinator of a multi-host job by itself",
     "report": "write RUN_DIR/report.html",
     "simulate": "estimate goodput at cluster scale",

@@ -24,15 +24,15 @@ _QUICK = _Goal(1.10, 1.095)
 _DAMAGED = _Goal(1.015, 1.008)
 _WHOLE = _Goal(1.02, 1.001)
 _WIDE_SWING = 0.02
-"""Batches whose counts swing more than this need all the copies that there are slots for."""
+"""Batches whose counts swing more than this need all the copies that there are places for."""
 _PAYBACK = 0.05
 """Moving as many copies as there are experts must take this share of the mean off the busiest rank."""
 _RESOLUTION = 2**22
 """Loads are scaled to this total, so that hundreds of placements fit in one 32-bit flow problem."""
 _EFFORT = 2**17
-"""A search step costs the square of the group's slots. Dividing this by that gives the search's width."""
+"""A search step costs the square of the group's places. Dividing this by that gives the search's width."""
 _AFFORDABLE = 8
-"""Below this width, at more than 128 slots in the group, training does not wait for a search at all."""
+"""Below this width, at more than 128 places in the group, training does not wait for a search at all."""
 
 
 def place_by_load(
@@ -45,7 +45,7 @@ def place_by_load(
     scaled = np.round(loads / loads.sum() * _RESOLUTION).astype(np.int64)
     holds = repair(constraints, previous, scaled)
     changed = shrunk or (holds != previous).any()
-    effort = _EFFORT // (constraints.slots * len(constraints.speeds)) ** 2
+    effort = _EFFORT // (constraints.places * len(constraints.speeds)) ** 2
     if not thorough and (effort < _AFFORDABLE or (whole and not changed)):
         return holds
     goal = (_WHOLE if whole else _DAMAGED) if thorough else _QUICK
@@ -85,13 +85,13 @@ def place_by_load(
 
 
 def _fill(constraints: Constraints, holds: Mask, loads: Ints) -> Mask:
-    """Give the empty slots to experts that are busier than average.
+    """Give the empty places to experts that are busier than average.
 
     Each copy lets two ranks trade tokens. That absorbs the swings from batch to batch, and after a
     failure it spreads the lost rank's load with few moves.
     """
     holds = holds.copy()
-    for rank in np.repeat(np.arange(holds.shape[1]), constraints.slots - holds.sum(axis=0)):
+    for rank in np.repeat(np.arange(holds.shape[1]), constraints.places - holds.sum(axis=0)):
         reached = holds[:, holds[holds[:, rank]].any(axis=0)].any(axis=1)
         merit = loads / holds.sum(axis=1) * (loads > loads.mean()) * ~holds[:, rank] / (1 + reached)
         holds[merit.argmax(), rank] |= merit.any()

@@ -1,4 +1,7 @@
-"""What one expert group must hold for the job to have its redundancy, and in how many slots."""
+"""What one expert group must hold for the job to have its redundancy, and in how many places.
+
+A place is room for one expert on one rank.
+"""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +14,7 @@ from nonuniform.partition.layout import Floats, Ints, Mask
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """Each expert in `copies` failure domains, on the live ranks of one group, within `slots` per rank."""
+    """Each expert in `copies` failure domains, on the live ranks of one group, within `places` per rank."""
 
     speeds: Floats
     """[ranks], all above 0."""
@@ -20,12 +23,12 @@ class Constraints:
     useful: Mask
     """[experts, domains]: false where a copy adds nothing, because another group has one there."""
     copies: int
-    slots: int
+    places: int
 
     @cached_property
     def key(self) -> tuple[bytes | int, ...]:
         """Equal for equal duties."""
-        return self.speeds.tobytes(), self.domains.tobytes(), self.useful.tobytes(), self.copies, self.slots
+        return self.speeds.tobytes(), self.domains.tobytes(), self.useful.tobytes(), self.copies, self.places
 
     @cached_property
     def _members(self) -> Floats:
@@ -58,27 +61,27 @@ class Constraints:
         return holds
 
 
-def nominal_slots(experts: int, copies: int, width: int, live: int, spare: int) -> int:
+def nominal_places(experts: int, copies: int, width: int, live: int, spare: int) -> int:
     """Slots per rank in a group of `width` ranks, of which `live` are left.
 
-    A failure may use up the spare slots, but not the half of one that lets each rank share an expert with another.
+    A failure may use up the spare places, but not the half of one that lets each rank share an expert with another.
     """
     needed = experts * copies
     return max(math.ceil(needed / width) + spare, math.ceil(needed / live + min(spare, 1) / 2))
 
 
-def least_slots(experts: int, copies: int, sizes: Ints, useful: Ints | int) -> int:
-    """The fewest slots per rank for `copies` of each expert in domains of `sizes`, with `useful` in each."""
-    slots = np.arange(1, experts + 1)
-    room = np.minimum(slots[:, None] * sizes, useful).sum(axis=1)
-    return int(slots[(room >= experts * copies).argmax()])
+def least_places(experts: int, copies: int, sizes: Ints, useful: Ints | int) -> int:
+    """The fewest places per rank for `copies` of each expert in domains of `sizes`, with `useful` in each."""
+    places = np.arange(1, experts + 1)
+    room = np.minimum(places[:, None] * sizes, useful).sum(axis=1)
+    return int(places[(room >= experts * copies).argmax()])
 
 
 def share_copies(domains: list[Ints], experts: int, copies: int, width: int, spare: int) -> list[int]:
     """How many failure domains each group must add to those of the groups before it.
 
     `domains[g]` has the domain of each live rank of group g. A group answers only for domains that no
-    earlier one reaches, and takes a second turn only if the others cannot take theirs within their slots.
+    earlier one reaches, and takes a second turn only if the others cannot take theirs within their places.
     """
     own, seen = [], np.empty(0, np.int64)
     for ranks in domains:
@@ -88,8 +91,8 @@ def share_copies(domains: list[Ints], experts: int, copies: int, width: int, spa
 
     def strain(group: int) -> tuple[int, int]:
         more = shares[group] + 1
-        nominal = nominal_slots(experts, more, width, len(domains[group]), spare)
-        return max(least_slots(experts, more, own[group], experts) - nominal, 0), more
+        nominal = nominal_places(experts, more, width, len(domains[group]), spare)
+        return max(least_places(experts, more, own[group], experts) - nominal, 0), more
 
     for _ in range(min(copies, sum(map(len, own)))):
         shares[min((g for g, sizes in enumerate(own) if shares[g] < len(sizes)), key=strain)] += 1

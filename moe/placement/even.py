@@ -51,12 +51,12 @@ def complete(constraints: Constraints, holds: Mask, quota: Ints, home: Mask) -> 
 
 
 def _quotas(constraints: Constraints, held: Ints, burden: Floats) -> Ints:
-    """[ranks]: the copies for each, by speed, within its slots and the experts that its domain can use.
+    """[ranks]: the copies for each, by speed, within its places and the experts that its domain can use.
 
     Ties go to a rank that holds that many already, then to the least burdened.
     """
-    ranks = np.repeat(np.arange(len(held)), constraints.slots)
-    nth = np.tile(np.arange(1, constraints.slots + 1), len(held))
+    ranks = np.repeat(np.arange(len(held)), constraints.places)
+    nth = np.tile(np.arange(1, constraints.places + 1), len(held))
     finish = np.round(nth / constraints.speeds[ranks], 9)
     ranks = ranks[np.lexsort((burden[ranks], nth > held[ranks], finish))]
     domains = constraints.domains[ranks]

@@ -11,7 +11,7 @@ _SWEEPS = 8
 
 
 class Overload(NamedTuple):
-    """One entry for each copy, then one for an empty slot on each rank, whose expert is -1."""
+    """One entry for each copy, then one for an empty place on each rank, whose expert is -1."""
 
     experts: Ints
     ranks: Ints
@@ -76,7 +76,7 @@ def overload(loads: Ints, holds: Mask, limits: Ints) -> Overload:
     )
 
 
-def open_slots(state: Overload, holds: Mask, spares: Mask, slots: int) -> Ints:
-    """The entries that another expert may take: `spares` [experts, ranks], and empty slots that exist."""
-    empty = holds.sum(axis=0) < slots
+def open_places(state: Overload, holds: Mask, spares: Mask, places: int) -> Ints:
+    """The entries that another expert may take: `spares` [experts, ranks], and empty places that exist."""
+    empty = holds.sum(axis=0) < places
     return np.flatnonzero(np.where(state.experts < 0, empty[state.ranks], spares[state.experts, state.ranks]))

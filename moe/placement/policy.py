@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe.placement.balance import place_by_load
-from moe.placement.constraints import Constraints, least_slots, nominal_slots, share_copies
+from moe.placement.constraints import Constraints, least_places, nominal_places, share_copies
 from moe.placement.even import place_evenly
 from nonuniform.partition.layout import Ints, Mask
 from nonuniform.partition.policy import Request, SymmetricPolicy
@@ -43,9 +43,9 @@ class ExpertPolicy(SymmetricPolicy):
         for ranks, share in zip(groups, shares, strict=True):
             reached, local, sizes = np.unique(domains[ranks], return_inverse=True, return_counts=True)
             copies, useful = max(share, 1), ~covered[:, reached] | (share == 0)
-            nominal = nominal_slots(experts, copies, width, len(ranks), self.spare)
-            slots = min(max(nominal, least_slots(experts, copies, sizes, useful.sum(axis=0))), experts)
-            constraints = Constraints(request.speeds[ranks], local, useful, copies, slots)
+            nominal = nominal_places(experts, copies, width, len(ranks), self.spare)
+            places = min(max(nominal, least_places(experts, copies, sizes, useful.sum(axis=0))), experts)
+            constraints = Constraints(request.speeds[ranks], local, useful, copies, places)
             previous = _starting_point(request, ranks, groups)
             span = layout.group(request.scope, ranks[0])
             shrunk = bool(request.previous[:, span][:, request.speeds[span] == 0].any())

@@ -7,7 +7,7 @@ from itertools import islice
 import numpy as np
 
 from moe.placement.constraints import Constraints
-from moe.placement.overload import open_slots, overflow, overload
+from moe.placement.overload import open_places, overflow, overload
 from nonuniform.partition.layout import Floats, Ints, Mask
 
 _PRICE = 0.002
@@ -69,17 +69,17 @@ class Search:
         """For each kind of change, its best estimated gains and the cells of `holds` that they flip."""
         constraints, width = self.constraints, holds.shape[1]
         state, spares = overload(self.loads, holds, self.limits), constraints.spares(holds)
-        slots = open_slots(state, holds, spares, constraints.slots)
-        targets = state.ranks[slots, None]
-        cells = state.experts * width + state.ranks  # Negative for an empty slot.
+        places = open_places(state, holds, spares, constraints.places)
+        targets = state.ranks[places, None]
+        cells = state.experts * width + state.ranks  # Negative for an empty place.
         experts, ranks = state.experts[:-width], state.ranks[:-width]
         spare, new = spares[experts, ranks], ~self.previous[experts, ranks]
         worth = state.carried() - np.append(self._price * new, np.zeros(width))
         cost = np.where(holds, np.inf, self._price * ~self.previous)
 
-        # A further copy takes an open slot. Of two that fit equally, the busier expert gives more play.
-        added = state.taken(slots, state.excess) - cost.T[targets[:, 0]] + self.loads * 1e-3
-        yield _best(added - worth[slots, None], cells[slots, None], np.arange(len(holds)) * width + targets)
+        # A further copy takes an open place. Of two that fit equally, the busier expert gives more play.
+        added = state.taken(places, state.excess) - cost.T[targets[:, 0]] + self.loads * 1e-3
+        yield _best(added - worth[places, None], cells[places, None], np.arange(len(holds)) * width + targets)
 
         # moved[i, j]: copy j leaves its rank for the place of entry i.
         legal = (
@@ -94,8 +94,8 @@ class Search:
         yield _best(swapped, cells[:-width, None], cells[:-width], arrivals, arrivals.T)
 
         # A copy that has not been sent yet may go elsewhere, or not at all.
-        shifted = np.where(new & (state.experts[slots, None] != experts), moved[slots], -np.inf)
-        yield _best(shifted - worth[slots, None], cells[slots, None], cells[:-width], experts * width + targets)
+        shifted = np.where(new & (state.experts[places, None] != experts), moved[places], -np.inf)
+        yield _best(shifted - worth[places, None], cells[places, None], cells[:-width], experts * width + targets)
         yield _best(np.where(new & spare, -worth[:-width], -np.inf), cells[:-width])
 
 

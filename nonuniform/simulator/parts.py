@@ -47,7 +47,7 @@ class ExpertSpread(NamedTuple):
 
 
 PlaceExperts = Callable[[int, Layout, int, int, int], ExpertSpread]
-"""From the experts, one group's layout, its live ranks, the copies that it must hold and the spare slots."""
+"""From the experts, one group's layout, its live ranks, the copies that it must hold and the spare places."""
 
 
 def dense_parts(sizes: Sizes, seq_len: int) -> list[Part]:

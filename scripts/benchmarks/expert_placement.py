@@ -26,7 +26,7 @@ T = TypeVar("T")
 Loads = dict[str, Floats]
 
 GROUPS = {8: 2, 16: 1, 32: 1}
-"""Spare slots by group size, giving 10, 5 and 3 slots per rank."""
+"""Spare places by group size, giving 10, 5 and 3 places per rank."""
 
 
 def timed(work: Callable[[], T]) -> tuple[T, float]:
@@ -78,7 +78,7 @@ def olmoe(loads: Loads, ranks: int, failures: int) -> None:
             ratios[name] += list(count / held)
         again += sum(moved(thorough, planner.target(speeds, thorough.placements, loads, thorough=True)))
 
-    print(f"{ranks} ranks x {64 // ranks + GROUPS[ranks]} slots (mean / worst)")
+    print(f"{ranks} ranks x {64 // ranks + GROUPS[ranks]} places (mean / worst)")
     print(f"  healthy, fixed placement: balance {summary(balances(fixed, loads))}")
     cost = f"{seconds / len(loads):.2f} s a layer"
     print(f"  healthy, thorough: balance {summary(balances(healthy, loads))}, {cost}")
@@ -120,7 +120,7 @@ def token_split(loads: Loads) -> None:
     planner = planner_for(loads, Layout.build(1, 8), ExpertPolicy(1, GROUPS[8]))
     batches = [(name, rng.multinomial(2**15, load / load.sum())) for name, load in loads.items()] * 50
     balanced = planner.target(speeds, None, loads, thorough=True).placements
-    for label, placements in (("one copy each", planner.home), ("10 slots", balanced)):
+    for label, placements in (("one copy each", planner.home), ("10 places", balanced)):
         tables = {name: np.asarray(placement) for name, placement in placements.items()}
         start = time.process_time()
         for name, counts in batches:

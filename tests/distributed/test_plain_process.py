@@ -103,3 +103,26 @@ Job(torch.nn.Linear(1, 1), AdamW(), Batching(1, 1), {{"output": sys.argv[1]}})
     done = subprocess.run([sys.executable, "-c", script, tmp_path], env=environment(), capture_output=True, text=True)
     assert done.returncode == (status == "error"), done.stderr
     assert [event["status"] for event in read_events(tmp_path, "end")] == [status]
+
+
+def test_a_job_goes_through_its_states_in_order():
+    model = torch.nn.Linear(1, 1)
+    job = Job(model, AdamW(), Batching(1, 1))
+    assert job.is_leader and job.orders["stop"] is job.reply.stop is False
+
+    job.begin()
+    assert job.reply is None and job.orders == {}
+    with pytest.raises(JobError, match=r"OPEN.*job.recover"):
+        job.begin()
+    job.recover()
+    job.orders.clear()  # How a released plug-in gives up an attempt.
+    assert job.reply is None and job.mesh.broken
+    job.recover()
+    step = job.begin()
+    step.backward(model(torch.ones(1)).sum(), 1)
+    assert step.commit() and step.commit() and job.completed == 1
+
+    job.close()
+    job.close()
+    with pytest.raises(JobError, match="closed"):
+        job.recover()

@@ -1,4 +1,4 @@
-"""The expert policy: redundancy, slots, balance and moves."""
+"""The expert policy: redundancy, places, balance and moves."""
 
 import itertools
 
@@ -96,7 +96,7 @@ def test_every_plan_is_legal_and_a_second_plan_moves_nothing(seed, measured):
 
 @seeded
 @given(seeds, st.booleans())
-def test_slots_are_exceeded_only_for_redundancy(seed, measured):
+def test_places_are_exceeded_only_for_redundancy(seed, measured):
     rng = np.random.default_rng(seed)
     dp, tp, experts = rng.integers(1, 4), rng.integers(1, 5), rng.integers(1, 14)
     job = Job(experts, Layout.build(dp, tp, dp * tp), rng.integers(1, 4), rng.integers(3))
@@ -104,12 +104,12 @@ def test_slots_are_exceeded_only_for_redundancy(seed, measured):
         job.plan(random_speeds(rng, dp * tp), random_loads(rng, experts) if measured else None, rng.random() < 0.3)
         sizes = (job.speeds > 0).reshape(dp, tp).sum(axis=1)
         needed = experts * min(job.copies, np.count_nonzero(sizes))
-        slots = max(
+        places = max(
             -(-needed // (dp * tp)) + job.spare, -(-(2 * needed + sizes.sum() * (job.spare > 0)) // (2 * sizes.sum()))
         )
-        while np.minimum(sizes * slots, experts).sum() < needed:
-            slots += 1
-        assert job.held.sum(axis=0).max() <= slots
+        while np.minimum(sizes * places, experts).sum() < needed:
+            places += 1
+        assert job.held.sum(axis=0).max() <= places
         assert measured or job.held.sum() == needed
 
 
@@ -168,7 +168,7 @@ def test_balance_and_moves_after_a_failure(ranks, spare):
     assert job.balance(loads) <= 1.02 and job.held[:, 3].any()
 
 
-def best_balance(loads, ranks, slots):
+def best_balance(loads, ranks, places):
     """By a mixed-integer program over shares, holders and the busiest rank's load."""
     experts = len(loads)
     cells = experts * ranks
@@ -177,7 +177,7 @@ def best_balance(loads, ranks, slots):
     constraints = [
         LinearConstraint(by_expert @ share, 1, 1),
         LinearConstraint(share - holder, ub=0),
-        LinearConstraint(by_rank @ holder, ub=slots),
+        LinearConstraint(by_rank @ holder, ub=places),
         LinearConstraint((by_rank * np.repeat(loads / loads.sum(), ranks)) @ share - busiest, ub=0),
     ]
     return ranks * milp(busiest[0], constraints=constraints, integrality=holder.sum(0), bounds=Bounds(0, 1)).fun

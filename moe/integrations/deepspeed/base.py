@@ -52,7 +52,7 @@ class LocalEngine(DeepSpeedEngine):
         return torch.optim.AdamW if adam_w_mode else torch.optim.Adam, {"fused": True}
 
     def _set_distributed_vars(self, args: Any) -> None:
-        """Stock takes the GPU of LOCAL_RANK, which is another slot's once indices have shifted."""
+        """Stock takes the GPU of LOCAL_RANK, which is another rank's once indices have shifted."""
         self.device = self._slot_device
         self.world_size = torch.distributed.get_world_size()
         self.global_rank = torch.distributed.get_rank()
