@@ -25,11 +25,12 @@ def decode(line: bytes) -> Message:
     name, _, fields = line.partition(b" ")
     decoder = _decoder(name)
     try:
-        # Python carries a file name that is not UTF-8 as lone surrogates, which only its own, slower parser reads.
-        if b"\\udc" in fields:
+        try:
+            return decoder.decode(fields)
+        except msgspec.DecodeError:
+            # Only Python's own, slower parser reads NaN, and the lone surrogates of a file name that is not UTF-8.
             return msgspec.convert(json.loads(fields), decoder.type, str_keys=True)
-        return decoder.decode(fields)
-    except (msgspec.DecodeError, RecursionError) as error:
+    except (msgspec.ValidationError, RecursionError) as error:
         raise ValueError(str(error)) from None
 
 

@@ -44,6 +44,9 @@ class Verdict(Message):
 class _Attempt:
     request: Written
     awaited: set[int]
+    """The writers that have not reported."""
+    live: list[int]
+    """A stack with those of them that may still report, among others."""
     manifest: Manifest | None = None
     files: dict[str, FileRecord] = field(default_factory=dict)
     error: str | None = None
@@ -73,7 +76,8 @@ class CheckpointCommitter:
         if (staging := message.staging) in self._concluded:
             return
         if staging not in self._attempts:
-            self._attempts[staging] = _Attempt(message, {writer for ends in message.writers for writer in range(*ends)})
+            writers = [writer for ends in message.writers for writer in range(*ends)]
+            self._attempts[staging] = _Attempt(message, set(writers), writers)
         attempt = self._attempts[staging]
         attempt.awaited.discard(rank)
         attempt.files |= {name: FileRecord(**record) for name, record in message.files.items()}
@@ -85,7 +89,10 @@ class CheckpointCommitter:
     def review(self) -> None:
         """Conclude the attempts whose writers have all reported or gone."""
         for staging, attempt in list(self._attempts.items()):
-            if not any(self._alive(rank, attempt.request.generation) for rank in attempt.awaited):
+            live, generation = attempt.live, attempt.request.generation
+            while live and not (live[-1] in attempt.awaited and self._alive(live[-1], generation)):
+                live.pop()
+            if not live:
                 self._concluded.append(staging)
                 task = asyncio.ensure_future(self._conclude(Path(staging), self._attempts.pop(staging)))
                 self._publishing.add(task)

@@ -107,18 +107,27 @@ class GlooCommunicator:
         return not any(work.has_failed() for work in works)
 
     def exchange(self, sends: Parts, receives: Parts) -> "GlooWork":
+        # Unlike its collectives, gloo's send and receive take only host memory.
+        outgoing = [(peer, tensor.cpu()) for peer, tensor in sends]
+        incoming = [(peer, each if each.is_cpu else torch.empty_like(each, device="cpu")) for peer, each in receives]
+
+        def copy_to_device() -> None:
+            for (_, tensor), (_, on_host) in zip(receives, incoming, strict=True):
+                if on_host is not tensor:
+                    tensor.copy_(on_host)
+
         works = []
         with self._calling:
             self.guard.check()
             try:
-                for method, parts in (("recv", receives), ("send", sends)):
+                for method, parts in (("recv", incoming), ("send", outgoing)):
                     for peer, tensor in parts:
                         self._messages[method, peer] += 1
                         tag = 1 + self._messages[method, peer] % _TAGS
                         works.append(getattr(self._group, method)([tensor], peer, tag))
             except RuntimeError as error:
                 _interrupt(self.guard, error)
-        return GlooWork(_Messages(works, self._patience), self.guard, self.unawaited)
+        return GlooWork(_Messages(works, self._patience), self.guard, self.unawaited).then(copy_to_device)
 
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "GlooWork":
         return self._start("alltoall_base", dist.AllToAllOptions(), output, values, receive, send)

@@ -182,6 +182,7 @@ class Group:
         self.check()
         with self.meter.doing("communication"):
             work.wait()
+        self.check()  # If the generation broke meanwhile, a peer may have ended the collective with zeros.
         self.meter.ticks += 1
 
     def is_idle(self, seconds: float) -> bool:

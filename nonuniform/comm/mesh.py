@@ -19,6 +19,7 @@ from nonuniform.comm.reuse import CatchUp, Kept, agree
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.layout import Ints, Layout, Scope
+from nonuniform.partition.topology import Topology
 
 _WATCH_SECONDS = 0.1
 _CATCH_UP_SECONDS, _CATCH_UP_SECONDS_A_RANK = 1.0, 1e-4
@@ -91,7 +92,7 @@ class Mesh:
     replica = property(attrgetter("tp"))
     group = property(attrgetter("ep"))
     slots = property(attrgetter("dp"))
-    topology = property(attrgetter("layout"))
+    topology = property(lambda self: Topology(self.layout))
 
     def connect(self, before: "Mesh | None" = None) -> None:
         """Connect the groups, with the communicators that the closed mesh `before` has kept where that is possible.

@@ -175,19 +175,20 @@ class Client:
         return generation
 
     def _listen(self) -> None:
-        heard = beaten = time.monotonic()
+        beaten, silence = time.monotonic(), 0.0
         try:
             while not self.finished:
                 if time.monotonic() - beaten >= beat_seconds(self._heartbeat):
                     beaten, (activity, ticks) = time.monotonic(), self.pulse()
                     self.send(protocol.Heartbeat(activity, ticks, behind=self.generation is not self._taken_up))
                 if select.select([self._connection.socket], [], [], beat_seconds(self._heartbeat) / 2)[0]:
-                    heard = time.monotonic()
+                    silence = 0.0
                     with self._changed:
                         for message in self._connection.read():
                             self._handle(message)
                         self._changed.notify_all()
-                elif time.monotonic() - heard > coordinator_patience(self._heartbeat):
+                # Not by the clock, which runs on while a job is suspended.
+                elif (silence := silence + beat_seconds(self._heartbeat) / 2) > coordinator_patience(self._heartbeat):
                     break
         except (OSError, ValueError):  # The latter if the socket was closed.
             pass

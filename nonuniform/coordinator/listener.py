@@ -54,7 +54,7 @@ class Listener:
         on_message: Callable[[Peer, Message], None],
         on_close: Callable[[Peer, Exception | None], None],
     ) -> None:
-        """`on_message` is each new peer's first handler. `on_close` gets the error of a handler that raised one."""
+        """`on_message` is each new peer's first handler. `on_close` gets the error, if one ended the connection."""
         try:
             family, *_, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)[0]
             self._socket = socket.create_server(where, family=family, backlog=4096)
@@ -169,14 +169,12 @@ class _Link(Connection):
                 channel, _, line = line.partition(b" ")
                 peer = self._peers.get(channel) or self._add(channel)
             try:
-                message = decode(line)
-            except ValueError:  # Also the empty line that closes a channel.
-                self.drop(peer, None)
-            else:
-                try:
-                    peer.on_message(peer, message)
-                except Exception as error:
-                    self.drop(peer, error)
+                if line:
+                    peer.on_message(peer, decode(line))
+                else:
+                    self.drop(peer, None)
+            except Exception as error:
+                self.drop(peer, error)
             if not self._peers:
                 return
 

@@ -146,22 +146,26 @@ class Agent:
     async def _talk(self, reader: asyncio.StreamReader) -> bool:
         """Serve one connection until it ends or falls silent. Returns whether the coordinator answered at all."""
         self._tell(protocol.AgentHello(self._launch, self._ranks, self._run, watch=self._on_event is not None))
-        answered = False
-        while True:
+        answered, silence = False, 0.0
+        while silence < coordinator_patience(self._heartbeat):
             try:
-                async with asyncio.timeout(coordinator_patience(self._heartbeat)):
+                async with asyncio.timeout(beat_seconds(self._heartbeat)):
                     line = await reader.readuntil()
                 message = None if line[:1].isdigit() else decode(line)
+            except TimeoutError:
+                silence += beat_seconds(self._heartbeat)  # Not by the clock, which runs on while a job is suspended.
+                continue
             except (OSError, ValueError, EOFError, asyncio.LimitOverrunError):
-                return answered
-            answered = True
+                break
+            answered, silence = True, 0.0
             if message is None:
                 self._relay.deliver(line)
                 continue
             self._from_coordinator(message)
             if isinstance(message, protocol.End):
                 self._relay.deliver_to_all(line)
-                return answered
+                break
+        return answered
 
     def _tell(self, message: Message) -> None:
         self._write(encode(message))

@@ -3,7 +3,6 @@
 import hashlib
 from dataclasses import dataclass
 from functools import cached_property, partial
-from operator import attrgetter
 
 import numpy as np
 
@@ -27,7 +26,8 @@ class Plan:
     owners: Placements
     """Who has its optimizer state and updates it: all holders, unless the optimizer is sharded."""
 
-    workers = property(attrgetter("computing"))  # The released name.
+    # The released name and form.
+    workers = property(lambda self: {name: np.asarray(ranks) for name, ranks in self.computing.items()})
 
     def __post_init__(self) -> None:
         # Otherwise a group that once differed would stay listed for ever.

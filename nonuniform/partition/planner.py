@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from operator import attrgetter
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from nonuniform.partition.layout import Floats, Ints, Layout, Scope
 from nonuniform.partition.owners import choose_owners
 from nonuniform.partition.placement import Placement, combine
 from nonuniform.partition.policy import ask
+from nonuniform.partition.topology import Topology
 from nonuniform.partition.units import UnitSet, follow
 
 Placements = Mapping[str, Placement]
@@ -36,7 +36,7 @@ class Planner:
     memory_limit: float | None = None
     """Most bytes of weights, gradients and optimizer state on one rank."""
 
-    topology = property(attrgetter("layout"))  # The released name.
+    topology = property(lambda self: Topology(self.layout))  # The released name.
 
     def target(
         self,

@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from operator import attrgetter
 
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Groups, Ints, Layout, Mask, Scope
 from nonuniform.partition.placement import Placement
+from nonuniform.partition.topology import Topology
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Request:
     thorough: bool = False
     """False while training waits for the answer; true in the background."""
 
-    topology = property(attrgetter("layout"))  # The released name.
+    topology = property(lambda self: Topology(self.layout))  # The released name.
 
     @property
     def groups(self) -> Groups:

@@ -140,6 +140,7 @@ class Shard(nn.Module):
 
     computing: Placement
     """The ranks that compute with each unit in this step."""
+    workers = property(lambda self: np.asarray(self.computing))  # The released name and form.
 
     def __init__(
         self,

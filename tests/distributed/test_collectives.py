@@ -63,6 +63,19 @@ class Echo:
         return SimpleNamespace(wait=lambda: None)
 
 
+def test_a_result_that_arrives_after_the_generation_broke_is_not_returned():
+    generation = SimpleNamespace(check=lambda: None)
+
+    def interrupt():
+        raise Interrupted
+
+    work = SimpleNamespace(wait=lambda: setattr(generation, "check", interrupt))
+    communicator = SimpleNamespace(all_reduce=lambda values: work)
+    group = Group("tokens", [0, 1], 0, torch.device("cpu"), generation, communicator, Meter(torch.device("cpu")))
+    with pytest.raises(Interrupted):
+        group.all_reduce(torch.ones(1))
+
+
 @pytest.mark.parametrize("how", ["stale", "one part"])
 @pytest.mark.parametrize(("method", "message"), [("stack_counts", torch.tensor([3, 4])), ("stack_bytes", b"abcd")])
 def test_junk_that_looks_right_is_not_believed(how, method, message):

@@ -187,12 +187,22 @@ def test_ranks_that_are_blocked_behind_their_gpu_are_not_taken_for_stuck(fork_se
     assert [event["rank"] for event in of_kind(events, "failure")] == [2]
 
 
+def dies_after_sending(setup):
+    """Otherwise only one peer may get its last message, and the two then wait in different collectives."""
+    if first_of(2):
+        os.kill = lambda *arguments, real=os.kill: time.sleep(0.5) or real(*arguments)
+    return native(setup)
+
+
 @pytest.mark.parametrize("junk", kernels.JUNK)
 @pytest.mark.parametrize(("phase", "layout"), [("dispatch", "{dp: 2, tp: 3}"), ("sync", "{dp: 3, tp: 1}")])
 def test_junk_from_a_peers_abort_ends_nothing(fork_server, tmp_path, on_stand_in, monkeypatch, junk, phase, layout):
     """Rank 0 aborts before rank 1 has heard of the failure."""
     monkeypatch.setenv(library.JUNK, junk)
-    run = train(fork_server, tmp_path, f"parallel={layout}", "train.steps=3", faults=[fault(2, 2, phase=phase)])
+    options = [f"parallel={layout}", "train.steps=3"]
+    run = train(
+        fork_server, tmp_path, *options, faults=[fault(2, 2, phase=phase)], recipe="test_nccl:dies_after_sending"
+    )
     assert stand_in.count_junk(on_stand_in) and failures(run) == [(2, "killed by SIGKILL")]
     run.assert_exact()
 

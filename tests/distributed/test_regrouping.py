@@ -35,7 +35,7 @@ def stop_at_different_collectives(folder):
         tp = mesh.tp
         if mesh.world.size < 6:
             return
-        send, receive = rows[tp.index].tolist(), rows[:, tp.index].tolist()
+        send, receive = list(rows[tp.index]), list(rows[:, tp.index])  # Of NumPy's integers.
         calls = [
             lambda: tp.start_all_reduce(torch.ones(3, dtype=torch.float64)),
             lambda: tp.start_all_to_all(torch.ones(sum(send), 5), send, receive),

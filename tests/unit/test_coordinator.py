@@ -225,6 +225,11 @@ def test_messages_keep_a_file_name_that_is_not_utf8():
     assert decode(encode(message)) == message
 
 
+def test_messages_keep_numbers_that_are_not_finite():
+    message = Vote(1, 1, Report("step", 1, layout={"ratio": float("inf")}))
+    assert decode(encode(message)).report == message.report
+
+
 @pytest.mark.parametrize("line", [b"", b"GET / HTTP/1.1", b"Kill [1]", b'Kill ["a", 1]'])
 def test_what_is_not_a_message_is_refused(line):
     with pytest.raises(ValueError):

@@ -60,12 +60,19 @@ def test_a_failure_among_32768_ranks_concerns_what_it_does_among_128(monkeypatch
     assert figures[0] == figures[1]
 
 
-def test_a_policy_of_a_users_own_sees_the_whole_job():
+def test_a_released_policy_sees_the_whole_job():
     def shifted(request):
-        return np.arange(4)[:, None] == (np.arange(request.topology.world) + np.arange(400) // 4) % 4
+        placement = np.zeros_like(request.previous)
+        for index, span in enumerate(request.topology.spans(request.scope)):
+            placement[:, span] = np.roll(np.eye(request.topology.width(request.scope), dtype=bool), index, axis=0)
+        return placement
 
-    home = Planner(Layout.build(100, 4), [UnitSet("units", 4, Scope.REPLICA, policy=shifted)]).home["units"]
-    assert home[:, np.arange(396, 400)].argmax(axis=0).tolist() == [3, 0, 1, 2]
+    planner = Planner(Layout.build(100, 4), [UnitSet("units", 4, Scope.REPLICA, policy=shifted)])
+    table = Plan.settled(planner, planner.target(np.ones(400))).workers["units"]
+    assert table[:, 396:].argmax(axis=0).tolist() == [3, 0, 1, 2]
+    assert planner.topology.domain_counts(table).tolist() == [100] * 4
+    assert planner.topology.neighbours(Scope.REPLICA, 6) == range(4, 8)
+    assert planner.topology.counterparts(Scope.REPLICA, 6) == range(2, 400, 4)
 
 
 def layout_event(dp, lost):
