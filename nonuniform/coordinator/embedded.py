@@ -23,14 +23,14 @@ class EmbeddedClient(Client):
     Making one finishes the last, so that a notebook's cell can run again.
     """
 
-    _last: "EmbeddedClient | None" = None
+    last: "EmbeddedClient | None" = None
 
     def __init__(self) -> None:
         # Otherwise each of a launcher's processes would train alone, with no sign of it.
         if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
             raise InputError("a job of several processes must be started with `nonuniform run --nproc N SCRIPT`")
-        if EmbeddedClient._last is not None:
-            EmbeddedClient._last.finish()
+        if EmbeddedClient.last is not None:
+            EmbeddedClient.last.finish()
         self._error: Exception | None = None
         listening: Future[tuple[Address, str]] = Future()
         self._thread = threading.Thread(
@@ -38,7 +38,7 @@ class EmbeddedClient(Client):
         )
         self._thread.start()
         super().__init__(*listening.result(), rank=0, incarnation=0, world=1, hosts=1)
-        EmbeddedClient._last = self
+        EmbeddedClient.last = self
         atexit.register(self._finish_at_exit)
 
     def wait_until(self, condition: Callable[[], bool], seconds: float | None = None) -> None:

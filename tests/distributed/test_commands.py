@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 from functools import partial
 
@@ -143,3 +144,19 @@ def test_the_example_of_the_step_api_runs(tmp_path):
     result = command("run", "--nproc", 4, "train.py", cwd=tmp_path)
     assert result.returncode == 0 and "rank 1 failed" in result.stderr, result.stderr
     assert (tmp_path / "runs/own-loop/checkpoints/step-00000005").is_dir()
+
+
+@pytest.mark.slow
+def test_a_job_that_is_suspended_goes_on_with_all_its_ranks(tmp_path):
+    options = [*ENDLESS, "resilience.heartbeat_seconds=2"]
+    run = Run(configure(tmp_path, *options))
+    with started("train", *words(tmp_path, *options)) as job:
+        run.wait_for_steps()
+        family = [psutil.Process(job.pid), *psutil.Process(job.pid).children(recursive=True)]
+        for process in family:
+            process.suspend()
+        time.sleep(8)  # Longer than a worker or an agent waits for the coordinator.
+        for process in family:
+            process.resume()
+        run.wait_for_steps(30)
+        assert not run.events("failure")

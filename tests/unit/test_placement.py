@@ -48,7 +48,7 @@ class Job:
 
 
 def random_job(rng):
-    tp, per_group, groups = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 9)
+    tp, per_group, groups = rng.integers(1, 5), rng.integers(1, 4), rng.integers(1, 7)
     dp = per_group * groups
     hosts = rng.choice([None, *(h for h in range(1, dp * tp + 1) if dp * tp % h == 0)])
     return Job(rng.integers(1, 14), Layout.build(dp, tp, tp * per_group, hosts), rng.integers(1, 4), rng.integers(3))

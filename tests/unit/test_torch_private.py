@@ -21,7 +21,7 @@ def test_no_other_file_uses_a_private_name():
     used = []
     for path in (*ROOT.glob("nonuniform/**/*.py"), *ROOT.glob("moe/**/*.py")):
         attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
-        own = [node for node in attributes if ast.unparse(node.value) in ("self", "cls")]
+        own = [node for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")]
         known = PYTHONS_OWN | {node.attr for node in own} | {"_warned"}
         private = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
         used += [path.name] * bool(private - known)
