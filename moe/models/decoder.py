@@ -42,7 +42,17 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    """Building it allocates only norms and routers. A `Job` gives each rank its share of the rest."""
+    """A MoE decoder. Building it allocates only norms and routers; a `Job` gives each rank its share of the rest.
+
+    Args:
+        sizes: The architecture.
+        routing: The routers' losses, bias and jitter.
+        policy: Places the experts. The default has 2 copies and 1 spare.
+        dtype: The type of the weights.
+        seed: Of the routers' weights and noise.
+        recompute: Whether backward recomputes each block's activations.
+        expert_linear: The experts' grouped matrix product.
+    """
 
     def __init__(
         self,

@@ -22,7 +22,11 @@ class MicroBatch:
     plan: Plan
 
     def tokens(self, seq_len: int) -> "TokenSlice":
-        """Share out the tokens among the replica's ranks, by speed."""
+        """Share out the tokens among the ranks of the TP group, by speed.
+
+        Args:
+            seq_len: The tokens of each sample.
+        """
         replica = self.mesh.tp
         rows = apportion(len(self.samples) * seq_len, self.plan.speeds[replica.ranks]).tolist()
         start = sum(rows[: replica.index])
@@ -53,5 +57,9 @@ class TokenSlice:
         return collectives.reduce_scatter(values, self.rows, self.mesh.tp)
 
     def count_work(self, multiply_adds: int) -> None:
-        """Tell the meter how much there was to do, so that a busy rank is not taken for a slow one."""
+        """Report a layer's work, so that a busy rank is not taken for a slow one.
+
+        Args:
+            multiply_adds: Those of this rank's forward pass.
+        """
         self.mesh.meter.work += multiply_adds

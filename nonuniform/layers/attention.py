@@ -17,9 +17,21 @@ from nonuniform.state.sharded import Init, Shard
 
 
 class Attention(nn.Module):
-    """A unit is a query head with its output columns. A key/value head is with each of its query heads.
+    """Tensor-parallel causal attention with rotary embeddings.
 
-    `qk_norm` normalises queries and keys over each `head` (Qwen3), or over `all` heads together (OLMoE).
+    A unit is a query head with its output columns. A key/value head is on every rank that has one of its query heads.
+
+    Args:
+        hidden: The width of the model.
+        heads: The number of query heads.
+        kv_heads: The number of key/value heads, which divides `heads`.
+        head_dim: The width of a head.
+        dtype: The type of the weights.
+        rope_theta: The base of the rotary embedding.
+        qk_norm: Normalises queries and keys over each `head` (Qwen3), or over `all` heads together (OLMoE).
+        eps: The epsilon of that norm.
+        clip: Clamps queries, keys and values to this magnitude.
+        init_std: The standard deviation of the first weights.
     """
 
     def __init__(

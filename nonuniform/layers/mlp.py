@@ -10,7 +10,14 @@ from nonuniform.state.sharded import Init, Shard
 
 
 class GatedMLP(nn.Module):
-    """A unit is a block of columns: gate, up and down together."""
+    """A tensor-parallel SwiGLU MLP. A unit is a block of columns: gate, up and down together.
+
+    Args:
+        hidden: The width of the model.
+        intermediate: The number of columns.
+        dtype: The type of the weights.
+        init_std: The standard deviation of the first weights.
+    """
 
     def __init__(self, hidden: int, intermediate: int, *, dtype: torch.dtype, init_std: float = 0.02) -> None:
         super().__init__()

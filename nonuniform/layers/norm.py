@@ -13,6 +13,14 @@ def precise(values: Tensor) -> Tensor:
 
 
 class RMSNorm(nn.Module):
+    """Root mean square normalisation over the last dimension, with a replicated weight.
+
+    Args:
+        size: That dimension.
+        eps: Added to the mean square.
+        dtype: The type of the weight.
+    """
+
     def __init__(self, size: int, eps: float, dtype: torch.dtype) -> None:
         super().__init__()
         self.eps = eps

@@ -19,7 +19,17 @@ LOGITS_AT_ONCE = 1 << 24
 
 
 class Vocabulary(nn.Module):
-    """A unit is a block of rows. For tied weights, use one instance for both `embed` and `cross_entropy`."""
+    """A tensor-parallel embedding or output layer. A unit is a block of rows.
+
+    For tied weights, use one instance for both `embed` and `cross_entropy`.
+
+    Args:
+        size: The number of token ids.
+        hidden: The width of the model.
+        dtype: The type of the weights.
+        init_std: The standard deviation of the first weights.
+        padding_id: A token whose row gets no gradient from `embed`.
+    """
 
     def __init__(
         self, size: int, hidden: int, *, dtype: torch.dtype, init_std: float = 0.02, padding_id: int | None = None

@@ -41,7 +41,15 @@ class Optimizer(Protocol):
 
 @dataclass(frozen=True)
 class AdamW:
-    """Fused AdamW. `lr` is a number or a function of the step, from 1. Vectors are not decayed."""
+    """Fused AdamW.
+
+    Args:
+        lr: The learning rate: a number, or a function of the step, from 1.
+        betas: The decay rates of the two moments.
+        eps: Added to the root of the second moment.
+        weight_decay: Decoupled weight decay. Ordinary parameters that are vectors are not decayed.
+        clip: The most that the gradient's global norm may be, or None for no limit.
+    """
 
     lr: float | Callable[[int], float] = 1e-3
     betas: tuple[float, float] = (0.9, 0.95)

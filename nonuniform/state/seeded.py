@@ -18,7 +18,11 @@ def keyed_generator(*key: int | str) -> np.random.Generator:
 
 
 class SeededWeights:
-    """Draws sharded weights block by block, so that no rank builds a whole one. Others stay as built."""
+    """Draws sharded weights block by block, so that no rank builds a whole one. Other weights stay as built.
+
+    Args:
+        seed: The same seed gives the same weights in any layout.
+    """
 
     def __init__(self, seed: int) -> None:
         self._seed = seed

@@ -53,7 +53,10 @@ def initialize(
     mesh_param: Any = None,
     config_params: Any = None,
 ) -> tuple["Engine", torch.optim.Optimizer, Loader | None, Any]:
-    """As `deepspeed.initialize`: the engine, optimizer, loader and scheduler. It returns once this rank has joined."""
+    """Returns the engine, optimizer, loader and scheduler, once this rank has joined the job.
+
+    The arguments are those of `deepspeed.initialize`. See docs/deepspeed.md for the ones that are refused.
+    """
     values = read_config(args, config_params if config is None else config)
     if not isinstance(model, nn.Module):
         raise InputError("initialize needs a model")
@@ -135,10 +138,14 @@ class Engine(LocalEngine):
         return self.job.mesh.world.ranks.tolist()
 
     def train_batch(self, batch: Any, loss_fn: LossFunction) -> Tensor:
-        """Take one exact step on the global `batch`, again if a rank is lost, and return its mean loss.
+        """Take one exact step, again if a rank is lost, and return its mean loss.
 
-        `loss_fn(module, part)` gives a slice's mean loss, or `(sum, count)`. If the job had to go back to a
-        checkpoint, no step is taken, the result is NaN, and `global_steps` says where to go on.
+        If the job had to go back to a checkpoint, no step is taken, the result is NaN, and `global_steps` says where
+        to go on.
+
+        Args:
+            batch: The global batch, the same on every rank.
+            loss_fn: Gets the module and a slice of the batch, and returns its mean loss or `(sum, count)`.
         """
         whole = GlobalBatch(batch)
         self._coming = (whole.size, self.gradient_accumulation_steps())
@@ -175,7 +182,10 @@ class Engine(LocalEngine):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """For any number of ranks to load, with the weights in stock DeepSpeed's format too."""
+        """Write a checkpoint that any number of ranks can load, with the weights in stock DeepSpeed's format too.
+
+        The arguments are those of the stock method.
+        """
         folder = Path(save_dir) / str(f"global_step{self.global_steps}" if tag is None else tag)
         return checkpoints.save(self, self._stepper, folder, client_state or {}, save_latest)
 
@@ -189,7 +199,7 @@ class Engine(LocalEngine):
         load_module_only: bool = False,
         custom_load_fn: None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Ours from any number of ranks, or the weights of a stock one."""
+        """Load one of our checkpoints, or the weights of a stock one. The arguments are those of the stock method."""
         if custom_load_fn is not None:
             raise InputError("load_checkpoint does not support custom_load_fn; load such weights before initialize")
         if (folder := checkpoints.find(Path(load_dir), tag)) is None:

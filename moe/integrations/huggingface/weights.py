@@ -17,6 +17,12 @@ from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
 
 class PretrainedWeights:
+    """A `Job`'s `initial` weights, from a Hugging Face folder.
+
+    Args:
+        pretrained: The folder, from `Pretrained.open`.
+    """
+
     def __init__(self, pretrained: Pretrained) -> None:
         self._folder, self._stored = pretrained.folder, stored_tensors(pretrained.sizes)
 

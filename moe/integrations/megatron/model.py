@@ -33,10 +33,21 @@ from nonuniform.layers import Vocabulary
 
 
 class NonuniformGPTModel(GPTModel):
-    """Takes `GPTModel`'s arguments but for the spec. A `Job` gives each rank its share of the weights.
+    """A `GPTModel` that needs no layer spec. A `Job` gives each rank its share of the weights.
 
-    `seed` is for the routers, `policy` places the experts, and `routing` replaces the config's router
-    losses (still summed over the layers), bias update rate and jitter.
+    Args:
+        config: As for `GPTModel`.
+        vocab_size: As for `GPTModel`.
+        max_sequence_length: As for `GPTModel`.
+        position_embedding_type: As for `GPTModel`.
+        rotary_base: As for `GPTModel`.
+        rotary_percent: As for `GPTModel`.
+        share_embeddings_and_output_weights: As for `GPTModel`.
+        seed: Of the routers' weights and noise.
+        policy: Places the experts.
+        routing: Replaces the config's router losses (still summed over the layers), bias update rate and jitter.
+        expert_backend: The library that computes the experts' products.
+        others: `GPTModel`'s other arguments, which are refused unless they have their defaults.
     """
 
     def __init__(

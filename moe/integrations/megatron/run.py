@@ -34,7 +34,11 @@ class StockModel(NamedTuple):
 
 
 def load_run(run_dir: str | os.PathLike[str]) -> StockModel:
-    """The newest checkpoint of the Megatron script, or of `nonuniform train`, for stock Megatron."""
+    """The newest checkpoint of a run, as a config, arguments and weights for stock Megatron.
+
+    Args:
+        run_dir: The output of the Megatron script, or of `nonuniform train`.
+    """
     if (found := newest_checkpoint(Path(run_dir))) is None:
         raise InputError(f"{run_dir} holds no checkpoint; give the output of a training run")
     setup = Setup.saved_in(*found[:2])

@@ -30,9 +30,13 @@ _MOST_LISTED = 6
 
 
 class MegatronWeights:
-    """A `Job`'s `initial` weights: a one-process state dict, or a distributed checkpoint's folder of any layout.
+    """A `Job`'s `initial` weights, from stock Megatron.
 
     Names and shapes are checked at once. A rank reads one stored tensor at a time, and only its own experts.
+
+    Args:
+        model: The model that they are for.
+        source: A one-process state dict, or a distributed checkpoint's folder of any layout.
     """
 
     def __init__(self, model: NonuniformGPTModel, source: Mapping[str, Any] | str | os.PathLike[str]) -> None:
@@ -57,10 +61,12 @@ class MegatronWeights:
 
 
 def stock_state_dict(model: nn.Module, folder: str | os.PathLike[str], field: str = WEIGHT) -> dict[str, Tensor]:
-    """A checkpoint of `model` as the state dict of a stock one-process `GPTModel` with the local layer spec.
+    """A checkpoint as the state dict of a stock one-process `GPTModel` with the local layer spec.
 
-    `model` is, or is built like, the one that the `Job` had. `folder` is the job's output, or one checkpoint.
-    `field` may also be a moment, `exp_avg` or `exp_avg_sq`.
+    Args:
+        model: The model that the `Job` had, or one built like it.
+        folder: The job's output, or one checkpoint.
+        field: `weight`, or a moment: `exp_avg` or `exp_avg_sq`.
     """
     (gpt,) = (module for module in model.modules() if isinstance(module, NonuniformGPTModel))
     placed = {id(tensor): place for tensor, place in places(gpt)}
