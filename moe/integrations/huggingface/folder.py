@@ -30,7 +30,12 @@ class Pretrained:
 
     @classmethod
     def open(cls, name: str, seq_len: int) -> "Pretrained":
-        """`name` is a folder, or a model on the Hugging Face Hub."""
+        """Check a Hugging Face model, and read its sizes.
+
+        Args:
+            name: A folder, or a model on the Hugging Face Hub.
+            seq_len: The sequence length that it will be trained at.
+        """
         try:
             folder = _locate(name)
             config = _read_json(folder / CONFIG)
