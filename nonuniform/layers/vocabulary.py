@@ -1,8 +1,5 @@
 """The embedding and the output layer, with their rows spread over the ranks."""
 
-from collections.abc import Iterator
-from typing import Any
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -10,12 +7,10 @@ from torch import Tensor, nn
 
 from nonuniform.comm import collectives
 from nonuniform.comm.tokens import TokenSlice
-from nonuniform.layers.norm import precise
+from nonuniform.layers.logits import summarise_logits
 from nonuniform.partition.splits import block_size
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
-
-LOGITS_AT_ONCE = 1 << 24
 
 
 class Vocabulary(nn.Module):
@@ -54,7 +49,7 @@ class Vocabulary(nn.Module):
         """[my tokens, hidden] and [samples, seq_len] -> [my tokens]. A negative target has loss 0."""
         everyone, weight, targets = (tokens.gather(hidden), self.rows["weight"].flatten(0, 1), targets.flatten())
         tokens.count_work(len(everyone) * weight.numel())
-        parts = _LogitSummary.apply(everyone, weight, self._local_rows(targets))
+        parts = summarise_logits(everyone, weight, self._local_rows(targets))
         replica, mine = tokens.mesh.tp, tokens.rows[tokens.mesh.tp.index]
         parts = collectives.start_all_to_all(parts, tokens.rows, [mine] * replica.size, replica)()
         log_sums, target_logits = parts.view(replica.size, mine, 2).unbind(2)
@@ -72,45 +67,3 @@ class Vocabulary(nn.Module):
         if self._lookup is None or self._lookup[0] is not self.rows.ids:
             self._lookup = (self.rows.ids, torch.from_numpy(row_lookup(self.rows.ids, self.rows.count)).to(ids.device))
         return torch.where(ids < 0, -1, self._lookup[1][ids.clamp(min=0) // self.block] * self.block + ids % self.block)
-
-
-class _LogitSummary(torch.autograd.Function):
-    """[tokens, 2]: the log-sum-exp of this rank's logits, and the target's logit if it is among them.
-
-    Logits exist only a chunk at a time, and are computed again in backward.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-        summary = precise(hidden.new_zeros(len(hidden), 2))
-        summary[:, 0] = -torch.inf
-        for rows, logits, column, here in _chunks(hidden, weight, targets):
-            summary[rows, 0] = logits.logsumexp(1)
-            summary[rows, 1:] = logits.gather(1, column) * here
-        ctx.save_for_backward(hidden, weight, targets, summary[:, :1].clone())
-        return summary
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        hidden, weight, targets, log_sums = ctx.saved_tensors
-        to_hidden, to_weight = torch.zeros_like(hidden), precise(torch.zeros_like(weight))
-        for rows, logits, column, here in _chunks(hidden, weight, targets):
-            to_logits = logits.sub_(log_sums[rows]).exp_().mul_(gradient[rows, :1])
-            to_logits = to_logits.scatter_add_(1, column, gradient[rows, 1:] * here).to(weight.dtype)
-            to_hidden[rows] = to_logits @ weight
-            to_weight += to_logits.T @ hidden[rows]
-        return to_hidden, to_weight.to(weight.dtype), None
-
-
-def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """For each chunk of tokens: its rows, its logits, its targets' columns, and which targets are here."""
-    if len(weight):
-        length = max(LOGITS_AT_ONCE // len(weight), 1)
-        for start in range(0, len(hidden), length):
-            rows = slice(start, start + length)
-            yield (
-                rows,
-                precise(F.linear(hidden[rows], weight)),
-                targets[rows, None].clamp(min=0),
-                targets[rows, None] >= 0,
-            )

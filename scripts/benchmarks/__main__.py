@@ -17,6 +17,7 @@ BENCHMARKS = {
         large.planning,
         recovery.many_ranks,
         layer.moe_layer,
+        layer.large_vocabulary,
         degraded.lost_rank,
         degraded.straggler,
         degraded.balance,
