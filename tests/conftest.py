@@ -4,6 +4,7 @@ import pytest
 import stand_in
 import torch
 
+from nonuniform.launcher import agent
 from nonuniform.launcher.fork_server import ForkServer
 
 pytest.register_assert_rewrite("harness", "deepspeed_harness")
@@ -56,6 +57,7 @@ def on_stand_in(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("stand-in")
     for name, value in stand_in.environment(folder).items():
         monkeypatch.setenv(name, value)
+    monkeypatch.setattr(agent, "MOST_DIRECT_RANKS", 0)  # So that the relay of large jobs meets the same faults.
     yield folder
     stand_in.check(folder)
 

@@ -82,6 +82,8 @@ def _show(result: Preview, damaged: bool) -> None:
     }
     table = Table("replica", "sequences", "rank", *counts, "memory", box=box.SIMPLE_HEAD, pad_edge=False)
     for replica, ranks, batch in _described(result):
+        if not ranks:
+            table.add_row(str(replica), str(batch), "none")
         for rank in ranks:
             held = (sorted({units[str(rank)] for units in sets}) for sets in counts.values())
             spans = (f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in held)
@@ -92,7 +94,7 @@ def _show(result: Preview, damaged: bool) -> None:
         damaged_count = len({rank // layout["degrees"]["tp"] for rank in layout["absent"]})
         console.print(
             f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
-            f"In all, {damaged_count} lack a rank, and the fullest rank holds {_size(int(result.memory.max()))}."
+            f"Damaged replicas: {damaged_count}. The fullest rank holds {_size(int(result.memory.max()))}."
         )
     console.print("Units are per layer. Memory is weights, gradients and optimizer state, not activations.")
     if result.lost:

@@ -26,7 +26,7 @@ def describe_experts(planner: Planner, plan: Plan, batch: Ints, loads: Mapping[s
     """
     layout = plan.layout
     groups = layout.scopes[Scope.GROUP]
-    described = np.isin(layout.replica, described_replicas(plan))
+    described = np.isin(layout.replica, described_replicas(plan, batch))
     group_shares = batch.reshape(len(groups), -1).sum(axis=1) / batch.sum()
     speeds = np.where(plan.speeds > 0, plan.speeds, 1)
     layers = []

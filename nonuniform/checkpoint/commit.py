@@ -98,6 +98,10 @@ class CheckpointCommitter:
                 self._publishing.add(task)
                 task.add_done_callback(self._publishing.discard)
 
+    def holding_up(self) -> set[int]:
+        """The ranks that have yet to report on a checkpoint that a script asked for, and so waits for."""
+        return {rank for attempt in self._attempts.values() if not attempt.request.periodic for rank in attempt.awaited}
+
     async def close(self) -> None:
         await asyncio.gather(*self._publishing)
         self._disk.shutdown()

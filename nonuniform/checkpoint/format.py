@@ -133,6 +133,22 @@ def no_intact_checkpoint(run_dir: Path, damage: list[str]) -> str:
     return f"no checkpoint in {run_dir} is intact ({'; '.join(damage)}); restore one, or choose another output"
 
 
+def check_replaceable(folder: Path) -> None:
+    """Raise an `InputError` unless a checkpoint can take the place of `folder` without losing anything else."""
+    try:
+        names = os.listdir(folder)
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise InputError(f"cannot save to {folder}: {error.strerror}") from None
+    others = sorted(name for name in names if not re.fullmatch(r"rank-\d+\.safetensors", name) and name != MANIFEST)
+    if others or names == [MANIFEST]:
+        raise InputError(
+            f"cannot save to {folder}: it holds {(others or names)[0]}, which a checkpoint would replace; "
+            "give a new or empty folder, or that of an earlier checkpoint"
+        )
+
+
 def publish(staging: Path, folder: Path, manifest: Manifest) -> None:
     """Write the manifest last, then give the folder its name: a named folder is always whole."""
     (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")

@@ -99,7 +99,7 @@ class Group:
         if self.size == 1:
             return Pending(self, None, values)
         output = values.new_empty(sum(receive), *values.shape[1:])
-        return self._start("all_to_all", [output, values.contiguous()], receive, send)
+        return self._start("all_to_all", [output, values.contiguous()], list(map(int, receive)), list(map(int, send)))
 
     def all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Tensor:
         return self.start_all_to_all(values, send, receive)()

@@ -66,7 +66,7 @@ class CatchUp:
             time.sleep(0.001)
         usable = group is not None and not group.launching and not group.in_doubt
         told = [group.launches, list(map(_plain, group.recent))] if group and usable else None
-        mail.post(f"started/{rank}", json.dumps(told, default=lambda counts: counts.tolist()).encode(), ranks[:1])
+        mail.post(f"started/{rank}", json.dumps(told).encode(), ranks[:1])
         grace = _Grace()
         try:
             if rank == ranks[0]:

@@ -184,6 +184,12 @@ class Membership:
     def _evict_the_stuck(self, now: float) -> None:
         limits = self.settings.resilience
         deadline = progress_deadline(limits, max(self._step_seconds))
+        for number in self.checkpoints.holding_up() & self.members.keys():
+            rank = self.members[number]
+            if rank.activity == "communication" and now - rank.progressed > deadline:
+                return self._end(
+                    "error", f"rank {number} did not call job.save when others did; all ranks must call it"
+                )
         culprits = stuck(self.members.values(), deadline, limits, now)
         if culprits == []:
             self.report_broken(self.generation, f"all ranks waited for each other for {deadline:g} s")

@@ -310,8 +310,8 @@ class Fork(Message):
     rank: int
     incarnation: int
     launch: Launch
-    relay: tuple[str, int]
-    """Where the worker connects, to reach the coordinator through its agent."""
+    coordinator: tuple[str, int]
+    """Its address, or that of the agent's relay to it."""
     local_address: str
     """This host's address on the route to the coordinator."""
     run: str

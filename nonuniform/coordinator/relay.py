@@ -19,6 +19,7 @@ class Relay:
         self._send = send
         self._numbers = itertools.count()
         self._workers: dict[bytes, asyncio.StreamWriter] = {}
+        self._server: asyncio.Server | None = None
 
     async def listen(self) -> Address:
         self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, limit=MAX_MESSAGE_BYTES, backlog=4096)
@@ -44,7 +45,8 @@ class Relay:
             self._workers.popitem()[1].close()
 
     def close(self) -> None:
-        self._server.close()
+        if self._server is not None:
+            self._server.close()
         self.disconnect()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -1,4 +1,4 @@
-"""The agent: it starts one host's workers, relays their messages, reports their deaths, and replaces them."""
+"""The agent: it starts one host's workers, reports their deaths at once, and replaces them when told to."""
 
 import asyncio
 import contextlib
@@ -21,6 +21,8 @@ from nonuniform.metrics.events import Event
 from nonuniform.processes import outlive_parent
 
 _EXIT_SECONDS = 10
+MOST_DIRECT_RANKS = 256
+"""In a larger job, workers reach the coordinator through their agent. They then cannot outlast its hanging."""
 
 
 def run_job(
@@ -75,7 +77,8 @@ class Agent:
             loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_coordinator)
         self._address = address
         self._relay = Relay(self._write)
-        self._relay_address = await self._relay.listen()
+        self._relayed = self._launch.world > MOST_DIRECT_RANKS
+        self._worker_address = await self._relay.listen() if self._relayed else address
         loop.add_reader(self._fork_server.connection.socket, self._from_fork_server)
         talking = asyncio.create_task(self._stay_connected())
         outcome = Outcome("error", "interrupted")
@@ -129,7 +132,7 @@ class Agent:
             finally:
                 self._coordinator.close()
                 self._coordinator = None
-                if not self._ended.done():
+                if self._relayed and not self._ended.done():
                     self._relay.disconnect()
                     self._cut_off = set(self._children)
             if self._ended.done():
@@ -187,7 +190,7 @@ class Agent:
                 host = self._coordinator.get_extra_info("sockname")[0]
                 self._children.append((rank, incarnation))
                 fork = protocol.Fork(
-                    rank, incarnation, self._launch, self._relay_address, host, self._run, dict(os.environ)
+                    rank, incarnation, self._launch, self._worker_address, host, self._run, dict(os.environ)
                 )
                 self._fork_server.connection.send(fork)
             case protocol.Kill():

@@ -48,7 +48,7 @@ def main(request: Fork) -> NoReturn:
     keep_freed_memory()
     faulthandler.enable(2)  # A native crash is survived, so this is the only trace that it leaves.
     try:
-        client = Client(request.relay, request.run, rank, request.incarnation, world, launch.hosts)
+        client = Client(request.coordinator, request.run, rank, request.incarnation, world, launch.hosts)
     except OSError as error:
         exit_now(1, f"rank {rank} cannot reach the coordinator: {error}")
     client.local_address = request.local_address

@@ -17,8 +17,8 @@ Annotate = Callable[[Planner, Plan, Ints, Mapping[str, Floats]], dict[str, Any]]
 _MOST_REPLICAS_DESCRIBED = 8
 
 
-def described_replicas(plan: Plan) -> Ints:
-    """The replicas whose units the event lists. In a large job: a few that differ, then one that is like the rest."""
+def described_replicas(plan: Plan, batch: Ints) -> Ints:
+    """The replicas whose units the event lists. In a large job: a few that differ, then one with the usual `batch`."""
     layout = plan.layout
     if layout.world <= MOST_RANKS_IN_FULL:
         return np.arange(layout.dp)
@@ -29,6 +29,7 @@ def described_replicas(plan: Plan) -> Ints:
     differs[damaged] = False
     unusual = np.concatenate([damaged, np.flatnonzero(differs)])
     usual = np.setdiff1d(np.arange(layout.dp), unusual)
+    usual = usual[np.argsort(-np.bincount(batch[usual])[batch[usual]], kind="stable")]
     return np.concatenate([unusual[: _MOST_REPLICAS_DESCRIBED - 1], usual[:1]])
 
 
@@ -38,7 +39,7 @@ def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]
     sharded = {units.name: plan.computing[units.name] for units in planner.sets if units.scope is not Scope.RANK}
     active = (plan.speeds > 0) | ranks_in(sharded.values(), layout.world)
     replicas = layout.scopes[Scope.REPLICA].ranks
-    described = replicas[described_replicas(plan)].ravel()
+    described = replicas[described_replicas(plan, batch)].ravel()
     described = described[active[described]]
     keys = list(map(str, described.tolist()))
     counts = {name: placement[:, described].sum(axis=0).tolist() for name, placement in sharded.items()}
@@ -56,6 +57,6 @@ def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]
             "absent": np.flatnonzero(~active).tolist(),
             "batch_runs": [[len(list(run)), size] for size, run in groupby(batch.tolist())],
             "speeds": {str(rank): float(plan.speeds[rank]) for rank in np.flatnonzero(active & (plan.speeds != 1))},
-            "described": described_replicas(plan).tolist(),
+            "described": described_replicas(plan, batch).tolist(),
         }
     return fields | {"shards": shards, "experts": []}

@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from msgspec.structs import asdict
 from torch import nn
 
+from nonuniform.checkpoint.format import check_replaceable
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
@@ -100,6 +102,7 @@ class Job:
         boost = Boost(self._manager.planner, settings.power, client.rank, limit)
         self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
         self._free_again = False
+        self._last_step: Callable[[], Step | None] = lambda: None
         self.recover()
 
     @property
@@ -155,6 +158,7 @@ class Job:
 
     def recover(self) -> None:
         """Regroup if the last attempt did not commit, or the membership is changing. The job may roll back."""
+        self._refuse_inside_step("recover")
         self._manager.retry(lambda: None)
 
     def abort(self) -> None:
@@ -199,16 +203,20 @@ class Job:
         """Recover and call `work`, again and again until it returns without raising `Interrupted`.
 
         Args:
-            work: Must end with a commit, as of a step from `begin`, so that all ranks repeat it equally often.
+            work: Must return only after a commit, so that all ranks repeat it equally often. If its `step.commit()`
+                is false, it must raise `Interrupted`.
         """
+        self._refuse_inside_step("retry")
         return self._manager.retry(work)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the committed state to a checkpoint, and wait until it is whole. All ranks call this together.
 
         Args:
-            folder: The checkpoint's folder, which all hosts must share.
+            folder: A new or empty folder that all hosts share, or an earlier checkpoint, which is replaced.
         """
+        self._refuse_inside_step("save")
+        check_replaceable(Path(folder))
         manager = self._manager
         manager.retry(partial(manager.save, Path(folder).resolve()), at_once=manager.has_committed)
 
@@ -218,6 +226,7 @@ class Job:
         Args:
             folder: The checkpoint's folder.
         """
+        self._refuse_inside_step("load")
         self._manager.retry(partial(self._manager.load, Path(folder).resolve()))
         self._step_planner.restart()
 
@@ -238,6 +247,7 @@ class Job:
 
         # Compute. The gradient buckets are launched as backward fills them.
         step = Step(planned, mesh, finish)
+        self._last_step = weakref.ref(step)
         yield step
 
         # Sum.
@@ -270,6 +280,10 @@ class Job:
         self._step_planner.observe(planned, totals)
         if reply.save:
             manager.start_save()
+
+    def _refuse_inside_step(self, call: str) -> None:
+        if (step := self._last_step()) is not None and step.is_running:
+            raise InputError(f"job.{call} cannot be called inside `with step:`; call it after that block")
 
     def _vote_for(self, plan: Plan) -> Vote:
         """This rank's vote for a step under `plan`, with its figures for the log."""

@@ -222,7 +222,7 @@ class Manager:
         if self._state is State.CLOSED:
             raise JobError("this job is closed")
         if state not in _NEXT[self._state] | {State.BROKEN, State.CLOSED}:
-            raise JobError(f"a job that is {self._state.name} cannot become {state.name}; call `job.recover()` first")
+            raise JobError("the last attempt has not committed; call `job.recover()` before the next")
         self._state = state
 
     def _regroup(self) -> None:

@@ -29,6 +29,8 @@ class Step:
         """The positions of the global batch in the run's stream of samples, or in the validation set."""
         self.training = planned.sync is not None
         self.committed = False
+        self.is_running = False
+        """Whether the caller is inside its `with` block."""
         self.loss = self.grad_norm = float("nan")
         """The global mean loss, and its gradient's norm before clipping, once committed."""
         self.batch, self.plan, self.transfer, self.mesh = planned.batch, planned.plan, planned.transfer, mesh
@@ -85,11 +87,13 @@ class Step:
         return self.committed
 
     def __enter__(self) -> Self:
+        self.is_running = True
         self._had_grad = torch.is_grad_enabled()
         torch.set_grad_enabled(self.training)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
+        self.is_running = False
         torch.set_grad_enabled(self._had_grad)
         if error is None:
             self.commit()

@@ -112,7 +112,7 @@ def test_a_job_goes_through_its_states_in_order():
 
     job.begin()
     assert job.reply is None and job.orders == {}
-    with pytest.raises(JobError, match=r"OPEN.*job.recover"):
+    with pytest.raises(JobError, match=r"has not committed.*job.recover"):
         job.begin()
     job.recover()
     job.orders.clear()  # How a released plug-in gives up an attempt.
@@ -126,3 +126,27 @@ def test_a_job_goes_through_its_states_in_order():
     job.close()
     with pytest.raises(JobError, match="closed"):
         job.recover()
+
+
+def test_saving_replaces_only_a_checkpoint_and_not_from_inside_a_step(tmp_path):
+    model = torch.nn.Linear(1, 1)
+    job = Job(model, AdamW(), Batching(1, 1), {"output": tmp_path / "run"})
+    kept = [tmp_path / "file", tmp_path / "project/corpus.txt", tmp_path / "other/manifest.json"]
+    for path in kept:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("mine")
+    for name in ("file", "project", "other", "run"):
+        with pytest.raises(InputError, match="cannot save to"):
+            job.save(tmp_path / name)
+    assert all(path.read_text() == "mine" for path in kept)
+
+    (tmp_path / "empty").mkdir()
+    for step in job.steps(2):
+        with step:
+            step.backward(model(torch.ones(1)).sum(), 1)
+            with pytest.raises(InputError, match="inside `with step:`"):
+                job.save(tmp_path / "empty")
+        job.save(tmp_path / "empty")
+    job.load(tmp_path / "empty")
+    assert job.completed == 2
+    job.close()

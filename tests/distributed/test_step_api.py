@@ -183,3 +183,18 @@ def train_and_look_for_leftovers(phase):
 def test_the_redo_starts_without_the_aborted_steps_tensors(fork_server, phase):
     _, events = run_ranks(fork_server, train_and_look_for_leftovers, 4, phase)
     assert [event["rank"] for event in of_kind(events, "failure")] == [1]
+
+
+def save_on_the_leader_alone(folder):
+    limits = {"progress_seconds": 1, "heartbeat_seconds": 2}
+    job = Job(torch.nn.Linear(1, 1), AdamW(), Batching(2, 1), {"resilience": limits})
+    for step in job.steps(2):
+        with step:
+            pass
+        if job.is_leader:
+            job.save(folder)
+
+
+def test_a_save_on_only_some_ranks_ends_the_job_by_name(fork_server, tmp_path):
+    outcome, _ = run_ranks(fork_server, save_on_the_leader_alone, 2, str(tmp_path / "saved"), status="error")
+    assert "rank 1 did not call job.save" in outcome.message

@@ -91,7 +91,7 @@ def test_the_layout_event_is_whole_up_to_1024_ranks():
 
 def test_a_compact_layout_event_is_small_and_can_be_read(tmp_path):
     event, batch = layout_event(4096, [9, 32_767])
-    assert len(json.dumps(event)) < 5000 and event["described"] == [1, 4095, 0]
+    assert len(json.dumps(event)) < 5000 and event["described"][:2] == [1, 4095] and batch[event["described"][2]] == 7
     assert sorted(event["shards"]["query"].values()) == [4] * 14 + [5] * 8
     whole = expand_layout(event)
     assert whole["tp"][1] == [8, *range(10, 16)] and whole["batch"] == batch.tolist()
@@ -105,6 +105,6 @@ def test_a_compact_layout_event_is_small_and_can_be_read(tmp_path):
 
 
 def test_plan_shows_the_damaged_replicas_of_a_large_job(capsys):
-    assert main(["plan", "parallel={dp: 2048, tp: 4}", "train.global_batch=8192", "--failed", "5001"]) == 0
+    assert main(["plan", "parallel={dp: 2048, tp: 4}", "train.global_batch=8192", "--failed", "5001,4,5,6,7"]) == 0
     shown = capsys.readouterr().out
-    assert "Shown are 2 of 2048 replicas" in shown and " 5002 " in shown and " 5001 " not in shown
+    assert " none " in shown and "Shown are 3 of 2048 replicas" in shown and " 5002 " in shown and " 5001 " not in shown
