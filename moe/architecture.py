@@ -8,6 +8,7 @@ from nonuniform.config.schema import Parallel, Section
 from nonuniform.errors import InputError
 
 Family = Literal["qwen3_moe", "mixtral", "olmoe"]
+Recompute = bool | Literal["attention", "mlp"]
 
 
 class Architecture(Section):

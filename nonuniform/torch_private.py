@@ -1,6 +1,6 @@
 """Every use of a name that torch keeps private. test_torch_private.py checks each, and that there is no other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -50,6 +50,16 @@ def backward_priority(node: Any) -> int:
 
 def set_backward_priority(node: Any, priority: int) -> None:
     node._set_sequence_nr(priority)
+
+
+def will_run(node: Any) -> bool:
+    """Whether the backward pass that is under way will reach `node`."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def mark_varying(tensor: Tensor, dimensions: Iterable[int]) -> None:
+    """Have `torch.compile` treat these sizes as variables, unless the code needs them fixed."""
+    torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], nested: Any) -> Any:

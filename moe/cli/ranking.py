@@ -61,7 +61,8 @@ def _read_study(values: dict[str, Any]) -> tuple[Study, bool]:
     cluster, layout = extra.get("cluster") or {}, config.parallel.model_dump(include=set(Layout.model_fields))
     if len(set(config.model.mlp_only_layers)) == config.model.num_hidden_layers:
         layout["ep"] = None
-    train = config.train.model_dump(include={"global_batch", "micro_batch", "dtype", "recompute"})
+    train = config.train.model_dump(include={"global_batch", "micro_batch", "dtype"})
+    train["recompute"] = config.train.recompute is True  # The ranking tries both, and has no partial kind.
     described = {
         "model": config.model.model_dump(include=set(Sizes.model_fields)),
         "data": {"seq_len": config.data.seq_len},

@@ -15,7 +15,7 @@ from nonuniform.partition.layout import Ints
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from moe.layers.experts import GroupedLinear
+    from moe.layers.grouped import GroupedLinear
 
 __all__ = ["ExpertBackend", "check_backend", "expert_linear"]
 
@@ -25,7 +25,7 @@ _FP8_MULTIPLE = 16
 
 def expert_linear(backend: ExpertBackend) -> "GroupedLinear":
     """The product that `Experts` takes as `linear`."""
-    from moe.layers.experts import grouped_linear
+    from moe.layers.grouped import grouped_linear
 
     if backend == "torch":
         return grouped_linear
@@ -75,7 +75,8 @@ def _grouped_linear(rows: "Tensor", weights: "Tensor", sizes: Ints, fp8: bool) -
     import transformer_engine.pytorch as te
     from transformer_engine.common.recipe import Float8CurrentScaling
 
-    from moe.layers.experts import grouped_linear, zero_idle_gradients
+    from moe.layers.grouped import grouped_linear, zero_idle_gradients
+    from nonuniform.copies import to_device
 
     if len(rows) == 0:
         return grouped_linear(rows, weights, sizes)
@@ -85,7 +86,7 @@ def _grouped_linear(rows: "Tensor", weights: "Tensor", sizes: Ints, fp8: bool) -
     if not fp8:
         return torch.func.functional_call(module, lent, (rows, sizes.tolist()))
     padded_sizes, places = pad_groups(sizes, _FP8_MULTIPLE)
-    index = torch.from_numpy(places).to(rows.device, non_blocking=True)
+    index = to_device(places, rows.device)
     padded = rows.new_zeros(int(padded_sizes.sum()), rows.shape[1]).index_copy(0, index, rows)
     # Current scaling takes each scale from the tensor at hand: there is no history to move, save or roll back.
     with te.autocast(recipe=Float8CurrentScaling()):

@@ -1,19 +1,24 @@
 """Dropless, unpadded dispatch of tokens to the copies of their experts, inside an expert group."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from moe.layers.grouped import RowCounts
 from moe.layers.permutation import Fanout, Reorder, inverse, transposed_blocks
 from moe.placement.token_split import split_tokens
 from nonuniform.comm.collectives import start_all_to_all
-from nonuniform.comm.group import COUNT_LIMIT
+from nonuniform.comm.group import COUNT_LIMIT, Group
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import PlanMismatchError
 from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import Shard
+
+ROWS_FOR_HALVES = 8192
+"""With fewer rows a rank, a second trip's launches cost more than it hides."""
 
 
 def flows(supply: Ints, demand: Ints, index: int) -> tuple[Ints, Ints]:
@@ -33,65 +38,120 @@ def flows(supply: Ints, demand: Ints, index: int) -> tuple[Ints, Ints]:
     return overlap(supply, demand), overlap(demand, supply)
 
 
-class Dispatch:
-    """The round trip of one micro-batch's tokens in one layer. Making it is the layer's one host sync.
+def halve(outgoing: Ints, incoming: Ints, demand: Ints, index: int) -> list[tuple[Ints, Ints]]:
+    """Split member `index`'s flows in two, so that each member gets about half its rows in each. See `flows`.
 
-    `choices` is [tokens, k] of logical experts, with -1 for a choice that is dropped.
+    The first half has a member's first experts, so at most one expert's weights are read for both.
     """
+    before = demand.cumsum(axis=1) - demand
+    early = np.clip(demand.sum(axis=1, keepdims=True) // 2 - before, 0, demand)
+    whole = np.maximum(demand, 1)
+    sent, received = outgoing * early // whole, incoming * early[index] // whole[index]
+    return [(sent, received), (outgoing - sent, incoming - received)]
 
-    def __init__(self, choices: Tensor, experts: Shard, batch: MicroBatch) -> None:
-        self._group = group = batch.mesh.ep
-        self._experts, device = experts, choices.device
-        batch.mesh.reach("dispatch")
-        flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.
-        header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
-        self._counts = header[:-1]
-        digest = batch.plan.digest % COUNT_LIMIT
-        header[-1:].fill_(digest)
-        headers = group.stack_counts(header)
-        if (stale := headers[:, -1] != digest).any():
-            raise PlanMismatchError(f"rank {group.rank} and ranks {group.ranks[stale].tolist()} have different plans")
 
-        supply, speeds = headers[:, :-1], batch.plan.speeds[group.ranks]
-        # A rank that is leaving has no speed, yet serves its experts until they have moved.
-        demand = split_tokens(supply.sum(axis=0), experts.computing[:, group.ranks], np.where(speeds > 0, speeds, 1))
-        outgoing, incoming = flows(supply, demand.T, group.index)
-        incoming = incoming[:, experts.ids]
-        self.sizes: Ints = incoming.sum(axis=0)
-        """Rows for each of this rank's experts."""
-        self._send, self._receive = outgoing.sum(axis=1).tolist(), incoming.sum(axis=1).tolist()
-        self._fanout = Fanout(flat.argsort(stable=True)[transposed_blocks(outgoing.T, device)], *choices.shape)
-        # All members see the same counts, so all skip the transfers together, as while a newcomer catches up.
-        self.travels = not np.array_equal(supply, demand.T)
-        if self.travels:
-            self._by_expert = transposed_blocks(incoming, device)
-            self._by_source = inverse(self._by_expert)
+class _Transfer(NamedTuple):
+    group: Group
+    send: list[int]
+    receive: list[int]
+    by_expert: Tensor
+    """The order of the received rows that the experts need, and below its inverse."""
+    by_source: Tensor
+
+
+class Trip:
+    """Some of the tokens' choices, on their way to the experts and back."""
+
+    def __init__(self, fanout: Fanout, counts: RowCounts, transfer: _Transfer | None) -> None:
+        self._fanout, self._transfer = fanout, transfer
+        self.counts = counts
 
     def send(self, hidden: Tensor) -> Callable[[], Tensor]:
         """Start sending [tokens, width]. The result waits for this rank's rows, ordered as `experts.ids`."""
         rows = self._fanout.spread(hidden)
-        if not self.travels:
+        if (transfer := self._transfer) is None:
             return lambda: rows
-        finish = start_all_to_all(rows, self._send, self._receive, self._group)
-        return lambda: Reorder.apply(finish(), self._by_expert, self._by_source)
+        finish = start_all_to_all(rows, transfer.send, transfer.receive, transfer.group)
+        return lambda: Reorder.apply(finish(), transfer.by_expert, transfer.by_source)
 
-    def collect(self, rows: Tensor, weights: Tensor) -> Callable[[], Tensor]:
-        """Start returning the experts' outputs. The result waits for their sum by `weights`: [tokens, width]."""
-        if rows.requires_grad:
-            # Counted in backward, which happens once however often forward is recomputed.
-            rows.register_hook(self._counter())
-        if not self.travels:
-            return lambda: self._fanout.combine(rows, weights)
-        rows = Reorder.apply(rows, self._by_source, self._by_expert)
-        finish = start_all_to_all(rows, self._receive, self._send, self._group)
-        return lambda: self._fanout.combine(finish(), weights)
+    def collect(self, rows: Tensor) -> Callable[[Tensor], Tensor]:
+        """Start returning the experts' outputs. The result waits, and sums by weights [tokens, k]: [tokens, width]."""
+        if (transfer := self._transfer) is None:
+            return lambda weights: self._fanout.combine(rows, weights)
+        rows = Reorder.apply(rows, transfer.by_source, transfer.by_expert)
+        finish = start_all_to_all(rows, transfer.receive, transfer.send, transfer.group)
+        return lambda weights: self._fanout.combine(finish(), weights)
 
-    def _counter(self) -> Callable[[Tensor], None]:
-        load, counts, meter, received = (self._experts.load, self._counts, self._group.meter, int(self.sizes.sum()))
+
+class Dispatch:
+    """Where one micro-batch's tokens go in one layer. Making it is the layer's one synchronisation with the host.
+
+    `choices` is [tokens, k] of logical experts, with -1 for a choice that is dropped. If the caller vouches that they
+    are `dropless`, an EP group of one rank needs no synchronisation. With `in_halves`, many tokens that travel make
+    two `trips`, so that the experts can work on one while the other is in flight.
+    """
+
+    trips: list[Trip]
+    travels: bool
+    rows: int
+    """The number that this rank's experts get."""
+
+    def __init__(
+        self, choices: Tensor, experts: Shard, batch: MicroBatch, dropless: bool = False, in_halves: bool = False
+    ) -> None:
+        self._experts, self._meter = experts, batch.mesh.meter
+        batch.mesh.reach("dispatch")
+        flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.
+        header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
+        self._counts = header[:-1]
+        order = flat.argsort(stable=True)
+        if dropless and batch.mesh.ep.size == 1:
+            self.trips = [Trip(Fanout(order, *choices.shape), RowCounts(self._counts, choices.device), None)]
+            self.travels, self.rows = False, len(flat)
+            return
+        parts = self._exchange_counts(header, batch, in_halves)
+        self.rows = sum(int(incoming.sum()) for _, incoming in parts)
+        picks = order[transposed_blocks(np.concatenate([outgoing for outgoing, _ in parts]).T, choices.device)]
+        self.trips = [
+            self._trip(Fanout(some, *choices.shape), *part, batch.mesh.ep)
+            for some, part in zip(picks.split([int(outgoing.sum()) for outgoing, _ in parts]), parts, strict=True)
+        ]
+
+    def count_in_backward(self, output: Tensor) -> None:
+        """Record the experts' load when backward reaches `output`: once, however often forward is recomputed."""
+        load, counts, meter, rows = self._experts.load, self._counts, self._meter, self.rows
 
         def count(_: Tensor) -> None:
-            meter.routed += received
+            meter.routed += rows
             if load is not None:
                 load.add(counts)
 
-        return count
+        if output.requires_grad:
+            output.register_hook(count)
+
+    def _exchange_counts(self, header: Tensor, batch: MicroBatch, in_halves: bool) -> list[tuple[Ints, Ints]]:
+        """The `flows` of each trip."""
+        group, digest = batch.mesh.ep, batch.plan.digest % COUNT_LIMIT
+        header[-1:].fill_(digest)
+        headers = group.stack_counts(header)
+        if (stale := headers[:, -1] != digest).any():
+            raise PlanMismatchError(f"rank {group.rank} and ranks {group.ranks[stale].tolist()} have different plans")
+        supply, speeds = headers[:, :-1], batch.plan.speeds[group.ranks]
+        # A rank that is leaving has no speed, yet serves its experts until they have moved.
+        speeds = np.where(speeds > 0, speeds, 1)
+        demand = split_tokens(supply.sum(axis=0), self._experts.computing[:, group.ranks], speeds).T
+        # All members see the same counts, so all skip the transfers together, as while a newcomer catches up.
+        self.travels = not np.array_equal(supply, demand)
+        outgoing, incoming = flows(supply, demand, group.index)
+        if in_halves and self.travels and supply.sum() >= ROWS_FOR_HALVES * group.size:
+            return halve(outgoing, incoming, demand, group.index)
+        return [(outgoing, incoming)]
+
+    def _trip(self, fanout: Fanout, outgoing: Ints, incoming: Ints, group: Group) -> Trip:
+        incoming = incoming[:, self._experts.ids]
+        counts = RowCounts(incoming.sum(axis=0), group.device)
+        if not self.travels:
+            return Trip(fanout, counts, None)
+        by_expert = transposed_blocks(incoming, group.device)
+        send, receive = outgoing.sum(axis=1).tolist(), incoming.sum(axis=1).tolist()
+        return Trip(fanout, counts, _Transfer(group, send, receive, by_expert, inverse(by_expert)))

@@ -1,58 +1,17 @@
 """A layer's experts: gated MLPs, run as one grouped matrix product for all that a rank has."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from moe.layers.late_gradient import with_late_weight_gradient
+from moe.layers.grouped import ExpertWeights, GroupedLinear, RowCounts, grouped_linear
 from moe.placement import ExpertPolicy
-from nonuniform.partition.layout import Ints, Scope
+from nonuniform.fusion import Fusing
+from nonuniform.layers.product import product, product_of_swiglu
+from nonuniform.layers.swiglu import swiglu, warm_up_swiglu
+from nonuniform.partition.layout import Scope
 from nonuniform.state.sharded import Init, Shard, Tally
-
-GroupedLinear = Callable[[Tensor, Tensor, Ints], Tensor]
-_CACHED_VALUES = 1 << 16
-"""A CPU makes its element-wise passes over this many at a time, which stay in its cache."""
-
-
-def grouped_linear(rows: Tensor, weights: Tensor, sizes: Ints) -> Tensor:
-    """[rows, in] and [experts, out, in] -> [rows, out]. Expert e takes the next `sizes[e]` rows."""
-    if len(rows) == 0:
-        return F.linear(rows, weights.sum(0))  # Empty, but backward still passes through both.
-    if _has_grouped_kernel(weights):
-        ends = torch.from_numpy(sizes.cumsum()).to(rows.device, torch.int32, non_blocking=True)
-        return F.grouped_mm(rows, zero_idle_gradients(weights, sizes).transpose(1, 2), offs=ends)
-    return torch.cat(list(map(F.linear, rows.split(sizes.tolist()), weights.unbind())))
-
-
-def zero_idle_gradients(weights: Tensor, sizes: Ints) -> Tensor:
-    """`weights` [experts, ...], whose gradient will be zero for each expert with no rows.
-
-    Some GPUs' grouped products leave that part of the gradient unwritten (pytorch/pytorch 172439).
-    """
-    return weights if sizes.all() else _ZeroIdleGradients.apply(weights, sizes)
-
-
-class _ZeroIdleGradients(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, sizes: Ints) -> Tensor:
-        ctx.idle = torch.from_numpy(np.flatnonzero(sizes == 0)).to(weights.device, non_blocking=True)
-        return weights.view_as(weights)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.index_fill_(0, ctx.idle, 0), None  # The product made it, and nothing else has it.
-
-
-def _has_grouped_kernel(weights: Tensor) -> bool:
-    aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
-    if weights.is_cuda:
-        return aligned and weights.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weights.device)[0] >= 8
-    return aligned and weights.dtype != torch.float64
 
 
 class ExpertSet(Shard):
@@ -65,7 +24,9 @@ class ExpertSet(Shard):
         super().__init__(count, Scope.GROUP, policy=policy, copies=policy.copies, load=Tally(count, on_counts))
 
 
-class Experts(ExpertSet):
+class Experts(ExpertSet, Fusing):
+    """SwiGLU experts. `linear` is the back end of their products."""
+
     def __init__(
         self,
         count: int,
@@ -83,37 +44,24 @@ class Experts(ExpertSet):
         self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std))
         self.add("down", (hidden, intermediate), dtype, Init(init_std))
 
-    def forward(self, rows: Tensor, sizes: Ints, turns: Sequence[int] = ()) -> Tensor:
-        """[rows, hidden], ordered as `ids` with `sizes` rows each -> [rows, hidden]
+    def forward(self, rows: Tensor, counts: RowCounts, turns: Sequence[int] = ()) -> Tensor:
+        """[rows, hidden], ordered as `ids` with `counts` rows each -> [rows, hidden]
 
-        `turns` are the places in backward for the weights' gradients; see `late_gradient`.
+        `turns` are the places in backward for the weights' gradients; see `reserve_turn`.
         """
-        inner = _SwiGLU.apply(self._product(rows, "gate_up", sizes, turns[:1]))
-        return self._product(inner, "down", sizes, turns[-1:])
+        gate_up = self._product(rows, "gate_up", counts, turns[:1]).unflatten(1, (2, -1))
+        if self.linear is grouped_linear:
+            return product_of_swiglu(gate_up, self._weights("down", counts, turns[-1:]))
+        return self._product(swiglu(gate_up), "down", counts, ())
 
-    def _product(self, rows: Tensor, name: str, sizes: Ints, turn: Sequence[int]) -> Tensor:
-        if turn and self.linear is grouped_linear:  # Another back end may find both gradients when asked for one.
-            return with_late_weight_gradient(partial(grouped_linear, sizes=sizes), rows, self[name], *turn)
-        return self.linear(rows, self[name], sizes)
+    def warm_up(self, device: torch.device) -> None:
+        down = self.tensors["down"]
+        warm_up_swiglu(down.unit_shape[1:], down.dtype, device)
 
+    def _product(self, rows: Tensor, name: str, counts: RowCounts, turn: Sequence[int]) -> Tensor:
+        if self.linear is grouped_linear:
+            return product(rows, self._weights(name, counts, turn))
+        return self.linear(rows, self[name], counts.sizes)  # Another back end has its own backward.
 
-class _SwiGLU(torch.autograd.Function):
-    """[rows, 2 * n] -> [rows, n]. It uses up its input, to keep there the slopes that backward multiplies by."""
-
-    @staticmethod
-    def forward(ctx: Any, gate_up: Tensor) -> Tensor:
-        slopes = gate_up.detach().unflatten(1, (2, -1))
-        result = slopes.new_empty(len(slopes), slopes.shape[2])
-        rows = max(len(slopes) if slopes.is_cuda else _CACHED_VALUES // gate_up.shape[1], 1)
-        for part, output in zip(slopes.split(rows), result.split(rows), strict=True):
-            gate, up = part.unbind(1)
-            opening = gate.sigmoid()
-            activation = gate * opening
-            torch.lerp(torch.mul(activation, up, out=output), up, opening, out=gate)
-            up.copy_(activation)
-        ctx.save_for_backward(slopes)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return ctx.saved_tensors[0].mul_(gradient[:, None]).flatten(1)
+    def _weights(self, name: str, counts: RowCounts, turn: Sequence[int]) -> ExpertWeights:
+        return ExpertWeights(self, name, counts, turn[0] if turn else None)

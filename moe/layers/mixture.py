@@ -1,15 +1,20 @@
 """The MoE layer: route, dispatch, compute, combine."""
 
+from functools import reduce
+
+import torch
 from torch import Tensor, nn
 
 from moe.layers.dispatcher import Dispatch
 from moe.layers.experts import Experts
-from moe.layers.late_gradient import reserve_turn
+from moe.layers.permutation import warm_up_fanout
 from moe.layers.router import Router, with_loss
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.fusion import Fusing
+from nonuniform.layers.weight_gradient import reserve_turn
 
 
-class MoELayer(nn.Module):
+class MoELayer(Fusing):
     """The router's losses join the backward pass by themselves, on the scale of a loss summed over tokens."""
 
     def __init__(self, router: Router, experts: Experts, shared: nn.Module | None = None) -> None:
@@ -19,16 +24,24 @@ class MoELayer(nn.Module):
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
         choices = self.router(hidden, tokens)
-        dispatch = Dispatch(choices.experts, self.experts, tokens.batch)
-        arrived = dispatch.send(hidden)
+        dispatch = Dispatch(choices.experts, self.experts, tokens.batch, dropless=True, in_halves=True)
+        arrivals = [trip.send(hidden) for trip in dispatch.trips]
         _note_transfer(dispatch, tokens)
-        # What needs no expert is computed while the tokens travel.
+        returns = []
+        for trip, arrived in zip(dispatch.trips, arrivals, strict=True):
+            # In backward, one weight's gradient hides this transfer, and the other's the last of the layer before.
+            rows = self.experts(arrived(), trip.counts, tokens.turns[-2:])
+            returns.append(trip.collect(rows))
+        dispatch.count_in_backward(rows)
+        _note_transfer(dispatch, tokens)
+        tokens.count_work(dispatch.rows * self.experts.work_per_row)
+        # What needs no expert runs while the outputs travel. Any earlier, its collectives would delay the first half.
         weights = with_loss(choices.weights, self.router.loss(choices, tokens))
-        # In backward, one weight's gradient hides this transfer, and the other's the last one of the layer before.
-        returned = dispatch.collect(self.experts(arrived(), dispatch.sizes, tokens.turns[-2:]), weights)
-        _note_transfer(dispatch, tokens)
-        tokens.count_work(int(dispatch.sizes.sum()) * self.experts.work_per_row)
-        return returned() if self.shared is None else self.shared(hidden, tokens) + returned()
+        shared = [] if self.shared is None else [self.shared(hidden, tokens)]
+        return reduce(torch.add, [*shared, *(returned(weights) for returned in returns)])
+
+    def warm_up(self, device: torch.device) -> None:
+        warm_up_fanout(self.router.weight.shape[1], self.router.top_k, self.router.weight.dtype, device)
 
 
 def _note_transfer(dispatch: Dispatch, tokens: TokenSlice) -> None:

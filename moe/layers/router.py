@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.architecture import Routing
+from moe.layers.jitter import noise
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.norm import precise
 from nonuniform.state.seeded import keyed_generator
 
@@ -23,7 +25,7 @@ class Choices(NamedTuple):
     probabilities: Tensor
 
 
-class Router(nn.Module):
+class Router(Fusing):
     """`key` seeds its weights and its noise. `layers` is the number of routers that the losses are averaged over."""
 
     bias: Tensor
@@ -49,10 +51,7 @@ class Router(nn.Module):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Choices:
         """`hidden` is [my tokens, hidden]. The bias sways the choice of experts, but not their weights."""
-        hidden = precise(hidden)
-        if self.routing.jitter and tokens.batch.training:
-            hidden = hidden * self._noise(tokens, hidden.shape[1]).to(hidden)
-        logits = F.linear(hidden, precise(self.weight))
+        logits = precise_linear(self._jittered(hidden, tokens), self.weight)
         probabilities = logits.softmax(1)
         experts = (probabilities.detach() + self.bias).topk(self.top_k, sorted=False).indices
         weights = probabilities.gather(1, experts)
@@ -74,6 +73,11 @@ class Router(nn.Module):
         if self.routing.bias_update_rate:
             self.bias += self.routing.bias_update_rate * (counts.sum() - counts * len(counts)).sign().float()
 
+    def warm_up(self, device: torch.device) -> None:
+        if self.routing.jitter:
+            like = precise(self.weight.detach()[:0]).to(device)
+            noise(self.key, range(1), WARM_UP_TOKENS, slice(0, WARM_UP_TOKENS), self.routing.jitter, like)
+
     def _balance(self, choices: Choices, tokens: TokenSlice) -> Tensor:
         """E * sum(f_e * P_e) for each sequence, times its length. Only `f` needs the rest of the replica."""
         experts, device = len(self.bias), self.bias.device
@@ -83,14 +87,33 @@ class Router(nn.Module):
         counts = tokens.mesh.tp.all_reduce(counts).view(-1, experts).to(choices.probabilities.dtype)
         return (counts[sequence] * choices.probabilities).sum() * (experts / (self.top_k * tokens.seq_len))
 
-    def _noise(self, tokens: TokenSlice, width: int) -> Tensor:
-        first, jitter = tokens.mine.start // tokens.seq_len, self.routing.jitter
-        samples = tokens.batch.samples[first : -(-tokens.mine.stop // tokens.seq_len)]
-        drawn = np.empty((len(samples), tokens.seq_len, width))
-        for row, sample in zip(drawn, samples, strict=True):
-            row[:] = keyed_generator(*self.key, sample).uniform(1 - jitter, 1 + jitter, row.shape)
-        skipped = first * tokens.seq_len
-        return torch.from_numpy(drawn).flatten(0, 1)[tokens.mine.start - skipped : tokens.mine.stop - skipped]
+    def _jittered(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+        if not (self.routing.jitter and tokens.batch.training):
+            return hidden
+        wide = precise(hidden)
+        return wide * noise(self.key, tokens.batch.samples, tokens.seq_len, tokens.mine, self.routing.jitter, wide)
+
+
+def precise_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """[rows, in] and [out, in] -> [rows, out], in float32 at least."""
+    if rows.is_cuda and rows.dtype == weight.dtype == torch.bfloat16 and len(rows):
+        return _WideningLinear.apply(rows, weight)
+    return F.linear(precise(rows), precise(weight))
+
+
+class _WideningLinear(torch.autograd.Function):
+    """A GPU sums bfloat16 products in float32 anyway, so the rows need no wider copy."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        rows, weight = ctx.saved_tensors
+        gradient = gradient.to(rows.dtype)
+        return gradient @ weight, gradient.T @ rows
 
 
 def with_loss(values: Tensor, loss: Tensor) -> Tensor:

@@ -1,25 +1,29 @@
 """A decoder-only MoE language model: Mixtral, Qwen3-MoE or OLMoE."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from moe.architecture import Architecture, Routing
-from moe.layers.experts import Experts, GroupedLinear, grouped_linear
+from moe.architecture import Architecture, Recompute, Routing
+from moe.layers.experts import Experts
+from moe.layers.grouped import GroupedLinear, grouped_linear
 from moe.layers.mixture import MoELayer
 from moe.layers.router import Router
 from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
+from nonuniform.errors import InputError
 from nonuniform.layers import Attention, GatedMLP, RMSNorm, Vocabulary
 
 _QK_NORM: dict[str, Literal["head", "all"]] = {"qwen3_moe": "head", "olmoe": "all"}
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Architecture, mlp: GatedMLP | MoELayer, dtype: torch.dtype) -> None:
+    def __init__(self, sizes: Architecture, mlp: GatedMLP | MoELayer, dtype: torch.dtype, recompute: Recompute) -> None:
         super().__init__()
+        self.recompute = recompute
         self.attention_norm = RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype)
         self.attention = Attention(
             sizes.hidden_size,
@@ -37,8 +41,21 @@ class Block(nn.Module):
         self.mlp = mlp
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
-        hidden = hidden + self.attention(self.attention_norm(hidden), tokens)
+        hidden = _run(self._add_attention, hidden, tokens, self.recompute == "attention")
+        return _run(self._add_mlp, hidden, tokens, self.recompute == "mlp")
+
+    def _add_attention(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+        return hidden + self.attention(self.attention_norm(hidden), tokens)
+
+    def _add_mlp(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         return hidden + self.mlp(self.mlp_norm(hidden), tokens)
+
+
+def _run(part: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: TokenSlice, recompute: bool) -> Tensor:
+    if recompute and tokens.batch.training:
+        # The reentrant kind redoes the whole part at one point, so all ranks' collectives stay in step.
+        return checkpoint(part, hidden, tokens, use_reentrant=True, preserve_rng_state=False)
+    return part(hidden, tokens)
 
 
 class LanguageModel(nn.Module):
@@ -50,7 +67,7 @@ class LanguageModel(nn.Module):
         policy: Places the experts. The default has 2 copies and 1 spare.
         dtype: The type of the weights.
         seed: Of the routers' weights and noise.
-        recompute: Whether backward recomputes each block's activations.
+        recompute: True has backward recompute each block's activations, and "attention" or "mlp" only that part's.
         expert_linear: The experts' grouped matrix product.
     """
 
@@ -62,10 +79,12 @@ class LanguageModel(nn.Module):
         *,
         dtype: torch.dtype = torch.float32,
         seed: int = 0,
-        recompute: bool = False,
+        recompute: Recompute = False,
         expert_linear: GroupedLinear = grouped_linear,
     ) -> None:
         super().__init__()
+        if isinstance(recompute, str) and recompute not in ("attention", "mlp"):
+            raise InputError(f'recompute is {recompute!r}; it must be a bool, "attention" or "mlp"')
         self.recompute = recompute
         hidden, std = sizes.hidden_size, sizes.initializer_range
 
@@ -98,10 +117,10 @@ class LanguageModel(nn.Module):
             return MoELayer(router, experts, dense(shared) if shared else None)
 
         self.embedding = Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std, padding_id=sizes.pad_token_id)
-        self.layers = nn.ModuleList(
-            Block(sizes, dense(sizes.intermediate_size) if layer in sizes.mlp_only_layers else mixture(layer), dtype)
-            for layer in range(sizes.num_hidden_layers)
-        )
+        self.layers = nn.ModuleList()
+        for layer in range(sizes.num_hidden_layers):
+            mlp = dense(sizes.intermediate_size) if layer in sizes.mlp_only_layers else mixture(layer)
+            self.layers.append(Block(sizes, mlp, dtype, recompute))
         self.norm = RMSNorm(hidden, sizes.rms_norm_eps, dtype)
         tied = sizes.tie_word_embeddings
         self.head = self.embedding if tied else Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std)
@@ -110,10 +129,7 @@ class LanguageModel(nn.Module):
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
         tokens = batch.tokens(ids.shape[1] - 1)
         hidden = self.embedding.embed(ids[:, :-1], tokens)
+        whole = bool(self.recompute) and not isinstance(self.recompute, str)
         for block in self.layers:
-            if self.recompute and batch.training:
-                # The reentrant kind redoes the whole block at one point, so all ranks' collectives stay in step.
-                hidden = checkpoint(block, hidden, tokens, use_reentrant=True, preserve_rng_state=False)
-            else:
-                hidden = block(hidden, tokens)
+            hidden = _run(block, hidden, tokens, whole)
         return self.head.cross_entropy(self.norm(hidden), ids[:, 1:], tokens)

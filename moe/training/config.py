@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from moe.architecture import Architecture, ExpertParallel, Routing
+from moe.architecture import Architecture, ExpertParallel, Recompute, Routing
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.transformer_engine import ExpertBackend
 from nonuniform.config.schema import Section, Settings
@@ -61,13 +61,15 @@ class Train(Section):
     """AdamW's weight decay. Norms and biases are not decayed."""
     grad_clip: NonNegativeFloat | None = 1.0
     """The limit on the global gradient norm; 0 or null turns clipping off."""
-    dtype: Literal["float32", "bfloat16", "float64"] = "float32"
-    """The type of the weights and activations. `bfloat16` keeps float32 master weights, gradients and moments.
+    dtype: Literal["auto", "float32", "bfloat16", "float64"] = "auto"
+    """The type of the weights and activations. `auto` is the checkpoint's type in a resumed run, and otherwise
+    `bfloat16` on GPUs and `float32` on CPUs. `bfloat16` keeps float32 master weights, gradients and moments.
     `float64` is for checks."""
     seed: int = 0
     """The seed of the initial weights, the order of the data and the router's noise."""
-    recompute: bool = False
-    """Recomputes each layer's activations in backward instead of keeping them."""
+    recompute: Recompute = False
+    """Recomputes each layer's activations in backward instead of keeping them. `attention` or `mlp` (which includes
+    the MoE layers) does so for that part alone."""
 
 
 class Validation(Section):

@@ -1,5 +1,7 @@
 """From a config to all that its workers need. Bad input is found here, before torch or any worker starts."""
 
+import ctypes
+
 import numpy as np
 
 from moe.data import Samples, TokenFile, prepare_tokens
@@ -49,7 +51,7 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
 
 
 def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, Pretrained | None]:
-    """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer."""
+    """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer. Settle the type."""
     model, pretrained = config.model, None
     if model.pretrained is not None:
         before = saved.pretrained if saved and saved.config.model.pretrained == model.pretrained else None
@@ -58,7 +60,8 @@ def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, P
         model = model.model_copy(update=dict(pretrained.sizes))
     elif "vocab_size" not in model.model_fields_set:
         model = model.model_copy(update={"vocab_size": load_tokenizer(config.data.tokenizer).vocab_size})
-    return config.model_copy(update={"model": model}), pretrained
+    train = config.train.model_copy(update={"dtype": _dtype(config, saved)})
+    return config.model_copy(update={"model": model, "train": train}), pretrained
 
 
 def finished_at(config: Config) -> int | None:
@@ -91,6 +94,25 @@ def rounding_warnings(config: Config) -> list[str]:
         speeds[0] -= 1
         warning = rounding_warning(config, speeds, "if a rank is lost")
     return [warning] if warning else []
+
+
+def _dtype(config: Config, saved: Setup | None) -> str:
+    if config.train.dtype != "auto":
+        return config.train.dtype
+    if saved is not None:
+        return saved.config.train.dtype
+    device = config.parallel.device
+    return "bfloat16" if device == "cuda" or (device == "auto" and _has_gpu()) else "float32"
+
+
+def _has_gpu() -> bool:
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False  # Without NVIDIA's driver, there is no need to spend seconds on importing torch.
+    import torch
+
+    return torch.cuda.device_count() > 0
 
 
 def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:

@@ -7,7 +7,7 @@ from torch import nn
 
 from moe.integrations.huggingface.weights import PretrainedWeights
 from moe.integrations.transformer_engine import expert_linear
-from moe.layers.experts import GroupedLinear, grouped_linear
+from moe.layers.grouped import GroupedLinear, grouped_linear
 from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
 from moe.training.config import Config

@@ -10,16 +10,18 @@ import torch
 
 from moe import describe_experts
 from moe.data import Samples
+from moe.data.read_ahead import ReadAhead
 from moe.training.config import Config, Train
 from moe.training.recipe import Recipe
 from moe.training.setup import Setup
 from nonuniform import AdamW, Batching, Job, Step
+from nonuniform.copies import to_device
 
 
 def train_rank(setup_json: str) -> None:
     setup = Setup.model_validate_json(setup_json)
     config, train, seq_len = setup.config, setup.config.train, setup.config.data.seq_len
-    samples = Samples(setup.tokens, seq_len, config.data.shuffle, train.seed)
+    samples = ReadAhead(Samples(setup.tokens, seq_len, config.data.shuffle, train.seed))
     held_out = Samples(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     job = Job(
@@ -41,9 +43,8 @@ def train_rank(setup_json: str) -> None:
         with step:
             for batch in step.micro_batches():
                 with step.loading():
-                    ids = torch.from_numpy((samples if step.training else held_out).batch(batch.samples))
-                    ids = ids.to(job.device, non_blocking=True)
-                _backward(step, recipe.model(ids, batch))
+                    ids = samples.batch(batch.samples, step.samples) if step.training else held_out.batch(batch.samples)
+                _backward(step, recipe.model(to_device(ids, job.device), batch))
 
 
 def _backward(step: Step, losses: torch.Tensor) -> None:

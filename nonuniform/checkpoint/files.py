@@ -1,6 +1,8 @@
 """The tensor files of a checkpoint. Each unit is in one file, under its id, so any layout can load it."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import one_holder
 from nonuniform.partition.planner import Placements
 from nonuniform.state.model import ModelState
+from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
 
 _IDS = "ids"
@@ -25,9 +28,14 @@ def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
     return {t.name: TensorRecord(units=shard.name, shape=[t.count, *t.unit_shape]) for shard, t in state.tensors()}
 
 
-def snapshot(state: ModelState, owners: Placements) -> dict[str, Tensor]:
-    """A copy in host memory of the units that fall to this rank to write."""
-    tensors = {}
+def snapshot(state: ModelState, owners: Placements) -> tuple[dict[str, Tensor], Callable[[], None]]:
+    """A copy in host memory of the units that fall to this rank to write, and a call that waits until it is whole.
+
+    From a GPU, the copies go to pinned memory and the host does not wait. Master weights and moments, which only the
+    job changes, are copied on a stream of their own beside the next step.
+    """
+    tensors: dict[str, Tensor] = {}
+    beside: dict[str, tuple[Rows, Ints]] = {}
     for index, shard in enumerate(state.shards):
         units = np.flatnonzero(one_holder(owners[shard.name], index) == state.rank)
         if not len(units):
@@ -36,8 +44,28 @@ def snapshot(state: ModelState, owners: Placements) -> dict[str, Tensor]:
         for tensor in shard.tensors.values():
             moments = {field: tensor.fields[field] for field in state.moments if tensor.trainable}
             for field, rows in {WEIGHT: tensor.exact, **moments}.items():
-                tensors[f"{tensor.name}:{field}"] = rows.read(units).to("cpu", copy=True)
-    return tensors
+                if rows.values.is_cuda and rows is not tensor.fields[WEIGHT]:
+                    beside[f"{tensor.name}:{field}"] = rows, units
+                else:
+                    tensors[f"{tensor.name}:{field}"] = _to_host(rows, units)
+    if state.device.type == "cpu":
+        return tensors, lambda: None
+    stream = _copying_stream(state.device)
+    stream.wait_stream(torch.cuda.current_stream(state.device))
+    with torch.cuda.stream(stream):
+        for key, (rows, units) in beside.items():
+            tensors[key] = _to_host(rows, units)
+    state.being_copied = copied = stream.record_event()
+    return tensors, copied.synchronize
+
+
+def _to_host(rows: Rows, units: Ints) -> Tensor:
+    return rows.read(units).to("cpu", non_blocking=True, copy=True)
+
+
+@cache  # torch keeps freed memory apart for each stream.
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 from safetensors import SafetensorError
+from torch import AcceleratorError
 
 from nonuniform.checkpoint.commit import Verdict, Written
 from nonuniform.checkpoint.files import snapshot, tensor_records, write_file
@@ -77,14 +78,15 @@ class Saver:
         with self._meter.doing("storage"):
             if self._writing is not None:
                 self._writing.result()  # One snapshot in memory at a time.
-            tensors = snapshot(self._state, plan.owners)
+            tensors, await_copy = snapshot(self._state, plan.owners)
 
         def write() -> None:
             try:
+                await_copy()
                 if tensors:
                     name = f"rank-{rank:05d}.safetensors"
                     report.files[name] = write_file(tensors, staging / name).model_dump()
-            except (OSError, SafetensorError) as error:
+            except (OSError, SafetensorError, AcceleratorError) as error:
                 report.error = f"rank {rank}: {error}"
             tensors.clear()
             self._on_written(report.step)

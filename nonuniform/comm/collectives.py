@@ -36,15 +36,6 @@ def reduce_scatter(values: Tensor, rows: list[int], group: Group) -> Tensor:
     return _apply(group, values, lambda x: group.reduce_scatter(x, rows), lambda g: group.gather(g, rows))
 
 
-def all_sum(values: Tensor, group: Group) -> Tensor:
-    """The sum over the members of a small tensor."""
-
-    def total(part: Tensor) -> Tensor:
-        return group.all_reduce(part.clone(memory_format=torch.contiguous_format))
-
-    return _apply(group, values, total, total)
-
-
 def start_all_to_all(values: Tensor, send: list[int], receive: list[int], group: Group) -> Callable[[], Tensor]:
     """Start an uneven all-to-all and return the call that finishes it.
 

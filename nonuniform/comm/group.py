@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.communicator import Communicator, Generation, Parts, Work
+from nonuniform.copies import to_device
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter, label
 from nonuniform.partition.layout import Ints
@@ -234,7 +235,7 @@ class Group:
 
     def _seal(self, data: bytes, stamp: int) -> Tensor:
         sealed = bytearray(data) + zlib.crc32(data, stamp).to_bytes(_CHECKSUM_BYTES)
-        return torch.frombuffer(sealed, dtype=torch.uint8).to(self.device)
+        return to_device(torch.frombuffer(sealed, dtype=torch.uint8), self.device)
 
     def _unseal(self, sealed: np.ndarray, stamp: int) -> bytes:
         data = sealed[:-_CHECKSUM_BYTES].tobytes()

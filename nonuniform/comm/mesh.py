@@ -68,6 +68,7 @@ class Mesh:
         """Call it as each phase of a step begins, so that faults can be injected."""
         self.layout, self.rank, self.meter, self.device = layout, rank, meter, backend.device
         self._generation, self._abort_seconds = generation, backend.abort_seconds
+        self.chunk_bytes = backend.chunk_bytes
         self.members = generation.members
         """[world]: the live ranks."""
         self.counts: Counter[str] = Counter()

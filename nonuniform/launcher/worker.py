@@ -1,7 +1,6 @@
 """The life of a worker process: connect, run the program, and report how it ended."""
 
 import atexit
-import ctypes
 import faulthandler
 import gc
 import os
@@ -18,15 +17,6 @@ from nonuniform.coordinator.client import Client, exit_now
 from nonuniform.coordinator.protocol import Failed, Fork, Unfit
 from nonuniform.errors import InputError, JobError
 from nonuniform.processes import usable_cores
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
-
-
-def keep_freed_memory() -> None:
-    """Stop glibc from returning each large tensor to the kernel, only to fault it in again next step."""
-    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def main(request: Fork) -> NoReturn:
@@ -45,7 +35,6 @@ def main(request: Fork) -> NoReturn:
     os.chdir(launch.directory)
     if "OMP_NUM_THREADS" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ:
         torch.set_num_threads(max(usable_cores() // local_world, 1))
-    keep_freed_memory()
     faulthandler.enable(2)  # A native crash is survived, so this is the only trace that it leaves.
     try:
         client = Client(request.coordinator, request.run, rank, request.incarnation, world, launch.hosts)

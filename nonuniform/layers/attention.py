@@ -1,22 +1,25 @@
 """Causal grouped-query attention for any number of heads on any number of ranks."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from nonuniform.comm.collectives import all_sum
+from nonuniform import cpu
+from nonuniform.comm.group import Group
 from nonuniform.comm.tokens import TokenSlice
-from nonuniform.layers.causal import causal_attention
-from nonuniform.layers.norm import RMSNorm, precise
-from nonuniform.layers.rotary import rotate
+from nonuniform.copies import to_device
+from nonuniform.fusion import WARM_UP_TOKENS, Fusing
+from nonuniform.layers.norm import RMSNorm
+from nonuniform.layers.product import ColumnParallel, RowParallel, product
+from nonuniform.layers.rotary import Pooling, normalise_and_rotate, rotate
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
 
 
-class Attention(nn.Module):
+class Attention(Fusing):
     """Tensor-parallel causal attention with rotary embeddings.
 
     A unit is a query head with its output columns. A key/value head is on every rank that has one of its query heads.
@@ -50,6 +53,7 @@ class Attention(nn.Module):
     ) -> None:
         super().__init__()
         self.head_dim, self.rope_theta, self.qk_norm, self.eps, self.clip = (head_dim, rope_theta, qk_norm, eps, clip)
+        self.dtype = dtype
         self.heads = Shard(heads)
         self.kv_heads = Shard(kv_heads, follows=self.heads)
         for shard, name in (
@@ -67,26 +71,58 @@ class Attention(nn.Module):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
-        everyone = tokens.gather(hidden).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
-        query = self.project(everyone, self.heads, "query")
-        key, value = (self.project(everyone, self.kv_heads, name) for name in ("key", "value"))
-        tokens.count_work(2 * (query.numel() + key.numel()) * hidden.shape[1] + query.numel() * tokens.seq_len)
+        queries, keys = len(self.heads.ids), len(self.kv_heads.ids)
+        heads = self.project(tokens.gather(hidden)).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
+        width = 2 * (queries + keys) * hidden.shape[1] + queries * tokens.seq_len
+        tokens.count_work(sum(tokens.rows) * self.head_dim * width)
+        query_key, value = heads.split([queries + keys, keys], dim=2)
+        query, key = self.position(query_key, tokens).split([queries, keys], dim=2)
+        mixed = self._attend(query, key, self._clipped(value))
+        return tokens.reduce_scatter(product(mixed.flatten(2).flatten(0, 1), RowParallel(self.heads, "output")))
+
+    def project(self, everyone: Tensor) -> Tensor:
+        """[tokens, hidden] -> [tokens, this rank's query heads, then key heads, then value heads, head_dim]"""
+        weights = ColumnParallel((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value"))
+        return product(everyone, weights).unflatten(
+            1, (len(self.heads.ids) + 2 * len(self.kv_heads.ids), self.head_dim)
+        )
+
+    def position(self, query_key: Tensor, tokens: TokenSlice) -> Tensor:
+        """All that happens to queries and keys before their product: [samples, seq_len, heads, head_dim]."""
+        if self.qk_norm == "all":
+            weight = torch.cat([self.heads["norm"], self.kv_heads["norm"]])
+            return self._position(query_key, weight, self._pooling(tokens.mesh.tp, weight.device))
         if self.qk_norm == "head":
-            query, key = self.query_norm(query), self.key_norm(key)
-        elif self.qk_norm == "all":
-            query, key = self._normalise_over_all_heads(query, key, tokens)
-        if self.clip is not None:
-            query, key, value = (heads.clamp(-self.clip, self.clip) for heads in (query, key, value))
-        mixed = self._attend(*self.position(query, key), value)
-        return tokens.reduce_scatter(mixed.flatten(2).flatten(0, 1) @ self.heads["output"].flatten(0, 1))
+            norms = ((self.query_norm, self.heads), (self.key_norm, self.kv_heads))
+            weight = torch.cat([norm.weight.expand(len(shard.ids), -1) for norm, shard in norms])
+            return self._position(query_key, weight, None)
+        return self._position(query_key, None, None)
 
-    def project(self, everyone: Tensor, shard: Shard, name: str) -> Tensor:
-        """[samples, seq_len, hidden] -> [samples, seq_len, this rank's heads, head_dim]"""
-        return F.linear(everyone, shard[name].flatten(0, 1)).unflatten(2, (len(shard.ids), self.head_dim))
+    def warm_up(self, device: torch.device) -> None:
+        heads = torch.zeros(1, WARM_UP_TOKENS, 13, self.head_dim, dtype=self.dtype, device=device, requires_grad=True)
+        weight = heads.new_ones(11, self.head_dim) if self.qk_norm else None
+        self._position(heads[:, :, :11], weight, None).sum().backward()
 
-    def position(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
-        """The last that happens to queries and keys before their product."""
-        return rotate(query, self.rope_theta), rotate(key, self.rope_theta)
+    def _position(self, query_key: Tensor, weight: Tensor | None, pooling: Pooling | None) -> Tensor:
+        if weight is not None and self.clip is None:
+            return normalise_and_rotate(query_key, weight, self.eps, pooling, self.rope_theta)
+        if weight is not None:
+            query_key = normalise_and_rotate(query_key, weight, self.eps, pooling, None)
+        return rotate(self._clipped(query_key), self.rope_theta)
+
+    def _clipped(self, heads: Tensor) -> Tensor:
+        return heads if self.clip is None else heads.clamp(-self.clip, self.clip)
+
+    def _pooling(self, group: Group, device: torch.device) -> Pooling:
+        """All query heads have one norm, and all key heads another."""
+        heads, kv_heads = self.heads, self.kv_heads
+        members = np.eye(2).repeat([len(heads.ids), len(kv_heads.ids)], axis=0)
+        shares = members / [heads.count, kv_heads.count]
+        # A key head that several ranks have is counted by the first of them.
+        shares[len(heads.ids) :, 1] *= kv_heads.computing[:, group.ranks][kv_heads.ids].argmax(axis=1) == group.index
+        both = torch.from_numpy(np.stack([shares, members])).to(torch.promote_types(self.dtype, torch.float32))
+        on_device = to_device(both, device)
+        return Pooling(on_device[0], on_device[1], group)
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """All [samples, seq_len, this rank's heads, head_dim]."""
@@ -95,20 +131,15 @@ class Attention(nn.Module):
         heads, kv_heads = self.heads, self.kv_heads
         key_of = row_lookup(kv_heads.ids, kv_heads.count)[heads.ids // (heads.count // kv_heads.count)]
         if not np.array_equal(key_of, np.arange(len(kv_heads.ids)).repeat(len(heads.ids) // len(kv_heads.ids))):
-            index = torch.from_numpy(key_of).to(key.device, non_blocking=True)
+            index = to_device(key_of, key.device)
             key, value = key.index_select(2, index), value.index_select(2, index)
-        return causal_attention(query, key, value)
+        if query.is_cuda:
+            return _attend(query, key, value, is_causal=True)
+        return cpu.causal_attention(_attend, query, key, value)
 
-    def _normalise_over_all_heads(self, query: Tensor, key: Tensor, tokens: TokenSlice) -> tuple[Tensor, Tensor]:
-        replica = tokens.mesh.tp
-        # A key head that several ranks have is counted by the first of them.
-        first = self.kv_heads.computing[:, replica.ranks][self.kv_heads.ids].argmax(axis=1) == replica.index
-        counted = torch.from_numpy(first).to(key.device, non_blocking=True)
-        squares = torch.stack([precise(query).square().sum((2, 3)), (precise(key).square().sum(3) * counted).sum(2)])
-        query_squares, key_squares = all_sum(squares, replica)
 
-        def normalise(heads: Tensor, total: Tensor, shard: Shard) -> Tensor:
-            scale = (total / (shard.count * self.head_dim) + self.eps).rsqrt()
-            return (heads * scale[..., None, None]).to(heads.dtype) * shard["norm"]
-
-        return normalise(query, query_squares, self.heads), normalise(key, key_squares, self.kv_heads)
+def _attend(query: Tensor, key: Tensor, value: Tensor, **masking: Any) -> Tensor:
+    """All [samples, seq_len, heads, head_dim]. Each key/value head serves an equal run of the query heads."""
+    query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+    grouped = key.shape[1] != query.shape[1]
+    return F.scaled_dot_product_attention(query, key, value, enable_gqa=grouped, **masking).transpose(1, 2)

@@ -1,10 +1,10 @@
 """RMS normalisation."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from nonuniform import cpu
 
 
 def precise(values: Tensor) -> Tensor:
@@ -29,24 +29,4 @@ class RMSNorm(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         if values.is_cuda:
             return F.rms_norm(values, self.weight.shape, self.weight, self.eps)
-        return _RMSNorm.apply(values, self.weight, self.eps)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """torch has no fused CPU kernel, and its composite makes twice as many passes."""
-
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = precise(values)
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
-        normed = wide * scale
-        ctx.save_for_backward(normed, scale, weight)
-        return (normed * weight).to(values.dtype)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        normed, scale, weight = ctx.saved_tensors
-        product, wide_weight = gradient * normed, precise(weight)
-        along = (product @ wide_weight)[..., None].div_(len(weight))
-        to_values = (gradient * wide_weight).addcmul_(normed, along, value=-1).mul_(scale)
-        return to_values.to(gradient.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None
+        return cpu.RMSNorm.apply(values, self.weight, self.eps)

@@ -3,17 +3,20 @@
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from nonuniform.comm import collectives
 from nonuniform.comm.tokens import TokenSlice
-from nonuniform.layers.logits import summarise_logits
+from nonuniform.copies import to_device
+from nonuniform.fusion import Fusing
+from nonuniform.layers.logits import summarise_logits, warm_up_logits
+from nonuniform.layers.weight_gradient import WeightGradient
 from nonuniform.partition.splits import block_size
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
 
 
-class Vocabulary(nn.Module):
+class Vocabulary(Fusing):
     """A tensor-parallel embedding or output layer. A unit is a block of rows.
 
     For tied weights, use one instance for both `embed` and `cross_entropy`.
@@ -47,9 +50,11 @@ class Vocabulary(nn.Module):
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] and [samples, seq_len] -> [my tokens]. A negative target has loss 0."""
-        everyone, weight, targets = (tokens.gather(hidden), self.rows["weight"].flatten(0, 1), targets.flatten())
+        everyone, weight, targets = tokens.gather(hidden), self.rows["weight"], targets.flatten()
         tokens.count_work(len(everyone) * weight.numel())
-        parts = summarise_logits(everyone, weight, self._local_rows(targets))
+        parts = summarise_logits(
+            everyone, weight, WeightGradient(self.rows.tensors["weight"]), self._local_rows(targets)
+        )
         replica, mine = tokens.mesh.tp, tokens.rows[tokens.mesh.tp.index]
         parts = collectives.start_all_to_all(parts, tokens.rows, [mine] * replica.size, replica)()
         log_sums, target_logits = parts.view(replica.size, mine, 2).unbind(2)
@@ -60,10 +65,13 @@ class Vocabulary(nn.Module):
         local = F.linear(tokens.gather(hidden), self.rows["weight"].flatten(0, 1))
         columns = (self.rows.ids[:, None] * self.block + np.arange(self.block)).ravel()
         whole = local.new_zeros(len(local), self.rows.count * self.block)
-        return tokens.reduce_scatter(whole.index_copy(1, torch.from_numpy(columns).to(local.device), local))
+        return tokens.reduce_scatter(whole.index_copy(1, to_device(columns, local.device), local))
+
+    def warm_up(self, device: torch.device) -> None:
+        warm_up_logits(self.block, self.rows.tensors["weight"].dtype, device)
 
     def _local_rows(self, ids: Tensor) -> Tensor:
         """Each id's row in this rank's weight; negative if it has none."""
         if self._lookup is None or self._lookup[0] is not self.rows.ids:
-            self._lookup = (self.rows.ids, torch.from_numpy(row_lookup(self.rows.ids, self.rows.count)).to(ids.device))
+            self._lookup = (self.rows.ids, to_device(row_lookup(self.rows.ids, self.rows.count), ids.device))
         return torch.where(ids < 0, -1, self._lookup[1][ids.clamp(min=0) // self.block] * self.block + ids % self.block)

@@ -5,10 +5,12 @@ from ipaddress import ip_address
 
 import torch
 
+from nonuniform import cpu
 from nonuniform.comm import gpu
 from nonuniform.comm.backend import Backend
 from nonuniform.config.schema import Parallel, Resilience
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.embedded import EmbeddedClient
 from nonuniform.coordinator.protocol import AskDevice, Device
 from nonuniform.errors import InputError
 
@@ -32,6 +34,8 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
     uuid = client.ask(AskDevice(client.rank % client.local_world, visible), Device).gpu
     if uuid is None:
+        if not isinstance(client, EmbeddedClient):  # Another program's process keeps its allocator as it is.
+            cpu.keep_freed_memory()
         return torch.device("cpu")
     try:
         device = gpu.take(visible.index(uuid))

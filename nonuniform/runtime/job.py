@@ -22,6 +22,7 @@ from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
 from nonuniform.coordinator.protocol import Answer, Commit, FaultFired, Join, Joining, PowerChanged, Report, Split, Vote
 from nonuniform.errors import InputError, Interrupted, JobError
+from nonuniform.fusion import compile_regions
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
@@ -87,6 +88,8 @@ class Job:
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         self._state = state = ModelState(model, optimizer.moments, client.rank, self.device)
         client.at_finish.callback(state.release)
+        if self.device.type == "cuda":
+            compile_regions(model, self.device)
 
         client.pulse = meter.pulse
         joining = client.ask(Join(settings.shared(), by_invitation), Joining)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.copies import to_device
 from nonuniform.partition.layout import Floats, Scope
 from nonuniform.state.sharded import Tally
 
@@ -42,7 +43,7 @@ def total_up(
     by_rank = np.zeros((4, world))
     with meter.doing("communication"):
         by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
-        from_host = torch.from_numpy(np.append(refined, by_rank)).to(mesh.device)
+        from_host = to_device(np.append(refined, by_rank), mesh.device)
         parts = torch.cat([sums, squares[None], from_host, *(tally.partial for tally in tallies)])
         summed = mesh.world.to_host(mesh.world.all_reduce(parts))
     sizes = [4, *[world] * len(by_rank), *(tally.size for tally in tallies)]

@@ -58,7 +58,7 @@ class Bucket:
 
 
 class _Part:
-    """One tensor's gradient while it is summed. The tensor gives it up meanwhile, so that it is not in memory twice."""
+    """One tensor's gradient while it is summed. The tensor gives it up, so at most half is in memory twice."""
 
     def __init__(self, tensor: ShardedTensor, homes: Homes, space: Tensor) -> None:
         self._tensor, self.homes = tensor, homes
@@ -69,7 +69,9 @@ class _Part:
             self.summed.write(homes.own, gradient.read(homes.own))
         else:
             gradient.read_into(homes.own, self.summed.values)
-        self.others = gradient.rearranged(homes.others)
+        # Where few units are summed here, as with spare copies of busy experts, the rest are not copied.
+        self._in_place = len(homes.own) <= len(homes.others)
+        self.others = gradient if self._in_place else gradient.rearranged(homes.others)
         tensor.gradient = None
 
     def give_back(self) -> None:
@@ -77,9 +79,12 @@ class _Part:
         if np.array_equal(homes.row_of, tensor.fields[WEIGHT].row_of):
             tensor.gradient = self.summed.values
             return
-        gradient = tensor.gradient_rows()
-        gradient.write(homes.own, self.summed.read(homes.own))
-        gradient.write(homes.others, self.others.values)
+        if self._in_place:
+            tensor.gradient = self.others.values
+        else:
+            tensor.gradient = torch.empty_like(tensor.fields[WEIGHT].values, dtype=tensor.state_dtype)
+            tensor.gradient_rows().write(homes.others, self.others.values)
+        tensor.gradient_rows().write(homes.own, self.summed.read(homes.own))
 
 
 class BucketSum:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nonuniform.comm.group import Group
+from nonuniform.copies import to_device
 from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.units import UnitSet
@@ -66,6 +67,8 @@ class ModelState:
         self.shards = find_shards(model)
         self.sets = [unit_set(shard, len(moments)) for shard in self.shards]
         self.tallies = [module for module in model.modules() if isinstance(module, Tally)]
+        self.being_copied: torch.cuda.Event | None = None
+        """The end of a checkpoint's copy of the master weights and moments, which runs beside the step."""
         self._plan: Plan | None = None
         for _, tensor in self.tensors():
             tensor.allocate(device, moments)
@@ -75,9 +78,16 @@ class ModelState:
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
         return ((shard, tensor) for shard in self.shards for tensor in shard.tensors.values())
 
+    def await_copy(self) -> None:
+        """Call it before changing or freeing master weights or moments. It holds up the device, but not the host."""
+        if self.being_copied is not None:
+            torch.cuda.current_stream(self.device).wait_event(self.being_copied)
+            self.being_copied = None
+
     def rearrange(self, plan: Plan) -> None:
         """Drop what `plan` takes from this rank and make room for what it brings."""
         if plan is not self._plan:
+            self.await_copy()
             self._plan = plan
             for shard in self.shards:
                 name = shard.name
@@ -102,6 +112,7 @@ class ModelState:
 
     def load(self, source: Source) -> None:
         """Fill all of this rank's rows from `source`."""
+        self.await_copy()
         for shard, tensor in self.tensors():
             if not len(shard.held):
                 continue
@@ -128,6 +139,7 @@ class ModelState:
 
     def adopt_replicated(self, copies: Sequence[Copy]) -> None:
         """Overwrite this rank's ordinary tensors."""
+        self.await_copy()
         for shard, tensor, values in copies:
             weight = tensor.fields[WEIGHT]
             weight.values.copy_(values)
@@ -138,4 +150,4 @@ class ModelState:
         for tally, total in zip(self.tallies, totals, strict=True):
             tally.total = total
             if tally.on_commit is not None:
-                tally.on_commit(torch.tensor(total, device=self.device))
+                tally.on_commit(to_device(total.copy(), self.device))

@@ -102,6 +102,7 @@ def apply_update(state: ModelState, optimizer: Optimizer, step: int, count: floa
         )
         for units, tensor in owning
     ]
+    state.await_copy()
     optimizer.update(rows, step, count * clipping)
     for (units, tensor), owned in zip(owning, rows, strict=True):
         if MASTER in tensor.fields or not is_view(owned.weight):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nonuniform.copies import to_device
 from nonuniform.partition.layout import Ints
 
 
@@ -74,4 +75,4 @@ class Rows(NamedTuple):
             return slice(first, first + len(rows))
         if rows.min() < 0:
             raise KeyError(f"this rank does not have units {units[rows < 0].tolist()}")
-        return torch.from_numpy(rows).to(self.values.device)
+        return to_device(rows, self.values.device)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from nonuniform.partition.layout import Ints, Scope
+from nonuniform.partition.layout import Ints, Mask, Scope
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.policy import Policy
 from nonuniform.partition.units import spread
@@ -62,6 +62,8 @@ class ShardedTensor:
         """Summed over this attempt's backward passes, in the state's precision. Rows as the weight's."""
         self.on_gradient: Callable[[ShardedTensor], None] = lambda tensor: None
         self._hook: RemovableHandle | None = None
+        self._unwritten: Mask | None = None
+        """The rows of the gradient, as a matrix, that hold nothing yet and stand for zeros."""
 
     @property
     def unit_size(self) -> int:
@@ -95,14 +97,37 @@ class ShardedTensor:
 
     def gradient_rows(self) -> Rows:
         weight = self.fields[WEIGHT]
+        self._zero_unwritten()
         if self.gradient is None:
             self.gradient = torch.zeros_like(weight.values, dtype=self.state_dtype)
         return Rows(self.gradient, weight.row_of)
+
+    def add_to_gradient(self, start: int, left: Tensor, right: Tensor) -> None:
+        """Add `left @ right` to the gradient, taken as a matrix of all its rows, from row `start` on."""
+        if self.gradient is None:
+            self.gradient = torch.empty_like(self.fields[WEIGHT].values, dtype=self.state_dtype)
+            self._unwritten = np.ones(self.gradient.shape[:-1].numel(), bool)
+        rows = slice(start, start + len(left))
+        first = self._unwritten is not None and self._unwritten[rows].all()
+        if self._unwritten is not None and not first and self._unwritten[rows].any():
+            self._zero_unwritten()
+        add_product(self.gradient.flatten(0, -2)[rows], left, right, overwrite=bool(first))
+        if self._unwritten is not None:
+            self._unwritten[rows] = False
+
+    def uncollected_gradient(self) -> Tensor | None:
+        """Outside a job, gives up what `add_to_gradient` has summed, for autograd to leave in the parameter."""
+        if self._hook is not None:
+            return None
+        gradient = self.gradient_rows().values
+        self.gradient = None
+        return gradient
 
     def release(self) -> None:
         """Let backward leave the gradient in the parameter again, as it does outside a job."""
         if self._hook is not None:
             self._hook.remove()
+            self._hook = None
 
     def _bind(self) -> None:
         # A new leaf, because a graph that the caller still holds remembers the old one's shape.
@@ -115,13 +140,36 @@ class ShardedTensor:
             self._hook = self.parameter.register_post_accumulate_grad_hook(self._collect)
 
     def _collect(self, parameter: Tensor) -> None:
-        assert parameter.grad is not None
-        gradient, parameter.grad = parameter.grad.reshape(self.fields[WEIGHT].values.shape), None
-        if self.gradient is None:
-            self.gradient = gradient.to(self.state_dtype).contiguous()
-        else:
-            self.gradient += gradient
+        """Backward calls it after the weight's last use. `grad` is None if all uses went through `add_to_gradient`."""
+        self._zero_unwritten()
+        if parameter.grad is not None:
+            gradient, parameter.grad = parameter.grad.reshape(self.fields[WEIGHT].values.shape), None
+            if self.gradient is None:
+                self.gradient = gradient.to(self.state_dtype).contiguous()
+            else:
+                self.gradient += gradient
         self.on_gradient(self)
+
+    def _zero_unwritten(self) -> None:
+        if self._unwritten is not None and self.gradient is not None:
+            edges = np.flatnonzero(np.diff(self._unwritten, prepend=False, append=False))
+            for start, end in edges.reshape(-1, 2).tolist():
+                self.gradient.flatten(0, -2)[start:end].zero_()
+        self._unwritten = None
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
+    """`total += left @ right`, or `=`. On a GPU the product itself adds to a float32 `total`, whatever its factors."""
+    if not total.numel():
+        return
+    if total.dtype == left.dtype:
+        total.addmm_(left, right, beta=int(not overwrite))
+    elif total.is_cuda and left.numel():
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not overwrite), out=total)
+    elif overwrite:
+        total.copy_(left @ right)
+    else:
+        total += left @ right
 
 
 class Shard(nn.Module):

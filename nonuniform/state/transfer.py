@@ -16,9 +16,6 @@ from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, Shard
 
-CHUNK_BYTES = 4 << 20
-"""Most bytes that a rank sends or receives in one chunk, unless one unit's tensor is larger."""
-
 
 class _Piece(NamedTuple):
     shard: Shard
@@ -52,13 +49,14 @@ class Transfer:
         """The number of chunks that `start` sends."""
         self._in_flight: deque[Exchange] = deque()
         self._started = 0
+        chunk_bytes = mesh.chunk_bytes
         room, awaited = 0, True
         staged, most_staged = np.zeros(mesh.layout.world), 0
-        for piece in _split(_pieces(state, committed, plan)):
+        for piece in _split(_pieces(state, committed, plan), chunk_bytes):
             size = piece.moves.heaviest() * piece.rows.row_bytes
             if size > room or piece.awaited != awaited:
                 self._chunks.append([])
-                room, awaited = CHUNK_BYTES, piece.awaited
+                room, awaited = chunk_bytes, piece.awaited
             room -= size
             route = Route.of(piece.moves, mesh.rank)
             self._chunks[-1].append(Parcel(route, piece.rows, piece.rows))
@@ -126,8 +124,8 @@ def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
     yield from later
 
 
-def _split(pieces: Iterator[_Piece]) -> Iterator[_Piece]:
+def _split(pieces: Iterator[_Piece], chunk_bytes: int) -> Iterator[_Piece]:
     for piece in (piece for piece in pieces if len(piece.moves.units)):
-        parts = min(-(-piece.moves.heaviest() * piece.rows.row_bytes // CHUNK_BYTES), len(piece.moves.units))
+        parts = min(-(-piece.moves.heaviest() * piece.rows.row_bytes // chunk_bytes), len(piece.moves.units))
         for part in range(parts):
             yield piece._replace(moves=piece.moves.select(slice(part, None, parts)))

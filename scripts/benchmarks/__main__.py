@@ -3,7 +3,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import coordinator, degraded, goodput, healthy, large, layer, recovery, slow_link
+from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -17,7 +17,9 @@ BENCHMARKS = {
         large.planning,
         recovery.many_ranks,
         layer.moe_layer,
-        layer.large_vocabulary,
+        vocabulary.large_vocabulary,
+        passes.roofline,
+        passes.clocked,
         degraded.lost_rank,
         degraded.straggler,
         degraded.balance,

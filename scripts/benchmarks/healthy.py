@@ -46,8 +46,8 @@ def _save_model(overrides: list[str], folder: Path) -> None:
 
 def deepspeed(bench: Bench) -> None:
     """tokens a second on 2 ranks, against stock DeepSpeed AutoEP"""
-    # A job spends its life with its experts placed by load, so ours does that early, still with one copy of each.
-    placed = ["parallel.spare_experts=0", "migration.rebalance_every=2"]
+    # A job spends its life with its experts placed by load, so ours does that early. It has the default spare slot.
+    placed = ["migration.rebalance_every=2"]
     # Neither side has a balance loss, without which the usual rate collapses the router within ten steps.
     steady = "train.lr=1e-6"
     for name, model in (

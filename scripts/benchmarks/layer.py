@@ -58,39 +58,3 @@ def time_both(result: str) -> None:
         times.append((mine, milliseconds(lambda: theirs(inputs[None]).square().sum().backward())))
     what = f"{tokens} tokens, hidden {hidden}, 64 experts of {width}, top-8, {dtype} on {job.device.type}"
     Path(result).write_text(json.dumps([what, *zip(*times[3:], strict=True)]))
-
-
-def large_vocabulary(bench: Bench) -> None:
-    """a whole step in one process with Qwen3's vocabulary, against transformers"""
-    result = bench.folder / "vocabulary.json"
-    outcome = run_job(Launch(f"{__name__}:time_steps", str(result), 1), Cluster(), fork_server=bench.fork_server)
-    if outcome.exit_code:
-        raise SystemExit(outcome.message)
-    ours, theirs = json.loads(result.read_text())
-    print(f"  ours {spread(ours, '.2f')} s, transformers {spread(theirs, '.2f')} s")
-    print(f"    speed-up {spread(np.divide(theirs, ours), '.2f')}")
-
-
-def time_steps(result: str) -> None:
-    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
-
-    sizes = {"hidden_size": 256, "moe_intermediate_size": 512, "num_experts": 16, "num_experts_per_tok": 2}
-    sizes |= {"num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 151_936}
-    ours = LanguageModel(Architecture(**sizes), Routing(aux_loss_coef=0))
-    job = Job(ours, AdamW(lr=1e-6), Batching(4, 4), {"parallel": {"device": "cpu"}})
-    theirs = Qwen3MoeForCausalLM(Qwen3MoeConfig(**sizes, use_cache=False))
-    optimizer = torch.optim.AdamW(theirs.parameters(), 1e-6, fused=True)
-    ids = torch.randint(sizes["vocab_size"], (4, 257), generator=torch.Generator().manual_seed(0))
-    times = []
-    for step in job.steps(10):
-        start = time.perf_counter()
-        with step:
-            for batch in step.micro_batches():
-                step.backward(ours(ids, batch).sum(), ids[:, 1:].numel())
-        middle = time.perf_counter()
-        torch.nn.functional.cross_entropy(theirs(ids[:, :-1]).logits.flatten(0, 1), ids[:, 1:].flatten()).backward()
-        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        times.append((middle - start, time.perf_counter() - middle))
-    Path(result).write_text(json.dumps(list(zip(*times[2:], strict=True))))

@@ -56,8 +56,8 @@ PARTS = [
     pytest_part("kill_in_recovery", "a_kill_over_nccl[recovery]"),
     pytest_part("rejoin", "a_rejoin_over_nccl"),
     pytest_part("freeze", "a_freeze_over_nccl"),
-    pytest_part("gloo", "a_kill_over_gloo", "a_moe_layer_synchronises_with_the_host_once"),
-    Part("timings", ["-m", "benchmarks", "moe_layer"]),
+    pytest_part("gloo", "a_kill_over_gloo", "a_moe_layer_on_one_rank_does_not_synchronise"),
+    Part("timings", ["-m", "benchmarks", "clocked"]),
 ]
 ENGINE = pytest_part("transformer_engine", "tests/integrations/test_transformer_engine.py")
 DESCRIBE = """

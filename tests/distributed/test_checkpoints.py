@@ -38,6 +38,15 @@ def test_a_run_resumes_on_other_layouts_with_the_same_random_draws(fork_server, 
     run.assert_exact()
 
 
+def test_a_new_run_takes_its_devices_type_and_a_resumed_one_keeps_its_own(fork_server, tmp_path):
+    def dtype(output, device):
+        return configure(output, CONSTANT, "train.dtype=auto", f"parallel.device={device}").config.train.dtype
+
+    assert (dtype(tmp_path, "cuda"), dtype(tmp_path, "cpu")) == ("bfloat16", "float32")
+    train(fork_server, tmp_path, CONSTANT, "train.dtype=auto", "parallel={dp: 1, device: cpu}", "train.steps=1")
+    assert dtype(tmp_path, "cuda") == "float32"
+
+
 def test_a_fault_does_not_fire_again_after_a_resume(fork_server, tmp_path):
     train(fork_server, tmp_path, CONSTANT, "train.steps=3", faults=[fault(2, 1)])
     run = train(fork_server, tmp_path, CONSTANT, faults=[fault(2, 1)])

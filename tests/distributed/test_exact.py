@@ -1,7 +1,6 @@
 """Fixed layouts, however uneven, take the step that one process takes."""
 
 import json
-import re
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from harness import distance, fault, train
 from reference import Reference
 
 from moe.data import Samples
+from moe.layers import dispatcher
 from moe.training.recipe import native
 
 LAYOUTS = {
@@ -33,6 +33,8 @@ LAYOUTS = {
         "model.pad_token_id=32",
     ],
     "recomputation": ["train.recompute=true", "model.tie_word_embeddings=true", "train.steps=10"],
+    "recomputed attention": ["train.recompute=attention", "train.steps=3"],
+    "recomputed experts": ["train.recompute=mlp", "train.steps=3"],
     "no clipping, constant rate": ["train.grad_clip=null", "train.schedule=constant", "data.shuffle=false"],
     "dense only": ["model.mlp_only_layers=[0, 1]"],
 }
@@ -121,9 +123,22 @@ def within(inner, outer):
     return outer["ts"] <= inner["ts"] <= outer["ts"] + outer["dur"]
 
 
-def test_a_trace_shows_what_overlaps_with_backward(fork_server, tmp_path):
+def in_halves(setup):
+    dispatcher.ROWS_FOR_HALVES = 0
+    return native(setup)
+
+
+def test_tokens_that_travel_in_halves_through_a_loss(fork_server, tmp_path):
+    options = ["parallel.ep=4", "model.mlp_only_layers=[]", "train.recompute=mlp", "train.steps=4"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(3, 1, phase="backward")], recipe="test_exact:in_halves")
+    assert run.degrees() == [[2, 2], [1, 2]]
+    run.assert_exact()
+
+
+def test_a_trace_shows_what_overlaps(fork_server, tmp_path):
     options = ["profile={first_step: 4, steps: 1, ranks: [2]}", "parallel.bucket_mb=0.001", "train.micro_batch=7"]
-    train(fork_server, tmp_path, *options, "model.mlp_only_layers=[]", faults=[fault(1, 0)])
+    options += ["model.mlp_only_layers=[]"]
+    train(fork_server, tmp_path, *options, faults=[fault(1, 0)], recipe="test_exact:in_halves")
     assert [path.name for path in (tmp_path / "traces").iterdir()] == ["rank-2.json"]
     spans = json.loads((tmp_path / "traces/rank-2.json").read_text())["traceEvents"]
     backward = [span for span in spans if span["name"].startswith("autograd::engine")]
@@ -132,13 +147,16 @@ def test_a_trace_shows_what_overlaps_with_backward(fork_server, tmp_path):
     sends = [span for span in spans if span["name"] == "nonuniform.send"]
     buckets = [span for span in sends if any(within(span, hook) for hook in hooks)]
     assert len(buckets) > 10 and {span["tid"] for span in sends} == {backward[0]["tid"]}
-    # The tokens' gradients start back, the weights' gradient is computed, and only then does the rank wait.
-    order = [
-        span["name"]
+
+    # A transfer starts at "(" and is awaited at ")". "p" is a product, and "w" one for a weight's gradient.
+    letters = {"nonuniform.send": "(", "nonuniform.communication": ")", "_Product": "p", "_ProductBackward": "p"}
+    weights = [span for span in spans if span["name"] == "_ToWeightBackward"]
+    late = [span for span in weights if any(within(each, span) for each in spans if each["name"] == "aten::addmm_")]
+    order = "".join(
+        "w" if span in late else letters.get(span["name"], "")
         for span in sorted(spans, key=lambda span: span.get("ts", 0))
         if span.get("tid") == backward[0]["tid"] and not any(within(span, hook) for hook in hooks)
-    ]
-    order = [name for name in order if name in ("nonuniform.send", "nonuniform.communication", "_ToWeightsBackward")]
-    # The first layer's two weights have no layer before them, so they share a transfer.
-    letters = "".join({"nonuniform.send": "(", "nonuniform.communication": ")"}.get(name, "w") for name in order)
-    assert re.findall(r".w+.", letters) == ["(w)", "(w)", "(ww)"]
+    )
+    hidden = [letter for at, letter in enumerate(order) if order.count("(", 0, at) > order.count(")", 0, at)]
+    # Two layers, two halves and two weights. Each product of the experts has a transfer in flight, in both directions.
+    assert hidden.count("w") == order.count("w") == 8 and hidden.count("p") == 16

@@ -20,7 +20,7 @@ from torch import nn
 
 from moe.training.recipe import native
 from nonuniform import AdamW, Batching, Job
-from nonuniform.comm.collectives import all_sum
+from nonuniform.comm.collectives import gather
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
@@ -53,7 +53,7 @@ def use_other_weights(_):
     for step in job.steps(5):
         with step:
             for _ in step.micro_batches():
-                hidden = all_sum(model[0](torch.ones(3)), step.mesh.tp)
+                hidden = gather(model[0](torch.ones(1, 3)), [1] * step.mesh.tp.size, step.mesh.tp)
                 skips = job.rank == 1 and step.number in (1, 4)
                 step.backward((hidden if skips else model[1](hidden)).sum(), 1)
 

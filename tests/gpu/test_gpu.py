@@ -16,7 +16,7 @@ from harness import distance, fault, run_ranks, train
 from test_huggingface import PLAIN, loss_of
 
 from moe import Architecture, LanguageModel
-from moe.layers.experts import grouped_linear
+from moe.layers.grouped import grouped_linear
 from nonuniform import AdamW, Batching, Job
 
 CUDA = "parallel.device=cuda"
@@ -134,9 +134,9 @@ def count_synchronisations(_):
                 torch.cuda.set_sync_debug_mode("warn")
                 layer(hidden, batch.tokens(256)).sum().backward()
                 torch.cuda.set_sync_debug_mode("default")
-    assert sum("synchronizing" in str(warning.message) for warning in caught) == 1
+    assert sum("synchronizing" in str(warning.message) for warning in caught) == 0
 
 
 @needs_cuda
-def test_a_moe_layer_synchronises_with_the_host_once(fork_server):
+def test_a_moe_layer_on_one_rank_does_not_synchronise(fork_server):
     run_ranks(fork_server, count_synchronisations, 1)

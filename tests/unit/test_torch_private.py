@@ -67,6 +67,22 @@ def test_backward_follows_the_priority():
     assert order == ["first", "second"]
 
 
+def test_it_knows_which_nodes_backward_will_reach():
+    leaves, seen = [torch.ones(1, requires_grad=True) for _ in range(2)], []
+    wanted, other = (leaf.clone() for leaf in leaves)
+    total = wanted + other
+    total.register_hook(lambda _: seen.extend(torch_private.will_run(each.grad_fn) for each in (wanted, other)))
+    torch.autograd.grad(total, leaves[0])
+    assert seen == [True, False]
+
+
+def test_a_varying_size_is_compiled_once():
+    graphs, first = [], torch.ones(5, 3)
+    doubled = torch.compile(lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    torch_private.mark_varying(first, [0])
+    assert [doubled(values).sum() for values in (first, torch.ones(7, 3))] == [30, 42] and len(graphs) == 1
+
+
 def test_nested_tensors_are_mapped():
     assert torch_private.map_tensors(torch.neg, {"a": (torch.ones(()), "text")}) == {"a": (-1, "text")}
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.layers import RoundTrip
-from moe.layers.experts import grouped_linear
+from moe.layers.grouped import grouped_linear
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints

@@ -148,9 +148,11 @@ class Stepper:
             idle = not served or (self._idle and torch.is_grad_enabled())
             batch = MicroBatch(range(0), False, step.training, step.mesh, step.plan)
             dispatch = Dispatch(torch.full_like(choices, -1) if idle else choices, experts, batch)
-            rows = experts(dispatch.send(tokens)(), dispatch.sizes)
+            (trip,) = dispatch.trips
+            rows = experts(trip.send(tokens)(), trip.counts.sizes)
+            dispatch.count_in_backward(rows)
             step.mesh.meter.work += len(rows) * experts.work_per_row + len(tokens) * self._dense_work
-            return dispatch.collect(rows, weights)()
+            return trip.collect(rows)(weights)
 
         driver = self.driver
         if torch.is_grad_enabled():

@@ -8,7 +8,7 @@ from moe.integrations.megatron.versions import TransformerConfig
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import Attention, RMSNorm
 from nonuniform.layers.rotary import rotate
-from nonuniform.state.sharded import Init, Shard
+from nonuniform.state.sharded import Init
 
 
 def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
@@ -23,7 +23,7 @@ class SelfAttention(Attention):
     def __init__(self, config: TransformerConfig, rotary_base: float, rotated: int) -> None:
         hidden, size, dtype = config.hidden_size, config.kv_channels, config.params_dtype
         heads, groups = config.num_attention_heads, config.num_query_groups
-        super().__init__(hidden, heads, groups, size, dtype=dtype, rope_theta=rotary_base)
+        super().__init__(hidden, heads, groups, size, dtype=dtype, rope_theta=rotary_base, eps=config.layernorm_epsilon)
         self.rotated, self.interleaved, self.scale = rotated, config.rotary_interleaved, config.softmax_scale
         for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
             shard.tensors[name].init = init_of(config.init_method)
@@ -35,23 +35,32 @@ class SelfAttention(Attention):
             self.qk_norm = "head"
             for name in ("query_norm", "key_norm"):
                 self.add_module(name, norm(config, size, config.layernorm_epsilon))
+        plain_norm = config.normalization == "RMSNorm" or not config.qk_layernorm
+        self._usual = plain_norm and rotated == size and not self.interleaved and self.scale is None
+        """Whether queries and keys get what `Attention` has fused."""
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         output = super().forward(hidden, tokens)
         return output if self.output_bias is None else output + self.output_bias
 
-    def project(self, everyone: Tensor, shard: Shard, name: str) -> Tensor:
-        heads = super().project(everyone, shard, name)
-        return heads + shard[f"{name}_bias"] if f"{name}_bias" in shard.tensors else heads
+    def project(self, everyone: Tensor) -> Tensor:
+        heads = super().project(everyone)
+        if "query_bias" not in self.heads.tensors:
+            return heads
+        return heads + torch.cat([self.heads["query_bias"], self.kv_heads["key_bias"], self.kv_heads["value_bias"]])
 
-    def position(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+    def position(self, query_key: Tensor, tokens: TokenSlice) -> Tensor:
+        if self._usual:
+            return super().position(query_key, tokens)
+        query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
+        if self.qk_norm:
+            query, key = self.query_norm(query), self.key_norm(key)
         if self.scale is not None:
             query = query * (self.scale * self.head_dim**0.5)  # The kernel divides by the root.
-        return (self._rotate(query), self._rotate(key)) if self.rotated else (query, key)
+        query_key = torch.cat([query, key], dim=2)
+        return self._rotate(query_key) if self.rotated else query_key
 
     def _rotate(self, heads: Tensor) -> Tensor:
-        if self.rotated == self.head_dim and not self.interleaved:
-            return rotate(heads, self.rope_theta)
         turned, rest = heads.split([self.rotated, self.head_dim - self.rotated], dim=3)
         if self.interleaved:  # Queries and keys are reordered alike, so their products stay as they are.
             turned = torch.cat([turned[..., 0::2], turned[..., 1::2]], dim=3)

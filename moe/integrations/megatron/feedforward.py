@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.router import TopKRouter
 from moe.integrations.megatron.versions import TransformerConfig
-from moe.layers.experts import Experts, GroupedLinear
+from moe.layers.experts import Experts
+from moe.layers.grouped import GroupedLinear, RowCounts
 from moe.layers.mixture import MoELayer
 from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.copies import to_device
 from nonuniform.layers import GatedMLP
 from nonuniform.layers.norm import precise
-from nonuniform.partition.layout import Ints
 from nonuniform.state.seeded import keyed_generator
 from nonuniform.state.sharded import Init, Shard
 
@@ -89,18 +90,18 @@ class _GeneralExperts(Experts):
         for name in ("gate_up", "down") if config.add_bias_linear else ():
             self.add(f"{name}_bias", self.tensors[name].unit_shape[:1], dtype, Init(), decay=False)
 
-    def forward(self, rows: Tensor, sizes: Ints, turns: Sequence[int] = ()) -> Tensor:
-        inner = self._project(rows, "gate_up", sizes, turns[:1])
+    def forward(self, rows: Tensor, counts: RowCounts, turns: Sequence[int] = ()) -> Tensor:
+        inner = self._project(rows, "gate_up", counts, turns[:1])
         if not self.gated:
-            return self._project(self.activation(inner), "down", sizes, turns[-1:])
+            return self._project(self.activation(inner), "down", counts, turns[-1:])
         gate, up = inner.chunk(2, dim=1)
-        return self._project(self.activation(gate) * up, "down", sizes, turns[-1:])
+        return self._project(self.activation(gate) * up, "down", counts, turns[-1:])
 
-    def _project(self, rows: Tensor, name: str, sizes: Ints, turn: Sequence[int]) -> Tensor:
-        product = self._product(rows, name, sizes, turn)
+    def _project(self, rows: Tensor, name: str, counts: RowCounts, turn: Sequence[int]) -> Tensor:
+        product = self._product(rows, name, counts, turn)
         if f"{name}_bias" not in self.tensors:
             return product
-        repeats = torch.from_numpy(sizes).to(rows.device, non_blocking=True)
+        repeats = to_device(counts.sizes, rows.device)
         # In float32 at least, since backward sums over all of an expert's rows.
         bias = precise(self[f"{name}_bias"]).repeat_interleave(repeats, dim=0, output_size=len(rows))
         return product + bias.to(product.dtype)

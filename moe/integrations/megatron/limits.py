@@ -10,6 +10,8 @@ def check_limits(config: Config) -> None:
         raise InputError("model.model_type is olmoe, but Megatron has no norm across all heads; use `nonuniform train`")
     if model.clip_qkv is not None:
         raise InputError("model.clip_qkv is set, but Megatron does not clip; unset it, or use `nonuniform train`")
+    if isinstance(config.train.recompute, str):
+        raise InputError(f"train.recompute is {config.train.recompute}, but Megatron's script takes only true or false")
     normalised = model.norm_topk_prob or model.model_type == "mixtral"
     if model.num_experts_per_tok == 1 and normalised and section is None:
         raise InputError(

@@ -5,13 +5,12 @@ would outlive an aborted step.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from moe.architecture import Routing
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.versions import TransformerConfig
-from moe.layers.router import Choices, Router
+from moe.layers.router import Choices, Router, precise_linear
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.state.seeded import keyed_generator
 
@@ -36,10 +35,10 @@ class TopKRouter(Router):
         self.logit_bias = nn.Parameter(drawn.to(dtype)) if config.add_bias_linear else None
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Choices:
-        hidden = hidden.to(self.precision)
-        if self.routing.jitter and tokens.batch.training:
-            hidden = hidden * self._noise(tokens, hidden.shape[1]).to(hidden)
-        logits = F.linear(hidden, self.weight.to(self.precision))
+        weight: Tensor = self.weight
+        if self.precision == torch.float64:
+            hidden, weight = hidden.double(), weight.double()
+        logits = precise_linear(self._jittered(hidden, tokens), weight)
         if self.logit_bias is not None:
             logits = logits + self.logit_bias
         scores = logits.sigmoid() if self.sigmoid else logits.softmax(1)

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from nccl.bindings import nccl
 
+from moe.layers import dispatcher
 from nonuniform.comm import gpu
 from nonuniform.coordinator.client import Client, Generation
 from nonuniform.coordinator.protocol import NewGeneration
@@ -48,6 +49,7 @@ def activate():
     nccl.NCCLError = library.NCCLError
     gpu.cuda = cuda
     gpu.device = lambda index: torch.device("cpu")
+    dispatcher.ROWS_FOR_HALVES = 0  # So that tiny jobs send their tokens as a GPU's do.
     _watch_votes(cuda)
     _delay_news()
     return stand_in

@@ -1,0 +1,84 @@
+"""All tuning that serves only CPUs. A job on GPUs uses none of it."""
+
+import ctypes
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LOGITS_AT_ONCE = 1 << 20
+"""A chunk of the loss that stays in the cache."""
+_VALUES_AT_ONCE = 1 << 17
+_KEY_BLOCK, _QUERIES_AT_ONCE = 512, 64
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from returning each large tensor to the kernel, only to fault it in again next step."""
+    if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Causal attention by `attend`, which takes SDPA's masking arguments. All are [samples, seq_len, heads, width].
+
+    torch's kernel skips masked keys only in whole blocks, so up to one block it would skip none.
+    """
+    length = query.shape[1]
+    if not _QUERIES_AT_ONCE < length <= _KEY_BLOCK:
+        return attend(query, key, value, is_causal=True)
+    mask = query.new_full((length, length), -torch.inf).triu_(1)
+    parts, end = [], 0
+    for some in query.split(_QUERIES_AT_ONCE, dim=1):
+        start, end = end, end + some.shape[1]
+        parts.append(attend(some, key[:, :end], value[:, :end], attn_mask=mask[start:end, :end]))
+    return torch.cat(parts, dim=1)
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    """[rows, 2, ...] -> [rows, ...], a few rows at a time so that they stay in the cache."""
+    inner = gate_up.new_empty(len(gate_up), *gate_up.shape[2:])
+    for given, output in _in_blocks(gate_up, inner):
+        torch.mul(torch.nn.functional.silu(given[:, 0]), given[:, 1], out=output)
+    return inner
+
+
+def swiglu_backward(gate_up: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of `gate_up`, and the result of `swiglu` again, in the memory of `gradient`."""
+    to_gate_up = torch.empty_like(gate_up)
+    for given, above, output in _in_blocks(gate_up, gradient, to_gate_up):
+        gate, up = given.unbind(1)
+        opening = gate.sigmoid()
+        activation = gate * opening
+        torch.mul(above, activation, out=output[:, 1])
+        inner = activation.mul_(up)
+        torch.mul(above, torch.lerp(inner, up, opening, out=opening), out=output[:, 0])
+        above.copy_(inner)
+    return to_gate_up, gradient
+
+
+def _in_blocks(*tensors: Tensor) -> Any:
+    rows = max(_VALUES_AT_ONCE // max(tensors[0].shape[1:].numel(), 1), 1)
+    return zip(*(tensor.split(rows) for tensor in tensors), strict=True)
+
+
+class RMSNorm(torch.autograd.Function):
+    """torch has no fused CPU kernel, and its composite makes twice as many passes."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weight: Tensor, eps: float) -> Tensor:
+        wide = values.to(torch.promote_types(values.dtype, torch.float32))
+        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(len(weight)).add_(eps).rsqrt_()
+        normed = wide * scale
+        ctx.save_for_backward(normed, scale, weight)
+        return (normed * weight).to(values.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        normed, scale, weight = ctx.saved_tensors
+        product, wide_weight = gradient * normed, weight.to(normed.dtype)
+        along = (product @ wide_weight)[..., None].div_(len(weight))
+        to_values = (gradient * wide_weight).addcmul_(normed, along, value=-1).mul_(scale)
+        return to_values.to(gradient.dtype), product.flatten(0, -2).sum(0).to(weight.dtype), None

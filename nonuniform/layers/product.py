@@ -1,0 +1,92 @@
+"""The differentiable product of tokens with a rank's units, for dense layers and experts alike."""
+
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from nonuniform.layers.swiglu import swiglu_backward, swiglu_forward
+from nonuniform.layers.weight_gradient import WeightGradient
+from nonuniform.state.sharded import Shard
+
+
+class Weights(Protocol):
+    """One use of some weights as a linear map. Under autocast, its result may have another type than its input."""
+
+    gradients: list[WeightGradient]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """[rows, in] -> [rows, out]"""
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        """[rows, out] -> [rows, in]"""
+
+    def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
+        """Add to `gradients`, given the input and the output's gradient."""
+
+
+def product(rows: Tensor, weights: Weights) -> Tensor:
+    """[rows, in] -> [rows, out]"""
+    return _Product.apply(rows, weights, False, *(gradient.ticket for gradient in weights.gradients))
+
+
+def product_of_swiglu(gate_up: Tensor, weights: Weights) -> Tensor:
+    """[rows, 2, ...] -> [rows, out]. The activation is not saved, since its backward pass makes it again anyway."""
+    return _Product.apply(gate_up, weights, True, *(gradient.ticket for gradient in weights.gradients))
+
+
+class ColumnParallel:
+    """Weights [units, width, in] whose units make the output's columns. Several are joined into one product."""
+
+    def __init__(self, *named: tuple[Shard, str]) -> None:
+        self._matrices = [shard[name].detach().flatten(0, 1) for shard, name in named]
+        self.gradients = [WeightGradient(shard.tensors[name]) for shard, name in named]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return F.linear(rows, torch.cat(self._matrices))
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return gradient @ torch.cat(self._matrices).to(gradient.dtype)
+
+    def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
+        parts = gradient.split([len(matrix) for matrix in self._matrices], dim=1)
+        for total, part in zip(self.gradients, parts, strict=True):
+            total.add([(0, part.T, rows)])
+
+
+class RowParallel:
+    """A weight [units, width, out] whose units take the input's columns."""
+
+    def __init__(self, shard: Shard, name: str) -> None:
+        self._matrix = shard[name].detach().flatten(0, 1)
+        self.gradients = [WeightGradient(shard.tensors[name])]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows @ self._matrix
+
+    def backward(self, gradient: Tensor) -> Tensor:
+        return F.linear(gradient, self._matrix.to(gradient.dtype))
+
+    def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
+        self.gradients[0].add([(0, rows.T, gradient)])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, weights: Weights, gated: bool, *tickets: Tensor) -> Tensor:
+        ctx.weights, ctx.gated = weights, gated
+        ctx.save_for_backward(values)
+        return weights.forward(swiglu_forward(values).flatten(1) if gated else values)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (values,) = ctx.saved_tensors
+        gradient = gradient.contiguous()
+        to_values = ctx.weights.backward(gradient)
+        if ctx.gated:
+            to_values, values = swiglu_backward(values, to_values.view(len(values), *values.shape[2:]))
+        ctx.weights.add_gradients(values.flatten(1).to(gradient.dtype), gradient)
+        return to_values, None, None, *[None] * len(ctx.weights.gradients)
