@@ -9,8 +9,8 @@ from torch import Tensor
 
 def to_device(values: np.ndarray | Tensor, device: torch.device) -> Tensor:
     """`values` on `device`. On a CPU the result shares their memory."""
-    tensor = torch.as_tensor(values)
-    if device.type == "cuda":
+    tensor = torch.from_numpy(values) if isinstance(values, np.ndarray) else values
+    if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()  # From pageable memory, the driver may wait for the stream.
     return tensor.to(device, non_blocking=True)
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nonuniform.first_order import first_order
+
 LOGITS_AT_ONCE = 1 << 20
 """A chunk of the loss that stays in the cache."""
 _VALUES_AT_ONCE = 1 << 17
@@ -76,6 +78,7 @@ class RMSNorm(torch.autograd.Function):
         return (normed * weight).to(values.dtype)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         normed, scale, weight = ctx.saved_tensors
         product, wide_weight = gradient * normed, weight.to(normed.dtype)

@@ -57,6 +57,14 @@ def will_run(node: Any) -> bool:
     return torch._C._will_engine_execute_node(node)
 
 
+def will_accumulate(leaf_node: Any) -> bool:
+    """Whether the backward pass that is under way adds to that leaf's `grad`. `torch.autograd.grad` does not."""
+    try:
+        return will_run(leaf_node)
+    except RuntimeError:  # torch's answer for a leaf whose gradient is captured.
+        return False
+
+
 def mark_varying(tensor: Tensor, dimensions: Iterable[int]) -> None:
     """Have `torch.compile` treat these sizes as variables, unless the code needs them fixed."""
     torch._dynamo.maybe_mark_dynamic(tensor, list(dimensions))

@@ -57,11 +57,12 @@ def _read_study(values: dict[str, Any]) -> tuple[Study, bool]:
         config = parse(Config, {name: value for name, value in values.items() if name not in extra})
     except InputError as error:  # The reading with fewer complaints is the one that was meant.
         raise min(error, as_study, key=lambda problem: str(problem).count("\n")) from None
+    dtype = "bfloat16" if config.train.dtype == "auto" else config.train.dtype  # For the cluster, not for this host.
     config, _ = resolve_model(config)
     cluster, layout = extra.get("cluster") or {}, config.parallel.model_dump(include=set(Layout.model_fields))
     if len(set(config.model.mlp_only_layers)) == config.model.num_hidden_layers:
         layout["ep"] = None
-    train = config.train.model_dump(include={"global_batch", "micro_batch", "dtype"})
+    train = config.train.model_dump(include={"global_batch", "micro_batch"}) | {"dtype": dtype}
     train["recompute"] = config.train.recompute is True  # The ranking tries both, and has no partial kind.
     described = {
         "model": config.model.model_dump(include=set(Sizes.model_fields)),

@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform.copies import HostCopy, to_device
-from nonuniform.layers.weight_gradient import Term, WeightGradient
+from nonuniform.layers.weight_gradient import WeightGradient
 from nonuniform.partition.layout import Ints
-from nonuniform.state.sharded import Shard
+from nonuniform.state.sharded import Shard, Term
 
 GroupedLinear = Callable[[Tensor, Tensor, Ints], Tensor]
 

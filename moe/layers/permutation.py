@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform.copies import to_device
+from nonuniform.first_order import first_order
 from nonuniform.fusion import WARM_UP_TOKENS, Region
 from nonuniform.layers.norm import precise
 from nonuniform.partition.layout import Ints
@@ -35,6 +36,7 @@ class Reorder(torch.autograd.Function):
         return rows.index_select(0, order)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return gradient.index_select(0, ctx.back), None, None
 
@@ -94,6 +96,7 @@ class _Spread(torch.autograd.Function):
         return hidden.index_select(0, fanout.token_of)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return ctx.fanout.sum_by_token(gradient, gradient.new_ones(len(gradient), 1)), None
 
@@ -106,6 +109,7 @@ class _Combine(torch.autograd.Function):
         return fanout.sum_by_token(rows, weights)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         rows, weights = ctx.saved_tensors
         to_rows, to_weights = _to_rows_and_weights(gradient.contiguous(), ctx.fanout.token_of[:, None], rows, weights)

@@ -13,6 +13,7 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.norm import precise
 from nonuniform.state.seeded import keyed_generator
+from nonuniform.state.sharded import can_widen
 
 
 class Choices(NamedTuple):
@@ -96,7 +97,7 @@ class Router(Fusing):
 
 def precise_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """[rows, in] and [out, in] -> [rows, out], in float32 at least."""
-    if rows.is_cuda and rows.dtype == weight.dtype == torch.bfloat16 and len(rows):
+    if rows.dtype == weight.dtype == torch.bfloat16 and len(rows) and can_widen(rows):
         return _WideningLinear.apply(rows, weight)
     return F.linear(precise(rows), precise(weight))
 

@@ -63,8 +63,8 @@ class Train(Section):
     """The limit on the global gradient norm; 0 or null turns clipping off."""
     dtype: Literal["auto", "float32", "bfloat16", "float64"] = "auto"
     """The type of the weights and activations. `auto` is the checkpoint's type in a resumed run, and otherwise
-    `bfloat16` on GPUs and `float32` on CPUs. `bfloat16` keeps float32 master weights, gradients and moments.
-    `float64` is for checks."""
+    `bfloat16` on GPUs from Ampere on and `float32` elsewhere. `bfloat16` keeps float32 master weights, gradients and
+    moments. `float64` is for checks."""
     seed: int = 0
     """The seed of the initial weights, the order of the data and the router's noise."""
     recompute: Recompute = False

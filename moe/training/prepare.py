@@ -102,17 +102,23 @@ def _dtype(config: Config, saved: Setup | None) -> str:
     if saved is not None:
         return saved.config.train.dtype
     device = config.parallel.device
-    return "bfloat16" if device == "cuda" or (device == "auto" and _has_gpu()) else "float32"
+    if device == "cpu":
+        return "float32"
+    capability = _gpu_capability()
+    if capability is None:
+        return "bfloat16" if device == "cuda" else "float32"
+    return "bfloat16" if capability >= 8 else "float32"  # Older GPUs only emulate it.
 
 
-def _has_gpu() -> bool:
+def _gpu_capability() -> int | None:
+    """The major compute capability of this host's first GPU, if it has one."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False  # Without NVIDIA's driver, there is no need to spend seconds on importing torch.
+        return None  # Without NVIDIA's driver, there is no need to spend seconds on importing torch.
     import torch
 
-    return torch.cuda.device_count() > 0
+    return torch.cuda.get_device_capability(0)[0] if torch.cuda.device_count() else None
 
 
 def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:

@@ -94,6 +94,9 @@ class Attention(Fusing):
             return self._position(query_key, weight, self._pooling(tokens.mesh.tp, weight.device))
         if self.qk_norm == "head":
             norms = ((self.query_norm, self.heads), (self.key_norm, self.kv_heads))
+            if any(type(norm) is not RMSNorm or norm.eps != self.eps for norm, _ in norms):  # The user's own.
+                query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
+                return self._position(torch.cat([self.query_norm(query), self.key_norm(key)], dim=2), None, None)
             weight = torch.cat([norm.weight.expand(len(shard.ids), -1) for norm, shard in norms])
             return self._position(query_key, weight, None)
         return self._position(query_key, None, None)

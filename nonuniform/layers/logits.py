@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from nonuniform import cpu
+from nonuniform.first_order import first_order
 from nonuniform.fusion import WARM_UP_TOKENS, Region
 from nonuniform.layers.norm import precise
 from nonuniform.layers.weight_gradient import WeightGradient
@@ -73,7 +73,7 @@ class _Summary(torch.autograd.Function):
         return torch.cat([log_sums, target_logits], dim=1)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, log_sums, kept = ctx.saved_tensors
         to_log_sums, to_target = (part.contiguous() for part in gradient.split(1, dim=1))

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from nonuniform.first_order import first_order
 from nonuniform.layers.swiglu import swiglu_backward, swiglu_forward
 from nonuniform.layers.weight_gradient import WeightGradient
 from nonuniform.state.sharded import Shard
@@ -81,7 +81,7 @@ class _Product(torch.autograd.Function):
         return weights.forward(swiglu_forward(values).flatten(1) if gated else values)
 
     @staticmethod
-    @once_differentiable
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (values,) = ctx.saved_tensors
         gradient = gradient.contiguous()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nonuniform.comm.group import Group
 from nonuniform.copies import to_device
+from nonuniform.first_order import first_order
 from nonuniform.fusion import Region
 from nonuniform.layers.norm import precise
 
@@ -87,6 +88,7 @@ class _Rotate(torch.autograd.Function):
         return _rotated(heads, cos, sin)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
         return _rotated_back(gradient.contiguous(), *ctx.angles), None, None
 
@@ -140,6 +142,7 @@ class _NormaliseAndRotate(torch.autograd.Function):
         return _scaled_and_rotated(heads, scale, weight, cos, sin)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         heads, weight, scale = ctx.saved_tensors
         gradient, to_scale = _to_scale(gradient.contiguous(), heads, weight, *ctx.angles)

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform import cpu
+from nonuniform.first_order import first_order
 from nonuniform.fusion import WARM_UP_TOKENS, Region
 
 
@@ -51,5 +52,6 @@ class _SwiGLU(torch.autograd.Function):
         return swiglu_forward(gate_up)
 
     @staticmethod
+    @first_order
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return swiglu_backward(ctx.saved_tensors[0], gradient.clone(memory_format=torch.contiguous_format))[0]

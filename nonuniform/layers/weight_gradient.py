@@ -3,17 +3,14 @@
 Nothing in backward waits for them, so they can also be put off until the tokens' gradients travel.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nonuniform.state.sharded import ShardedTensor
-from nonuniform.torch_private import backward_priority, set_backward_priority, will_run
-
-Term = tuple[int, Tensor, Tensor]
-"""The arguments of `ShardedTensor.add_to_gradient`."""
+from nonuniform.state.sharded import ShardedTensor, Term, add_product
+from nonuniform.torch_private import backward_priority, set_backward_priority, will_accumulate, will_run
 
 
 def reserve_turn() -> int:
@@ -40,17 +37,22 @@ class WeightGradient:
 
     def add(self, terms: Iterable[Term]) -> None:
         """Add the products of `terms`, unless this backward pass does not ask for the weight's gradient."""
-        if self.ticket.grad_fn is None or not will_run(self.ticket.grad_fn):
+        node = self.ticket.grad_fn
+        if node is None or not will_run(node):
             return
         self._postponed.append(terms)
-        if self._turn is None:
-            _add_postponed(self._tensor, self._postponed)
+        if self._turn is None and _goes_to_the_step(self._tensor, node):
+            self._tensor.add_to_gradient(_take(self._postponed))
 
 
-def _add_postponed(tensor: ShardedTensor, postponed: list[Iterable[Term]]) -> None:
+def _goes_to_the_step(tensor: ShardedTensor, node: Any) -> bool:
+    """Outside a job, and under `torch.autograd.grad`, autograd gets the gradient instead."""
+    return tensor.collects and will_accumulate(node.next_functions[0][0])
+
+
+def _take(postponed: list[Iterable[Term]]) -> Iterator[Term]:
     while postponed:
-        for term in postponed.pop():
-            tensor.add_to_gradient(*term)
+        yield from postponed.pop()
 
 
 class _ToWeight(torch.autograd.Function):
@@ -61,5 +63,11 @@ class _ToWeight(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None, None]:
-        _add_postponed(ctx.tensor, ctx.postponed)
-        return ctx.tensor.uncollected_gradient(), None, None
+        tensor, terms = ctx.tensor, _take(ctx.postponed)
+        if _goes_to_the_step(tensor, ctx):
+            tensor.add_to_gradient(terms)
+            return None, None, None
+        gradient = torch.zeros_like(tensor.parameter, dtype=tensor.state_dtype)
+        for start, left, right in terms:
+            add_product(gradient.flatten(0, -2)[start : start + len(left)], left, right)
+        return gradient, None, None

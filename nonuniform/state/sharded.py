@@ -1,7 +1,7 @@
 """This rank's part of a set of units: one contiguous tensor per weight, with a row per unit."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +16,8 @@ from nonuniform.partition.units import spread
 from nonuniform.state.rows import Rows
 
 WEIGHT, MASTER = "weight", "master"
+Term = tuple[int, Tensor, Tensor]
+"""`start, left, right`: `left @ right` is a gradient, taken as a matrix of all its rows, from row `start` on."""
 
 
 @dataclass(frozen=True)
@@ -102,26 +104,24 @@ class ShardedTensor:
             self.gradient = torch.zeros_like(weight.values, dtype=self.state_dtype)
         return Rows(self.gradient, weight.row_of)
 
-    def add_to_gradient(self, start: int, left: Tensor, right: Tensor) -> None:
-        """Add `left @ right` to the gradient, taken as a matrix of all its rows, from row `start` on."""
-        if self.gradient is None:
-            self.gradient = torch.empty_like(self.fields[WEIGHT].values, dtype=self.state_dtype)
-            self._unwritten = np.ones(self.gradient.shape[:-1].numel(), bool)
-        rows = slice(start, start + len(left))
-        first = self._unwritten is not None and self._unwritten[rows].all()
-        if self._unwritten is not None and not first and self._unwritten[rows].any():
-            self._zero_unwritten()
-        add_product(self.gradient.flatten(0, -2)[rows], left, right, overwrite=bool(first))
-        if self._unwritten is not None:
-            self._unwritten[rows] = False
+    def add_to_gradient(self, terms: Iterable[Term]) -> None:
+        """Add products to the step's gradient. A row's first one overwrites it, so that nothing is zeroed for it."""
+        for start, left, right in terms:
+            if self.gradient is None:
+                self.gradient = torch.empty_like(self.fields[WEIGHT].values, dtype=self.state_dtype)
+                self._unwritten = np.ones(self.gradient.shape[:-1].numel(), bool)
+            rows = slice(start, start + len(left))
+            first = self._unwritten is not None and self._unwritten[rows].all()
+            if self._unwritten is not None and not first and self._unwritten[rows].any():
+                self._zero_unwritten()
+            add_product(self.gradient.flatten(0, -2)[rows], left, right, overwrite=bool(first))
+            if self._unwritten is not None:
+                self._unwritten[rows] = False
 
-    def uncollected_gradient(self) -> Tensor | None:
-        """Outside a job, gives up what `add_to_gradient` has summed, for autograd to leave in the parameter."""
-        if self._hook is not None:
-            return None
-        gradient = self.gradient_rows().values
-        self.gradient = None
-        return gradient
+    @property
+    def collects(self) -> bool:
+        """Whether backward adds to `gradient`, as it does in a job."""
+        return self._hook is not None
 
     def release(self) -> None:
         """Let backward leave the gradient in the parameter again, as it does outside a job."""
@@ -158,13 +158,18 @@ class ShardedTensor:
         self._unwritten = None
 
 
+def can_widen(factor: Tensor) -> bool:
+    """Whether its device has products of 16-bit factors with a float32 result, as GPUs do from Ampere on."""
+    return factor.is_cuda and torch.cuda.get_device_capability(factor.device)[0] >= 8
+
+
 def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = False) -> None:
     """`total += left @ right`, or `=`. On a GPU the product itself adds to a float32 `total`, whatever its factors."""
     if not total.numel():
         return
     if total.dtype == left.dtype:
         total.addmm_(left, right, beta=int(not overwrite))
-    elif total.is_cuda and left.numel():
+    elif left.numel() and can_widen(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not overwrite), out=total)
     elif overwrite:
         total.copy_(left @ right)

@@ -76,6 +76,15 @@ def test_it_knows_which_nodes_backward_will_reach():
     assert seen == [True, False]
 
 
+def test_it_knows_whether_a_leaf_accumulates():
+    leaf, seen = torch.ones(1, requires_grad=True), []
+    used = leaf.clone()
+    used.register_hook(lambda _: seen.append(torch_private.will_accumulate(used.grad_fn.next_functions[0][0])))
+    torch.autograd.grad(used, leaf, retain_graph=True)
+    used.backward()
+    assert seen == [False, True]
+
+
 def test_a_varying_size_is_compiled_once():
     graphs, first = [], torch.ones(5, 3)
     doubled = torch.compile(lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
