@@ -91,9 +91,9 @@ def uneven_dispatch(stale):
                 if stale and job.rank == 1:
                     batch = dataclasses.replace(batch, plan=dataclasses.replace(batch.plan, speeds=np.arange(3.0)))
                 hidden, choices = torch.randn(tokens, 4, requires_grad=True), torch.randint(7, (tokens, 2))
-                dispatch = Dispatch(choices, experts, batch)
-                rows = dispatch.send(hidden)() * torch.from_numpy(experts.ids.repeat(dispatch.sizes))[:, None]
-                result = dispatch.collect(rows, torch.ones(tokens, 2))()
+                (trip,) = Dispatch(choices, experts, batch).trips
+                rows = trip.send(hidden)() * torch.from_numpy(experts.ids.repeat(trip.counts.sizes))[:, None]
+                result = trip.collect(rows)(torch.ones(tokens, 2))
                 step.backward(result.sum(), tokens)
                 torch.testing.assert_close(result, hidden * choices.sum(1, keepdim=True))
                 torch.testing.assert_close(hidden.grad, choices.sum(1, keepdim=True).expand(-1, 4).float())

@@ -276,7 +276,7 @@ def test_the_usual_loop_never_sees_junk_that_is_not_finite(script, on_stand_in, 
     """Rank 2 dies before the experts' outputs return, and rank 1 hears of it only after its forward."""
     monkeypatch.setenv("STAND_IN_JUNK", "ones")
     text = """
-        from moe.layers.dispatcher import Dispatch
+        from moe.layers.dispatcher import Trip
 
         def die(*_):
             time.sleep(0.2)
@@ -287,7 +287,7 @@ def test_the_usual_loop_never_sees_junk_that_is_not_finite(script, on_stand_in, 
         engine = start(model=model)
         for index in range(4):
             if (index, rank) == (2, 2):
-                Dispatch.collect = die
+                Trip.collect = die
             loss = engine(torch.randn(32, 4, generator=torch.Generator().manual_seed(rank)))
             assert loss.isfinite()
             engine.backward(loss)
