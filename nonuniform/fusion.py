@@ -16,6 +16,8 @@ from nonuniform.torch_private import mark_varying
 T = TypeVar("T")
 WARM_UP_TOKENS = 4099
 """The compiler tunes its kernels for the sizes that it first sees. This one equals no other size by chance."""
+_MOST_ERROR = 0.05
+"""Of a kernel's result, relative to its standard deviation. It is far above the rounding of bfloat16."""
 
 _compiler: ContextVar[Callable[..., Any] | None] = ContextVar("compiler", default=None)
 
@@ -44,13 +46,34 @@ class Region(Generic[T]):
                 return self.compiled(*tensors)
 
     def _compile(self, compiler: Callable[..., Any], tensors: list[Tensor | None]) -> T:
-        for tensor in tensors:
+        """Compile for tensors like these. Raises `RuntimeError` if the kernel disagrees with the function."""
+        trial = [None if tensor is None else _random_like(tensor, seed) for seed, tensor in enumerate(tensors)]
+        for tensor in trial:
             if tensor is not None:
                 mark_varying(tensor, range(tensor.dim() - 1))
         compiled = self.compiled or compiler(self.function)
-        result = compiled(*tensors)
+        self.compiled = None
+        if not _agree(compiled(*trial), self.function(*trial)):
+            raise RuntimeError(f"the kernel for {self.function.__name__} gives wrong results")
         self.compiled = compiled
-        return result
+        return self.function(*tensors)
+
+
+def _random_like(tensor: Tensor, seed: int) -> Tensor:
+    """Random values with the same strides. Integers are indices or bits, and stay as they are."""
+    if not tensor.is_floating_point():
+        return tensor
+    generator = torch.Generator(tensor.device).manual_seed(seed)
+    values = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.element_size()).normal_(generator=generator)
+    return values.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).detach()
+
+
+def _agree(found: Any, right: Any) -> bool:
+    """Both are tensors, or tuples of them."""
+    if isinstance(right, tuple):
+        return all(map(_agree, found, right))
+    right = right.float()
+    return bool(torch.dist(found.float(), right) <= _MOST_ERROR * torch.dist(right.mean(), right))
 
 
 class Fusing(nn.Module):

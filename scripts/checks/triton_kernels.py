@@ -76,7 +76,9 @@ def compile_for_sm_90(code: str, path: Path) -> bytes:
     signature = ast.literal_eval(re.findall(r"'signature': (\{.*?\})", code)[0])
     blocks = {argument: 32 for argument, kind in signature.items() if kind == "constexpr"}
     source = ASTSource(runpy.run_path(str(path))[name], signature, blocks)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
+    stages = triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm
+    assert "overflow<" not in stages["ttir"], "the router's jitter needs integers that wrap"
+    return stages["cubin"]
 
 
 if __name__ == "__main__":

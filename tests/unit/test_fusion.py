@@ -6,11 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
+import torch._inductor.config
 from harness import distance
 
 from moe import Architecture, LanguageModel, Routing
 from nonuniform import AdamW, Batching, Job
-from nonuniform.fusion import Region, compile_regions, inductor
+from nonuniform.fusion import Region, compile_regions
 
 CPU = torch.device("cpu")
 
@@ -49,12 +50,18 @@ def results(model, samples, seq_len, surroundings):
         return [losses.detach(), *(tensor.gradient for _, tensor in job.state.tensors() if tensor.trainable)]
 
 
-def traced(function):
-    return torch.compile(function, dynamic=False, backend="aot_eager")
+@pytest.fixture
+def wrapping_integers(tmp_path):
+    """The jitter needs integers that wrap, as Triton's do. In C++ they do so only with a flag."""
+    compiler = tmp_path / "g++"
+    compiler.write_text('#!/bin/sh\nexec g++ -fwrapv "$@"\n')
+    compiler.chmod(0o755)
+    with torch._inductor.config.patch({"cpp.cxx": (str(compiler),)}):
+        yield
 
 
-@pytest.mark.parametrize("compiler", [traced, pytest.param(inductor, marks=pytest.mark.slow)])
-def test_regions_are_compiled_once_for_all_shapes_and_change_no_result(regions, compiler):
+@pytest.mark.slow
+def test_regions_are_compiled_once_for_all_shapes_and_change_no_result(regions, wrapping_integers):
     families, shapes = (
         ("mixtral", "qwen3_moe", "olmoe"),
         [((8, 4, 259), 3, 10), ((5, 5, 301), 2, 7), ((3, 1, 999), 1, 33)],
@@ -63,7 +70,7 @@ def test_regions_are_compiled_once_for_all_shapes_and_change_no_result(regions, 
     right = [results(build(family, *sizes), *batch, nullcontext) for family, sizes, *batch in cases]
     with as_on_a_gpu():
         for family in families:
-            compile_regions(build(family), CPU, compiler)
+            compile_regions(build(family), CPU)
 
     assert all(region.compiled for region in regions)
 
@@ -96,4 +103,13 @@ def test_a_failed_compilation_leaves_the_regions_as_written(regions):
 
     with pytest.warns(UserWarning, match="no C compiler"):
         compile_regions(build("olmoe"), CPU, lambda function: torch.compile(function, backend=without_a_compiler))
+    assert not any(region.compiled for region in regions)
+
+
+def test_a_kernel_with_wrong_results_is_not_used(regions):
+    def miscompiling(graph, inputs):
+        return lambda *tensors: [result.flip(0) for result in graph(*tensors)]
+
+    with pytest.warns(UserWarning, match="gives wrong results"):
+        compile_regions(build("olmoe"), CPU, lambda function: torch.compile(function, backend=miscompiling))
     assert not any(region.compiled for region in regions)
