@@ -152,6 +152,10 @@ class Communicator:
             network.discard(key)
         return dict(zip(numbers, arrived.result(), strict=True)) if arrived.done() else None
 
+    def may_be_stuck(self):
+        # A kernel stays in the queue for a moment after it has woken those who wait for it.
+        return not self.flagged and any(not kernel.ended.is_set() for kernel in list(self.queue))
+
     def set_flag(self):
         self.flagged = True
         self._network.loop.call_soon_threadsafe(self._flag.set)
@@ -179,7 +183,7 @@ class Library:
     def __init__(self, cuda):
         self.cuda, self.network = cuda, Network()
         self.communicators = []
-        cuda.may_be_stuck = lambda: any(other.queue and not other.flagged for other in list(self.communicators))
+        cuda.may_be_stuck = lambda: any(other.may_be_stuck() for other in list(self.communicators))
         self.kinds = Counter()
         """The launches so far."""
         self._group = threading.local()
