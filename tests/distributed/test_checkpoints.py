@@ -6,7 +6,7 @@ import resource
 import signal
 
 import pytest
-from harness import configure, fault, train
+from harness import configure, fault, slow, train
 
 from moe.training.prepare import finished_at
 from moe.training.recipe import native
@@ -69,7 +69,7 @@ def test_the_final_save_is_redone_without_a_lost_writer(fork_server, tmp_path, a
     run.assert_exact()
 
 
-@pytest.mark.parametrize("damage", ["bit", "truncated", "file", "manifest"])
+@pytest.mark.parametrize("damage", ["bit", *slow("truncated", "file", "manifest")])
 def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(fork_server, tmp_path, damage):
     train(fork_server, tmp_path, "checkpoint.every=4", "parallel.dp=1")
     newest = list_checkpoints(tmp_path)[0]

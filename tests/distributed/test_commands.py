@@ -122,6 +122,7 @@ def test_plan_warns_of_a_batch_that_splits_badly(capsys):
     assert "if a rank is lost, splitting 6 sequences over 2 replicas wastes 14.3%" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_wheel_trains_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
     source.mkdir()
@@ -138,6 +139,7 @@ def test_a_wheel_trains_outside_the_checkout(tmp_path):
     assert result.returncode == 0 and (tmp_path / "runs/example/checkpoints/step-00000002").is_dir(), result.stderr
 
 
+@pytest.mark.slow
 def test_the_example_of_the_step_api_runs(tmp_path):
     example = (ROOT / "docs/step-api.md").read_text().split("```python\n")[1].partition("```")[0]
     (tmp_path / "train.py").write_text(example)

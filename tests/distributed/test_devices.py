@@ -71,6 +71,7 @@ def test_a_newcomer_with_a_gpu_joins_a_job_on_cpus_without_it():
     assert started("").bind(0, 0, ["a"]) is None
 
 
+@pytest.mark.slow
 def test_with_one_gpu_gone_its_slot_stays_empty_and_another_finds_its_own(
     fork_server, tmp_path, on_stand_in, monkeypatch
 ):
@@ -97,6 +98,7 @@ def sick_when_restarted(setup):
     return native(setup)
 
 
+@pytest.mark.slow
 def test_a_newcomer_whose_gpu_computes_wrongly_is_never_admitted(fork_server, tmp_path, on_stand_in):
     options = ["train.steps=30", "resilience.max_restarts=2"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 1)], recipe="test_devices:sick_when_restarted")

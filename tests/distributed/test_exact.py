@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from harness import distance, fault, train
+from harness import distance, fault, slow, train
 from reference import Reference
 
 from moe.data import Samples
@@ -45,7 +45,7 @@ def test_layout_equals_one_process(fork_server, tmp_path, layout):
     train(fork_server, tmp_path, *LAYOUTS[layout]).assert_exact()
 
 
-@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "olmoe"])
+@pytest.mark.parametrize("family", ["olmoe", *slow("mixtral", "qwen3_moe")])
 def test_fewer_key_heads_than_ranks_through_a_loss(fork_server, tmp_path, family):
     sizes = [f"model.model_type={family}", "model.num_attention_heads=8", "model.clip_qkv=1.5", "parallel.tp=4"]
     run = train(fork_server, tmp_path, *sizes, "train.steps=4", faults=[fault(3, 1)])

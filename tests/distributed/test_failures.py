@@ -6,7 +6,7 @@ import signal
 import threading
 
 import pytest
-from harness import fault, train
+from harness import fault, slow, train
 
 STEP_PHASES = ["forward", "dispatch", "backward", "sync", "commit"]
 QUICK = "resilience.heartbeat_seconds=1.5"
@@ -22,7 +22,7 @@ def assert_live_recovery(run, workers):
     run.assert_exact()
 
 
-@pytest.mark.parametrize("rank", [0, 3])
+@pytest.mark.parametrize("rank", [0, *slow(3)])
 @pytest.mark.parametrize("phase", STEP_PHASES)
 def test_a_kill_in_any_phase(fork_server, tmp_path, phase, rank):
     run = train(fork_server, tmp_path, "train.steps=4", faults=[fault(2, rank, phase=phase)])
@@ -55,7 +55,7 @@ def test_an_aborted_step_is_not_counted(fork_server, tmp_path):
     run.assert_exact()
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *slow(1, 2, 3)])
 def test_a_kill_from_outside_at_any_moment(fork_server, tmp_path, seed):
     draw, pids = random.Random(seed), {}
     victim = draw.randrange(4)
@@ -81,7 +81,7 @@ def test_a_kill_before_the_first_step(fork_server, tmp_path):
     run.assert_exact()
 
 
-@pytest.mark.parametrize("action", ["kill", "hang"])
+@pytest.mark.parametrize("action", ["kill", *slow("hang")])
 @pytest.mark.parametrize("phase", ["recovery", "migration"])
 def test_a_second_failure_during_recovery(fork_server, tmp_path, phase, action):
     faults = [fault(2, 1), fault(2, 0, action, phase)]
@@ -104,7 +104,7 @@ def test_a_frozen_rank_is_evicted_alone(fork_server, tmp_path, phase, rank):
     assert_live_recovery(run, workers=4)
 
 
-@pytest.mark.parametrize("phase", ["backward", "commit", "checkpoint"])
+@pytest.mark.parametrize("phase", ["backward", *slow("commit", "checkpoint")])
 def test_a_stuck_thread_is_evicted_alone(fork_server, tmp_path, phase):
     limits = "resilience={heartbeat_seconds: 1.5, progress_seconds: 2, storage_seconds: 3}"
     run = train(fork_server, tmp_path, limits, "train.steps=4", faults=[fault(3, 1, "stall", phase)])
@@ -139,7 +139,7 @@ def test_a_replica_over_the_memory_limit_is_parked_until_ranks_return(fork_serve
     assert_live_recovery(run, workers=5)
 
 
-@pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float64", *slow("bfloat16")])
 def test_a_sharded_optimizer_needs_no_rollback(fork_server, tmp_path, dtype):
     layout = ["parallel={dp: 4, tp: 1, shard_optimizer: true}", f"train.dtype={dtype}"]
     faults = [fault(2, 0, phase="commit"), fault(4, 2, phase="backward"), fault(5, 0, "rejoin"), fault(30, 1)]

@@ -6,7 +6,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from harness import fault, train
+from harness import fault, slow, train
 
 from moe import ExpertPolicy
 from moe.training.recipe import native
@@ -36,7 +36,7 @@ def imbalance(load):
     return max(rows) * len(rows) / sum(rows)
 
 
-@pytest.mark.parametrize("overlap", ["true", "false"])
+@pytest.mark.parametrize("overlap", ["true", *slow("false")])
 def test_a_killed_rank_rejoins_during_warm_up(fork_server, tmp_path, overlap):
     options = [LONG, "train.warmup_steps=35", f"migration.overlap={overlap}", "train.global_batch=6"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 0), fault(4, 0, "rejoin")])
@@ -104,7 +104,7 @@ def test_a_small_budget_spreads_a_move_over_steps(fork_server, tmp_path):
     run.assert_exact()
 
 
-@pytest.mark.parametrize("budget", [1024, 0.01])
+@pytest.mark.parametrize("budget", [0.01, *slow(1024)])
 @pytest.mark.parametrize("victim", ["source", "destination"])
 def test_a_kill_in_the_middle_of_a_migration(fork_server, tmp_path, victim, budget):
     faults = [fault(2, 1, "drain"), fault(2, 1 if victim == "source" else 0, phase="migration")]

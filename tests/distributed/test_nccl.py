@@ -13,7 +13,7 @@ import time
 import pytest
 import stand_in
 import torch
-from harness import ROOT, distance, environment, fault, first_of, of_kind, run_ranks, train
+from harness import ROOT, distance, environment, fault, first_of, of_kind, run_ranks, slow, train
 from nccl.bindings import nccl
 from stand_in import kernels, library
 from torch import nn
@@ -35,7 +35,7 @@ def failures(run):
     return [(event["rank"], event["cause"]) for event in run.events("failure")]
 
 
-@pytest.mark.parametrize("phase", ["dispatch", "backward", "sync"])
+@pytest.mark.parametrize("phase", ["backward", *slow("dispatch", "sync")])
 def test_folds_sums_tokens_and_migration_keep_one_order(fork_server, tmp_path, on_stand_in, phase):
     options = [MANY_BUCKETS, PATIENT, "parallel.tp=3", "train.micro_batch=2", "migration.budget_mb=0.01"]
     run = train(fork_server, tmp_path, *options, faults=[fault(3, 1, phase=phase), fault(4, 5, "drain")])
@@ -194,7 +194,7 @@ def dies_after_sending(setup):
     return native(setup)
 
 
-@pytest.mark.parametrize("junk", kernels.JUNK)
+@pytest.mark.parametrize("junk", ["stale", *slow(*(junk for junk in kernels.JUNK if junk != "stale"))])
 @pytest.mark.parametrize(("phase", "layout"), [("dispatch", "{dp: 2, tp: 3}"), ("sync", "{dp: 3, tp: 1}")])
 def test_junk_from_a_peers_abort_ends_nothing(fork_server, tmp_path, on_stand_in, monkeypatch, junk, phase, layout):
     """Rank 0 aborts before rank 1 has heard of the failure."""

@@ -210,6 +210,7 @@ def test_a_job_boosts_the_survivor_and_the_limit_comes_back(fork_server, gpus, t
     assert told[0] == (0, "boosted")
 
 
+@pytest.mark.slow
 def test_the_limit_comes_back_when_the_launcher_is_killed(gpus, tmp_path):
     for index in range(4):
         gpus.add(index, highest=2 * USUAL)

@@ -323,6 +323,7 @@ def test_without_tensorboard_the_error_says_what_to_install(script, monkeypatch)
         write_tensorboard(script.save())
 
 
+@pytest.mark.slow
 def test_the_report_of_a_real_failure_and_rejoin(fork_server, tmp_path):
     midway = []
 

@@ -49,6 +49,11 @@ TINY = [
 ]
 
 
+def slow(*values):
+    """These values of a test's parameter, for the long matrix only."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
 def of_kind(events, kind):
     return [event for event in events if event["event"] == kind]
 

@@ -3,12 +3,12 @@
 import pytest
 import torch
 from deepspeed_harness import CLIP
-from harness import distance
+from harness import distance, slow
 
 pytestmark = pytest.mark.timeout(120)
 
 
-@pytest.mark.parametrize("stage", [0, 1, 2])
+@pytest.mark.parametrize("stage", [0, *slow(1), 2])
 def test_matches_stock_on_the_same_ranks(ds, stage):
     """Each rank has its own seed, and the balance loss is on, so both must also share out the batch alike."""
     options = {"stage": stage, "seeds": True, "balance": 0.05, "config": {"gradient_accumulation_steps": 3}}

@@ -1,17 +1,17 @@
 """Real signals to the ranks of a DeepSpeed script. The reference is stock DeepSpeed in one unbroken process."""
 
 import pytest
-from harness import fault
+from harness import fault, slow
 
 pytestmark = pytest.mark.timeout(120)
 
+PHASES = ["forward", "backward", "commit", "sync"]
 
-@pytest.mark.parametrize(
-    ("stage", "rank", "phase"),
-    [(s, (s + i) % 4, p) for s in (0, 1, 2) for i, p in enumerate(["forward", "backward", "commit"])]
-    + [(1, 0, "sync")],
-)
-def test_a_kill_changes_nothing(ds, stage, rank, phase):
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("stage", [*slow(0), 1, *slow(2)])
+def test_a_kill_changes_nothing(ds, stage, phase):
+    rank = (stage + PHASES.index(phase)) % 4
     run = ds.train(4, stage=stage, faults=[fault(3, rank, phase=phase)])
     assert run.sizes() == [4, 3] and rank not in run.results and len(run.results) == 3
     assert [event["step"] for event in run.events("step")] == [1, 2, 3, 4, 5, 6]
@@ -24,7 +24,7 @@ def test_the_last_update_is_published_though_its_owner_dies(ds):
     run.assert_matches(ds.one_process())
 
 
-@pytest.mark.parametrize("stage", [0, 2])
+@pytest.mark.parametrize("stage", [*slow(0), 2])
 def test_a_rank_rejoins_a_script_that_evaluates_and_communicates(ds, stage):
     """The optimizer was built before `initialize`, and every expert still trains after it has moved."""
     options = {"steps": 10, "evaluate": True}

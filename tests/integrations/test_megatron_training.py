@@ -36,6 +36,7 @@ def losses(run):
     return [event["loss"] for event in run.events("step")]
 
 
+@pytest.mark.slow
 def test_the_script_survives_a_kill_and_takes_the_steps_of_nonuniform_train(tmp_path):
     faults = [fault(3, 1, phase="backward")]
     run = Run(configure(tmp_path))  # Its reference starts from the weights of `nonuniform train`.
