@@ -63,6 +63,7 @@ def test_a_writer_killed_mid_save_leaves_the_previous_checkpoint(fork_server, tm
 
 
 @pytest.mark.parametrize("action", ["kill", "hang"])
+@pytest.mark.slow
 def test_the_final_save_is_redone_without_a_lost_writer(fork_server, tmp_path, action):
     run = train(fork_server, tmp_path, "resilience.heartbeat_seconds=1.5", faults=[fault(6, 0, action, "checkpoint")])
     assert [event["step"] for event in run.events("checkpoint")] == [6]
@@ -124,6 +125,7 @@ def disk_full_for_a_while(setup):
     return recipe
 
 
+@pytest.mark.slow
 def test_a_full_disk_warns_and_training_goes_on(fork_server, tmp_path):
     options = ["checkpoint={every: 11, keep: 1}", "train.steps=22"]
     run = train(fork_server, tmp_path, *options, recipe="test_checkpoints:disk_full_for_a_while")

@@ -49,6 +49,7 @@ def test_train_shows_the_failure_and_knows_when_it_has_finished(tmp_path, capsys
     assert len(run.events("start")) == 1 and status(output, capsys) == {"running": False, "step": 6}
 
 
+@pytest.mark.slow
 def test_an_operator_drains_joins_and_stops(tmp_path, capsys):
     options = ENDLESS
     run = Run(configure(tmp_path, *options))
@@ -78,6 +79,7 @@ def test_an_operator_drains_joins_and_stops(tmp_path, capsys):
 
 
 @pytest.mark.parametrize(("sent", "code"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+@pytest.mark.slow
 def test_no_process_outlives_the_launcher(tmp_path, sent, code):
     run = Run(configure(tmp_path, *ENDLESS))
     as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # A background shell ignores it.

@@ -5,7 +5,7 @@ import os
 import pytest
 import stand_in
 import torch
-from harness import command, fault, train, words
+from harness import command, fault, slow, train, words
 
 from moe.training.recipe import native
 from nonuniform import InputError
@@ -124,7 +124,7 @@ def test_a_variable_that_would_defeat_aborts_is_refused(fork_server, tmp_path, o
     assert f"unset {name}" in train(fork_server, tmp_path, status="refused").outcome.message
 
 
-@pytest.mark.parametrize("device", ["cpu", "auto"])
+@pytest.mark.parametrize("device", ["cpu", *slow("auto")])
 def test_nccl_without_a_gpu_is_refused(tmp_path, monkeypatch, device):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     done = command("train", *words(tmp_path, f"parallel.device={device}", "parallel.backend=nccl"))

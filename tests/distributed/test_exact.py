@@ -40,7 +40,7 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", [*list(LAYOUTS)[::2], *slow(*list(LAYOUTS)[1::2])])
 def test_layout_equals_one_process(fork_server, tmp_path, layout):
     train(fork_server, tmp_path, *LAYOUTS[layout]).assert_exact()
 
@@ -78,6 +78,7 @@ def test_idle_experts_still_decay(fork_server, tmp_path):
 
 
 @pytest.mark.parametrize("tp", [1, 3, 4])
+@pytest.mark.slow
 def test_the_balance_loss_is_as_strong_at_any_degree(fork_server, tmp_path, tp):
     # With one expert a token and normalised weights, only the balance loss reaches the router.
     alone = ["model.num_experts_per_tok=1", "model.norm_topk_prob=true", "router.z_loss_coef=0"]
@@ -97,6 +98,7 @@ def test_validation_is_exact_and_leaves_training_alone(fork_server, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_bfloat16_keeps_float32_state_and_follows_the_reference(fork_server, tmp_path):
     run = train(
         fork_server,

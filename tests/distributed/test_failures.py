@@ -132,6 +132,7 @@ def test_without_a_checkpoint_the_lost_units_are_named(fork_server, tmp_path):
     assert "layers.0.attention.heads [" in run.outcome.message and "no checkpoint" in run.outcome.message
 
 
+@pytest.mark.slow
 def test_a_replica_over_the_memory_limit_is_parked_until_ranks_return(fork_server, tmp_path):
     faults = [fault(2, 0), fault(4, 0, "rejoin")]
     run = train(fork_server, tmp_path, "resilience.memory_limit_gb=0.0003", "train.steps=40", faults=faults)

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from harness import configure, distance, fault, train
+from harness import configure, distance, fault, slow, train
 
 from moe.cli import main
 from moe.integrations.huggingface import export
@@ -61,7 +61,7 @@ def exported(run_dir, folder):
     return model
 
 
-@pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.parametrize("family", ["qwen3_moe", *slow("mixtral", "olmoe")])
 def test_steps_and_export_agree_with_transformers(fork_server, tmp_path, ids, family, monkeypatch):
     model = pretrain(tmp_path / "model", family, max_shard_size="20KB")
     inputs = [f"model.pretrained={tmp_path / 'model'}", f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=1e-3"]
@@ -92,6 +92,7 @@ def test_steps_and_export_agree_with_transformers(fork_server, tmp_path, ids, fa
 
 
 @pytest.mark.parametrize("family", CONFIGS)
+@pytest.mark.slow
 def test_a_model_trained_from_scratch_exports(fork_server, tmp_path, ids, family):
     sizes = [f"model.model_type={family}", f"model.mlp_only_layers={[0] if family == 'qwen3_moe' else []}"]
     sizes.append("model.moe_intermediate_size=8")  # Their grouped kernel refuses odd widths.

@@ -79,6 +79,7 @@ def assert_legal(job):
 
 @seeded
 @given(seeds, st.booleans())
+@pytest.mark.slow
 def test_every_plan_is_legal_and_a_second_plan_moves_nothing(seed, measured):
     rng = np.random.default_rng(seed)
     job = random_job(rng)
