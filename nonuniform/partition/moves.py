@@ -43,11 +43,12 @@ def moves_between(have: Placement, want: Placement) -> Moves:
     turns = units + destinations
     neighbours = have.groups.ranks[have.groups.group_of[destinations]]
     nearby = have[units[:, None], neighbours]
-    local = np.flatnonzero(nearby.any(axis=1))
-    remote = ~nearby.any(axis=1)
+    choices = nearby.sum(axis=1)
     sources = np.empty_like(destinations)
-    sources[local] = neighbours[local, nth_column(nearby, local, turns[local] % nearby[local].sum(axis=1))]
-    sources[remote] = have.pick(units[remote], turns[remote])
+    if len(local := choices.nonzero()[0]):
+        sources[local] = neighbours[local, nth_column(nearby, local, turns[local] % choices[local])]
+    if (remote := choices == 0).any():
+        sources[remote] = have.pick(units[remote], turns[remote])
     return Moves(units, sources, destinations)
 
 

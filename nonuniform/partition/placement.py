@@ -31,7 +31,7 @@ class Placement:
     @classmethod
     def of_tables(cls, groups: Groups, tables: Mask, index: Ints) -> "Placement":
         """Group i has `tables[index[i]]`, which is [units, width]. The template is what most groups have."""
-        template = 2 * np.tensordot(np.bincount(index, minlength=len(tables)), tables, 1) > len(groups)
+        template = np.einsum("i,ijk->jk", np.bincount(index, minlength=len(tables)), tables) > len(groups) // 2
         differing = np.flatnonzero((tables != template).any(axis=(1, 2))[index])
         return cls(groups, np.concatenate([template[None], tables[index[differing]]]), differing)
 
@@ -66,13 +66,13 @@ class Placement:
         return self.tables[self._index(group), units, slot]
 
     def __and__(self, other: "Placement | Mask") -> "Placement":
-        return combine(np.logical_and, self, self._like(other))
+        return self._with(np.logical_and, self._like(other))
 
     def __or__(self, other: "Placement | Mask") -> "Placement":
-        return combine(np.logical_or, self, self._like(other))
+        return self._with(np.logical_or, self._like(other))
 
     def __invert__(self) -> "Placement":
-        return combine(np.logical_not, self)
+        return Placement(self.groups, ~self.tables, self.differing)
 
     def sum(self, axis: int | None = None) -> Any:
         """The units of each rank (axis 0), the ranks of each unit (axis 1), or the number of entries."""
@@ -87,7 +87,7 @@ class Placement:
         in_use = self.tables[0 if self._usual_count else 1 :]
         return in_use.any(axis=(0, 2) if axis == 1 else None)
 
-    @property
+    @cached_property
     def key(self) -> bytes:
         """Equal for equal placements of one set."""
         trimmed = self.trimmed()
@@ -152,6 +152,8 @@ class Placement:
     @cached_property
     def _trimmed(self) -> "Placement | None":
         """None if it is canonical already."""
+        if not len(self.differing):
+            return None
         if 2 * len(self.differing) >= len(self.groups):
             result = Placement.of_tables(self.groups, self.tables, self._index(np.arange(len(self.groups))))
         else:
@@ -175,13 +177,27 @@ class Placement:
         """`tables`, as it would be if all of `differing` were listed."""
         if len(differing) == len(self.differing):
             return self.tables
-        return np.concatenate([self.tables[:1], self.of_groups(differing)])
+        index = np.zeros(1 + len(differing), np.int64)
+        index[1 + differing.searchsorted(self.differing)] = np.arange(1, len(self.tables))
+        return self.tables[index]
 
     def _by_rank(self, values: Any) -> Any:
         """[1 + len(differing), width] -> [world]"""
         by_rank = values[0][self.groups.slot_of]
         by_rank[self.groups.ranks[self.differing]] = values[1:]
         return by_rank
+
+    def _with(self, operation: np.ufunc, other: "Placement") -> "Placement":
+        """`&` or `|`. A result that equals an operand is that operand, which may know its canonical form already."""
+        if other is self:
+            return self
+        differing = _union(self.differing, other.differing)
+        mine, theirs = self._widened(differing), other._widened(differing)
+        tables = operation(mine, theirs)
+        for operand, widened in ((self, mine), (other, theirs)):
+            if tables.tobytes() == widened.tobytes():
+                return operand
+        return Placement(self.groups, tables, differing)
 
     def _like(self, other: "Placement | Mask") -> "Placement":
         """An array broadcasts as in NumPy: [world] selects ranks, and [units, 1] selects units."""
@@ -211,10 +227,10 @@ def nth_column(table: Mask, rows: Ints, nth: Ints) -> Ints:
 
 
 def _union(one: Ints, other: Ints) -> Ints:
-    # The usual cases, in which NumPy's sort would cost more than the operation itself.
+    # For the usual few groups, NumPy's own union would cost more than the operation that needs it.
     if not len(other) or one.tobytes() == other.tobytes():
         return one
-    return np.union1d(one, other) if len(one) else other
+    return np.array(sorted({*one.tolist(), *other.tolist()})) if len(one) else other
 
 
 def _side_by_side(tables: Mask) -> Mask:

@@ -105,10 +105,11 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
     for index, units in enumerate(planner.sets):
         name = units.name
         held, owned, goal = committed.holders[name], committed.owners[name], target.placements[name]
-        holding = computing[name] | arriving[name] | (held & goal)
-        if (leaving := held & ~goal).any():
+        staying = held & goal
+        holding = computing[name] | arriving[name] | staying
+        if staying.key != held.key:
             # A source lets go only once enough of the target's holders have committed the unit.
-            holding |= leaving & _short_of_copies(units, held & goal, goal)[:, None]
+            holding |= held & ~goal & _short_of_copies(units, staying, goal)[:, None]
         owning = holding
         if planner.shard_optimizer:
             # Owners stay until all their successors have committed the state. Lost ones are replaced at once.
@@ -168,6 +169,8 @@ def _arrivals(
     # A unit that has arrived needs its gradient in each step, and backward hides the last layers' best.
     for units in reversed(planner.sets):
         held, goal = committed.holders[units.name], target.placements[units.name]
+        if held.key == goal.key and not planner.shard_optimizer:
+            continue  # The usual case.
         stateless = final_owners[units.name] & held & ~committed.owners[units.name]
         if (missing := goal & ~held & ~computing[units.name] | stateless).any():
             waiting.append((units, missing, _short_of_copies(units, held & staying[units.scope], goal)))

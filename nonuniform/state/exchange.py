@@ -4,12 +4,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nonuniform.comm.group import Group
-from nonuniform.partition.layout import Ints
+from nonuniform.partition.layout import Ints, Mask
 from nonuniform.partition.moves import Moves
 from nonuniform.state.rows import Rows
 
@@ -24,12 +23,12 @@ class Route(NamedTuple):
 
     @classmethod
     def of(cls, moves: Moves, rank: int) -> "Route":
-        def by_peer(mine: Moves) -> dict[int, Ints]:
-            return {peer: mine.units[mine.destinations == peer] for peer in np.unique(mine.destinations).tolist()}
+        def by_peer(mine: Mask, peers: Ints) -> dict[int, Ints]:
+            units, peers = moves.units[mine], peers[mine]
+            return {peer: units[peers == peer] for peer in sorted(set(peers.tolist()))}
 
-        return cls(
-            by_peer(moves.select(moves.sources == rank)), by_peer(moves.select(moves.destinations == rank).reverse())
-        )
+        sent, received = moves.sources == rank, moves.destinations == rank
+        return cls(by_peer(sent, moves.destinations), by_peer(received, moves.sources))
 
     def reverse(self) -> "Route":
         return Route(self.incoming, self.outgoing)

@@ -58,13 +58,14 @@ class Rows(NamedTuple):
     def rearranged(self, ids: Ints) -> "Rows":
         """Rows for exactly `ids`, in that order. Those of new units are left for their sender to fill."""
         row_of = row_lookup(ids, len(self.row_of))
-        if np.array_equal(row_of, self.row_of):
+        if row_of.tobytes() == self.row_of.tobytes():
             return self
         values, kept = self.values.new_empty(len(ids), *self.values.shape[1:]), self.row_of[ids] >= 0
-        edges = [0, *(np.flatnonzero(np.diff(kept)) + 1).tolist(), len(ids)]
-        for start, end in pairwise(edges) if len(ids) else ():
-            if kept[start]:
-                self.read_into(ids[start:end], values[start:end])
+        if kept.any():
+            edges = (kept[1:] != kept[:-1]).nonzero()[0] + 1
+            for start, end in pairwise([0, *edges.tolist(), len(ids)]):
+                if kept[start]:
+                    self.read_into(ids[start:end], values[start:end])
         return Rows(values, row_of)
 
     def _index(self, units: Ints) -> slice | Tensor:

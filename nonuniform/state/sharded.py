@@ -151,7 +151,7 @@ class ShardedTensor:
         self.on_gradient(self)
 
     def _zero_unwritten(self) -> None:
-        if self._unwritten is not None and self.gradient is not None:
+        if self._unwritten is not None and self.gradient is not None and self._unwritten.any():
             edges = np.flatnonzero(np.diff(self._unwritten, prepend=False, append=False))
             for start, end in edges.reshape(-1, 2).tolist():
                 self.gradient.flatten(0, -2)[start:end].zero_()

@@ -10,6 +10,7 @@ import numpy as np
 from nonuniform.comm.mesh import Mesh
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.moves import Moves, moves_between
+from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.model import ModelState
@@ -17,10 +18,25 @@ from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, Shard
 
 
+class _Traffic:
+    """Some moves, and what `rank` needs to know of them. The fields of a set's tensors share it."""
+
+    def __init__(self, moves: Moves, rank: int) -> None:
+        self.moves, self._rank = moves, rank
+        self.heaviest = moves.heaviest()
+        self.route = Route.of(moves, rank)
+        self.ends = np.concatenate([moves.sources, moves.destinations])
+
+    def split(self, parts: int) -> list["_Traffic"]:
+        if parts == 1:
+            return [self]
+        return [_Traffic(self.moves.select(slice(part, None, parts)), self._rank) for part in range(parts)]
+
+
 class _Piece(NamedTuple):
     shard: Shard
     rows: Rows
-    moves: Moves
+    traffic: _Traffic
     awaited: bool
     """Whether this step computes with it."""
 
@@ -37,8 +53,8 @@ class Transfer:
     def __init__(self, state: ModelState, committed: Plan, plan: Plan, mesh: Mesh, staging_bytes: float) -> None:
         self._mesh, self._shards = mesh, state.shards
         self.bytes = sum(
-            int((plan.holders[s.name] & ~committed.holders[s.name]).sum()) * s.weight_bytes
-            + int((plan.owners[s.name] & ~committed.owners[s.name]).sum()) * s.state_bytes
+            _gained(committed.holders[s.name], plan.holders[s.name]) * s.weight_bytes
+            + _gained(committed.owners[s.name], plan.owners[s.name]) * s.state_bytes
             for s in state.sets
         )
         """Over the whole job, without what a sharded optimizer publishes on every step."""
@@ -53,17 +69,16 @@ class Transfer:
         room, awaited = 0, True
         staged, most_staged = np.zeros(mesh.layout.world), 0
         for piece in _split(_pieces(state, committed, plan), chunk_bytes):
-            size = piece.moves.heaviest() * piece.rows.row_bytes
+            route, ends = piece.traffic.route, piece.traffic.ends
+            size = piece.traffic.heaviest * piece.rows.row_bytes
             if size > room or piece.awaited != awaited:
                 self._chunks.append([])
                 room, awaited = chunk_bytes, piece.awaited
             room -= size
-            route = Route.of(piece.moves, mesh.rank)
             self._chunks[-1].append(Parcel(route, piece.rows, piece.rows))
             if piece.awaited and route.incoming:
                 self._needed[piece.shard] = len(self._chunks)
             if not piece.awaited:
-                ends = np.concatenate([piece.moves.sources, piece.moves.destinations])
                 np.add.at(staged, ends, piece.rows.row_bytes)
                 most_staged = max(most_staged, staged[ends].max())
             if most_staged <= staging_bytes:
@@ -107,25 +122,34 @@ class Transfer:
                 in_flight.popleft().finish()
 
 
+def _gained(before: Placement, after: Placement) -> int:
+    return 0 if after is before else int((after & ~before).sum())
+
+
 def _pieces(state: ModelState, committed: Plan, plan: Plan) -> Iterator[_Piece]:
     later = []
     for shard in sorted(state.shards, key=lambda shard: shard.scope is not Scope.RANK):
         have = committed.owners[shard.name] & plan.owners[shard.name]
-        if not (plan.holders[shard.name] & ~have).any():
+        if have.key == plan.holders[shard.name].key:
             continue  # The usual case, which the search for moves would slow down.
         weights = moves_between(have, plan.holders[shard.name])
         awaited = plan.computing[shard.name][weights.units, weights.destinations]
-        optimizer_state = moves_between(have, plan.owners[shard.name])
-        urgent, unhurried = weights.select(awaited), weights.select(~awaited)
+        owners = plan.owners[shard.name]
+        optimizer_state = weights if owners.key == plan.holders[shard.name].key else moves_between(have, owners)
+        urgent, unhurried, moments = (
+            _Traffic(moves, state.rank)
+            for moves in (weights.select(awaited), weights.select(~awaited), optimizer_state)
+        )
         for tensor in shard.tensors.values():
             yield _Piece(shard, tensor.fields[WEIGHT], urgent, True)
             for field, rows in tensor.fields.items():
-                later.append(_Piece(shard, rows, unhurried if field == WEIGHT else optimizer_state, False))
+                later.append(_Piece(shard, rows, unhurried if field == WEIGHT else moments, False))
     yield from later
 
 
 def _split(pieces: Iterator[_Piece], chunk_bytes: int) -> Iterator[_Piece]:
-    for piece in (piece for piece in pieces if len(piece.moves.units)):
-        parts = min(-(-piece.moves.heaviest() * piece.rows.row_bytes // chunk_bytes), len(piece.moves.units))
-        for part in range(parts):
-            yield piece._replace(moves=piece.moves.select(slice(part, None, parts)))
+    for piece in pieces:
+        traffic = piece.traffic
+        parts = min(-(-traffic.heaviest * piece.rows.row_bytes // chunk_bytes), len(traffic.moves.units))
+        for part in traffic.split(parts):
+            yield piece._replace(traffic=part)
