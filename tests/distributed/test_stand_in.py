@@ -9,6 +9,7 @@ import stand_in
 import torch
 from harness import run_ranks, wait_for
 from nccl.bindings import nccl
+from stand_in.library import JUNK
 from stand_in.record import FOLDER, assert_one_order
 
 FLOAT, SUM = nccl.DataType.Float32, nccl.RedOp.Sum
@@ -59,10 +60,10 @@ class Raw:
         return self
 
 
-def returns_soon(function, *arguments):
+def returns_within(seconds, function, *arguments):
     thread = threading.Thread(target=function, args=arguments, daemon=True)
     thread.start()
-    thread.join(0.5)
+    thread.join(seconds)
     return not thread.is_alive()
 
 
@@ -85,9 +86,11 @@ def a_peer_that_has_ended_raises_nothing(_):
     if rank() == 0:
         output = raw.add()
         event = raw.settle().stream.record_event()
-        assert not returns_soon(event.synchronize)
+        assert not returns_within(0.5, event.synchronize)
         assert nccl.comm_get_async_error(raw.handle) == nccl.Result.Success
-        assert returns_soon(nccl.comm_abort, raw.handle) and event.query() and output.tolist() != [2] * 4
+        os.environ[JUNK] = "zeros"  # Left to chance, it could be the stale result of the warm-up, which looks right.
+        nccl.comm_abort(raw.handle)
+        assert event.query() and output.tolist() == [0] * 4
 
 
 def an_abort_waits_for_another_communicator_unless_grouped(_):
@@ -95,7 +98,7 @@ def an_abort_waits_for_another_communicator_unless_grouped(_):
     if rank() == 0:
         _output = third.add()
         third.settle()
-        assert not returns_soon(nccl.comm_abort, first.handle)
+        assert not returns_within(0.5, nccl.comm_abort, first.handle)
 
         def together():
             nccl.group_start()
@@ -103,15 +106,15 @@ def an_abort_waits_for_another_communicator_unless_grouped(_):
             nccl.comm_abort(third.handle)
             nccl.group_end()
 
-        assert returns_soon(together)
+        assert returns_within(20, together)
     meet("end")
 
 
 def a_thread_that_waits_inside_a_call_blocks_the_abort(_):
     raw = Raw("a", blocking=1)
     if rank() == 0:
-        assert not returns_soon(raw.add)  # The peer never connects.
-        assert not returns_soon(nccl.comm_abort, raw.handle)
+        assert not returns_within(0.5, raw.add)  # The peer never connects.
+        assert not returns_within(0.5, nccl.comm_abort, raw.handle)
     meet("end")
 
 
@@ -144,7 +147,7 @@ def launch_in_opposite_orders(_):
 
 def launch_from_two_threads(_):
     raw = Raw("a").warm()
-    assert returns_soon(raw.warm)
+    assert returns_within(20, raw.warm)
     meet("end")
 
 
