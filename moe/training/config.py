@@ -65,6 +65,9 @@ class Train(Section):
     """The type of the weights and activations. `auto` is the checkpoint's type in a resumed run, and otherwise
     `bfloat16` on GPUs from Ampere on and `float32` elsewhere. `bfloat16` keeps float32 master weights, gradients and
     moments. `float64` is for checks."""
+    nonfinite: Literal["stop", "skip"] = "stop"
+    """What follows if a step's loss or gradient is not finite, also when it is redone: the job saves and stops, or
+    leaves out that batch. See docs/wrong-numbers.md."""
     seed: int = 0
     """The seed of the initial weights, the order of the data and the router's noise."""
     recompute: Recompute = False

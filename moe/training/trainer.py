@@ -33,6 +33,7 @@ def train_rank(setup_json: str) -> None:
             train.elastic_batch,
             config.validation.every,
             min(config.validation.samples, len(held_out)),
+            train.nonfinite,
         ),
         config,
         initial=recipe.initial,

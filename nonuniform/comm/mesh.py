@@ -115,6 +115,9 @@ class Mesh:
     def broken(self) -> bool:
         return self._generation.broken.is_set()
 
+    def announce_work(self, step: int, samples: range) -> None:
+        """Call it as a pass begins, so that a failure that comes with certain samples can be traced to them."""
+
     def synchronize(self) -> None:
         """Wait until the device has ended all collectives. Raises `Interrupted` if this rank's abort ended any."""
         with self.meter.doing("communication"):

@@ -21,7 +21,10 @@ from pydantic import (
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Layout
 
-Action = Literal["kill", "hang", "stall", "slow", "drain", "rejoin"]
+Disturbance = Literal[
+    "kill", "hang", "stall", "slow", "drain", "device_error", "nan", "corrupt", "cut", "kill_coordinator"
+]
+Action = Literal[Disturbance, "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]
 MAX_RANKS = 1 << 20
 
@@ -73,6 +76,8 @@ def _describe(problem: Any) -> str:
 class Parallel(Section):
     dp: PositiveInt = 1
     """The number of replicas. Live recovery needs a second copy of each weight, so use 2 or more."""
+    max_dp: PositiveInt | None = None
+    """The replicas that a live job may grow to, with `nonuniform join`. Null means `dp`."""
     tp: PositiveInt = 1
     """The ranks in a TP group. Replica `d` starts as ranks `d*tp` to `(d+1)*tp - 1`."""
     ep: PositiveInt | None = None
@@ -92,6 +97,11 @@ class Parallel(Section):
     def world(self) -> int:
         return self.dp * self.tp
 
+    @property
+    def capacity(self) -> int:
+        """The ranks that the job may grow to."""
+        return (self.max_dp or self.dp) * self.tp
+
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
         if self.world > MAX_RANKS:
@@ -100,13 +110,32 @@ class Parallel(Section):
             raise ValueError(
                 f"parallel.ep is {self.ep}; it must be a multiple of tp ({self.tp}) that divides dp x tp ({self.world})"
             )
+        if not self.world <= self.capacity <= MAX_RANKS:
+            raise ValueError(
+                f"parallel.max_dp is {self.max_dp}; it must be from dp ({self.dp}) to {MAX_RANKS // self.tp}"
+            )
+        if self.ep is not None and self.capacity % self.ep:
+            raise ValueError(f"parallel.max_dp x tp is {self.capacity}; it must be a multiple of ep ({self.ep})")
         if self.backend == "nccl" and self.device == "cpu":
             raise ValueError("parallel.backend is nccl, which needs GPUs, but parallel.device is cpu; set one to auto")
         return self
 
     def layout(self, hosts: int = 1) -> Layout:
+        """That of the job at its start, on so many `hosts`."""
         by_host = self.failure_domain == "host" or (self.failure_domain == "auto" and hosts > 1)
         return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None)
+
+    def grown(self, hosts: int = 1) -> Layout:
+        """The layout at `max_dp`. The hosts that come later are like the first `hosts`."""
+        return self.model_copy(update={"dp": self.max_dp or self.dp}).layout(self.most_hosts(hosts))
+
+    def most_hosts(self, hosts: int) -> int:
+        """The failure domains that `hosts` stand for at `max_dp`. One host stays one."""
+        if hosts == 1 and self.failure_domain != "host":
+            return 1
+        if self.capacity * hosts % self.world:
+            raise InputError(f"parallel.max_dp x tp must be a multiple of the {self.world // hosts} ranks of a host")
+        return self.capacity * hosts // self.world
 
 
 class Migration(Section):
@@ -143,16 +172,26 @@ class Resilience(Section):
     """The steps for which a rank must be under 75% of its expected speed before it gets less work; 0 turns that off."""
     drain_below_speed: float = Field(default=0.15, ge=0, lt=1)
     """A rank below this share of its expected speed is drained, since it would delay each layer more than it helps."""
+    verify_every: NonNegativeInt = 0
+    """The steps between two checks for silent corruption; 0 turns them off. See docs/wrong-numbers.md."""
+    etcd: str | None = None
+    """The `HOST:PORT[,HOST:PORT]` of an etcd cluster, through which any host can take over the coordinator."""
     store: str | None = None
     """The `HOST:PORT` of a coordinator started with `nonuniform store`. If null, the first host runs the
     coordinator."""
 
     @model_validator(mode="after")
-    def _store_is_an_address(self) -> Self:
-        found = re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", self.store or "")
-        if self.store is not None and not (found and 0 < int(found[1]) < 1 << 16):
+    def _addresses_are_valid(self) -> Self:
+        if self.etcd is not None and not all(map(_is_address, self.etcd.split(","))):
+            raise ValueError(f"resilience.etcd must be HOST:PORT, or several with commas between, not {self.etcd!r}")
+        if self.store is not None and not _is_address(self.store):
             raise ValueError(f"resilience.store must be HOST:PORT, as `nonuniform store` prints it, not {self.store!r}")
         return self
+
+
+def _is_address(text: str) -> bool:
+    found = re.fullmatch(r"[\w.:\[\]-]+:([0-9]{1,5})", text)
+    return found is not None and 0 < int(found[1]) < 1 << 16
 
 
 class Power(Section):
@@ -209,9 +248,7 @@ class RandomFaults(Section):
     """The last step that may have a fault or a repair."""
     seed: NonNegativeInt = 0
     """The seed of the schedule."""
-    actions: dict[Literal["kill", "hang", "stall", "slow", "drain"], PositiveFloat] = Field(
-        default={"kill": 1}, min_length=1
-    )
+    actions: dict[Disturbance, PositiveFloat] = Field(default={"kill": 1}, min_length=1)
     """The actions to draw from, each with its relative weight."""
     phases: list[Phase] = Field(default=["forward", "dispatch", "backward", "sync", "commit"], min_length=1)
     """The phases to draw from, with equal weights."""
@@ -232,6 +269,8 @@ class RandomFaults(Section):
             faults.append(
                 Fault(step=step, rank=rank, action=action, phase=self.phases[random.integers(len(self.phases))])
             )
+            if action in ("nan", "corrupt", "kill_coordinator"):
+                continue  # The rank stays.
             well_from[rank] = repaired = step + (self.repair_steps or self.until_step)
             if repaired <= self.until_step:
                 faults.append(
@@ -263,9 +302,9 @@ class Settings(Section):
     @model_validator(mode="after")
     def _faults_hit_ranks(self) -> Self:
         for index, fault in enumerate(self.faults or ()):
-            if fault.rank >= self.parallel.world:
+            if fault.rank >= self.parallel.capacity:
                 raise ValueError(
-                    f"faults[{index}].rank is {fault.rank}, but the job's ranks are 0 to {self.parallel.world - 1}"
+                    f"faults[{index}].rank is {fault.rank}, but the job's ranks are 0 to {self.parallel.capacity - 1}"
                 )
         return self
 

@@ -32,6 +32,7 @@ class Rank:
     invited: bool = False
     """Whether it joined ranks that were already training, at their invitation."""
     commits: int = 0
+    corruptions: int = 0
     launched: float = 0.0
     closed: float | None = None
     activity: str = "compute"

@@ -151,6 +151,15 @@ class Membership:
             self.start(rank)
         self._regroup_if_idle()
 
+    def corrupted(self, number: int | None, step: int, what: str) -> None:
+        """Log wrong numbers. The second time that they come from one worker, it is evicted."""
+        self.log.emit("corruption", rank=number, step=step, what=what)
+        if number in self.members:
+            rank = self.members[number]
+            rank.corruptions += 1
+            if rank.corruptions > 1:
+                self.evict(rank, f"it has produced wrong numbers again ({what})")
+
     def finish(self, rank: Rank) -> None:
         """A worker's program has returned."""
         self._finishing = True

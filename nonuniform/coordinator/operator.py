@@ -7,9 +7,10 @@ from typing import NamedTuple, TypeVar
 from nonuniform.coordinator import protocol
 from nonuniform.coordinator.connection import Address, Connection
 from nonuniform.coordinator.membership import Membership
+from nonuniform.coordinator.run_folder import STORE_FILE
 from nonuniform.errors import InputError, JobError
 from nonuniform.message import Message
-from nonuniform.metrics.events import EVENTS, STORE_FILE
+from nonuniform.metrics.events import EVENTS
 
 _TIMEOUT_SECONDS = 10
 A = TypeVar("A", bound=protocol.Answer)

@@ -103,7 +103,7 @@ class Stands(Answer):
 class Report:
     """The leader's account of a transaction, from which the coordinator writes the log."""
 
-    kind: Literal["step", "validation", "interlude", "regroup", "beginning", "resume", "rollback"]
+    kind: Literal["step", "validation", "interlude", "skipped", "regroup", "beginning", "resume", "rollback"]
     step: int
     fields: Json = field(default_factory=dict)
     """Of its event."""
@@ -181,6 +181,14 @@ class PowerChanged(Message):
     status: str
     factor: float
     message: str
+
+
+class Corrupted(Message):
+    """The sender has traced wrong numbers to `rank`, or to no one rank. One member reports each finding."""
+
+    rank: int | None
+    step: int
+    what: str
 
 
 class Unfit(Message):

@@ -23,6 +23,7 @@ from nonuniform.coordinator.listener import Listener, Peer
 from nonuniform.coordinator.membership import BURST_SECONDS, Membership
 from nonuniform.coordinator.operator import answer_operator
 from nonuniform.coordinator.protocol import End, Json, Launch, beat_seconds
+from nonuniform.coordinator.run_folder import RunFolder
 from nonuniform.errors import InputError
 from nonuniform.message import Message, encode
 from nonuniform.metrics.events import Event, EventLog
@@ -51,6 +52,7 @@ class Coordinator:
         self._log = EventLog(self._forward)
         self._run = uuid.uuid4().hex
         self._job: Membership | None = None
+        self._folder: RunFolder | None = None
         self._launch: Launch | None = None
         self._settings: Json | None = None
         self._agents: dict[Peer, float] = {}
@@ -119,6 +121,8 @@ class Coordinator:
                 self._log.emit("warning", message=f"a fault never fired: {fault}")
             self._log.emit("end", **outcome._asdict())
         self._log.close()
+        if self._folder is not None:
+            self._folder.close()
         for peer in self._listener.peers:
             peer.send(End(*outcome))
         # Closing first would reset a connection that is still being written to, and the peer would miss the end.
@@ -212,7 +216,10 @@ class Coordinator:
     def _configure(self, job: Membership, values: Json) -> None:
         if self._settings is None:
             settings = parse(Settings, values)
-            self._log.open(settings.output, {"host": self._address[0], "port": self._address[1], "run": self._run})
+            if settings.output is not None:
+                address = {"host": self._address[0], "port": self._address[1], "run": self._run}
+                self._folder = RunFolder(settings.output, address)
+            self._log.open(settings.output)
             job.configure(settings)
             self._settings = values
         elif values != self._settings:
@@ -288,6 +295,8 @@ class Coordinator:
                 self._log.emit("warning", message=text)
             case protocol.PowerChanged():
                 self._log.emit("power", rank=rank.number, step=job.step + 1, **asdict(message))
+            case protocol.Corrupted(number, step, what):
+                job.corrupted(number, step, what)
             case protocol.Unfit(cause, suspect):
                 job.evict(rank, cause, suspect)
             case protocol.Failed(_, text) if job.members and rank.status != "member":

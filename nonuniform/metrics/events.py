@@ -1,7 +1,6 @@
-"""The run folder's lock and event log. The coordinator is their only writer."""
+"""The run folder's event log. The coordinator is its only writer."""
 
 import contextlib
-import fcntl
 import json
 import os
 import sys
@@ -13,7 +12,7 @@ from typing import Any
 from nonuniform.errors import InputError
 
 Event = dict[str, Any]
-EVENTS, LOCK, STORE_FILE = "events.jsonl", "lock", "store.json"
+EVENTS = "events.jsonl"
 MOST_RANKS_IN_FULL = 1024
 """In a larger job, events that would list every rank are compact."""
 
@@ -51,21 +50,15 @@ class EventLog:
         self._descriptors: list[int] = []
         self._torn = self._failing = False
 
-    def open(self, run_dir: Path | None, address: dict[str, Any]) -> None:
-        """Take `run_dir` for this job alone, and leave the coordinator's address in it."""
+    def open(self, run_dir: Path | None) -> None:
+        """Append to the log in `run_dir` from now on, starting with the events so far."""
         if run_dir is not None:
             try:
-                run_dir.mkdir(parents=True, exist_ok=True)
-                self._descriptors.append(lock := os.open(run_dir / LOCK, os.O_RDWR | os.O_CREAT, 0o666))
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._descriptors.append(log := os.open(run_dir / EVENTS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666))
                 self._torn = os.pread(log, 1, max(os.fstat(log).st_size - 1, 0)) not in (b"", b"\n")
-                (run_dir / STORE_FILE).write_text(json.dumps(address))
             except OSError as error:
                 self.close()
-                if isinstance(error, BlockingIOError):
-                    raise InputError(f"another job is using {run_dir}; stop it, or choose another output") from None
-                raise InputError(f"output: cannot write {error.filename or run_dir}: {error.strerror}") from None
+                raise InputError(f"output: cannot write {run_dir / EVENTS}: {error.strerror}") from None
         self._run_dir, early, self._early = run_dir, self._early or [], None
         for event in early:
             self._write(event)
@@ -83,9 +76,6 @@ class EventLog:
         return self._run_dir is not None and any(read_events(self._run_dir, "step"))
 
     def close(self) -> None:
-        if self._run_dir is not None:
-            with contextlib.suppress(OSError):
-                (self._run_dir / STORE_FILE).unlink()
         self._run_dir = None
         while self._descriptors:
             os.close(self._descriptors.pop())

@@ -45,5 +45,7 @@ class Injector:
                     self._meter.factor = fault.factor
                 elif fault.action == "stall":
                     threading.Event().wait()
-                else:
+                elif fault.action == "device_error":
+                    raise torch.AcceleratorError("CUDA error: uncorrectable ECC error encountered (injected)")
+                elif fault.action in _SIGNALS:  # The client and the coordinator carry out the others.
                     os.kill(os.getpid(), _SIGNALS[fault.action])

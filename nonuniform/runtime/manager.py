@@ -13,7 +13,7 @@ from nonuniform.comm.backend import Backend
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings
 from nonuniform.coordinator.client import Client, Generation
-from nonuniform.coordinator.protocol import Commit, Drain, Report, Vote, Warn
+from nonuniform.coordinator.protocol import Commit, Corrupted, Drain, Report, Vote, Warn
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
@@ -137,6 +137,16 @@ class Manager:
         self._enter(State.BROKEN)
         if self._joined:
             self.generation.fail(f"rank {self._client.rank} has abandoned a transaction")
+
+    def discard_state(self) -> None:
+        """Abort, and regroup as a rank that holds nothing. Units that no other rank has come from a checkpoint."""
+        self._plan = None
+        self.abort()
+
+    def report_corruption(self, rank: int | None, step: int, what: str) -> None:
+        """Log wrong numbers from `rank`, which is evicted the second time. All members call it, and the leader tells."""
+        if self.is_leader:
+            self._client.send(Corrupted(rank, step, what))
 
     def open_step(self, training: bool) -> bool:
         """Begin an attempt at a step. Returns whether it may sum gradients during backward."""

@@ -57,6 +57,7 @@ class Step:
             last: Whether it is the step's last pass, during whose backward the gradients are summed.
         """
         self.mesh.world.check()
+        self.mesh.announce_work(self.number, samples)
         self.mesh.reach("forward")
         self._last = last
         return MicroBatch(samples, last, self.training, self.mesh, self.plan)

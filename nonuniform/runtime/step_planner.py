@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 from torch import Tensor
@@ -34,6 +35,7 @@ class Batching:
         elastic: Whether the batch may shrink while the job is damaged.
         validate_every: If set, `Job.steps` also yields a validation after so many steps, and at the end.
         validation_samples: The samples of a validation.
+        nonfinite: Whether the job saves and stops at a batch that is not finite when it is redone, or skips it.
     """
 
     global_batch: int
@@ -41,6 +43,7 @@ class Batching:
     elastic: bool = False
     validate_every: int = 0
     validation_samples: int = 0
+    nonfinite: Literal["stop", "skip"] = "stop"
 
     def __post_init__(self) -> None:
         if min(self.global_batch, self.micro_batch) < 1:
