@@ -16,8 +16,13 @@ class Message(msgspec.Struct, array_like=True, gc=False):
 
 
 def encode(message: Message) -> bytes:
-    fields = json.dumps(msgspec.structs.astuple(message), separators=(",", ":"), default=vars)
+    fields = json.dumps(_fields(message), separators=(",", ":"), default=_fields)
     return f"{type(message).__name__} {fields}\n".encode()
+
+
+def _fields(value: object) -> object:
+    """Of a message or a dataclass."""
+    return msgspec.structs.astuple(value) if isinstance(value, Message) else vars(value)
 
 
 def decode(line: bytes) -> Message:

@@ -6,6 +6,8 @@ import signal
 import sys
 
 _PR_SET_PDEATHSIG = 1
+STACKS_SIGNAL = signal.SIGRTMAX - 1 if sys.platform == "linux" else signal.SIGUSR2
+"""A worker prints the stacks of its threads, and dies. Scripts and schedulers use the user signals."""
 PYTHON = [sys.executable, "-P", "-m"]
 
 

@@ -11,10 +11,11 @@ pytest.register_assert_rewrite("harness", "deepspeed_harness")
 torch.set_num_threads(1)
 LAUNCHING = (
     *("commands", "hosts", "launchers", "power", "megatron_training", "deepspeed_scripts"),
-    *("gpu", "gpu_parts", "nccl", "releases"),
+    *("gpu", "gpu_parts", "nccl", "releases", "etcd"),
 )
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
+    *("policy", "takeover", "capacity"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
 FORKING = {"fork_server", "megatron_fork_server", "ds"}

@@ -86,6 +86,18 @@ class Display:
             case "fault":
                 where = "" if event["action"] == "rejoin" else f" in {event['phase']}"
                 self._say(f"step {step}: injecting {event['action']} of rank {rank}{where}", "yellow")
+            case "coordinator" if event["epoch"] > 1:
+                self._say(f"a new coordinator has taken over, on {event['host']}", "bold red")
+            case "corruption":
+                self._say(
+                    f"step {step}: wrong numbers{'' if rank is None else f' on rank {rank}'}: {event['what']}", "red"
+                )
+            case "skipped":
+                self._say(f"after step {step}: skipped a batch that is not finite", "red")
+            case "retired":
+                self._say(f"step {step}: rank {rank} is retired, since its device keeps failing", "bold red")
+            case "spare" if "ranks" in event:
+                self._say(f"a spare takes over ranks {event['ranks']}", "cyan")
             case "drain":
                 self._say(f"step {step}: rank {rank} is handing over its units", "yellow")
             case "left":

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from nonuniform.coordinator.operator import LiveJob, NotRunningError
+from nonuniform.errors import InputError
 
 _POLL_SECONDS = 0.2
 
@@ -23,6 +24,8 @@ def run(args: argparse.Namespace) -> int:
         try:
             while (rank := job.status()["ranks"][args.rank])["leaving"] and rank["status"] == "member":
                 time.sleep(_POLL_SECONDS)
+            if rank["refusal"] is not None and rank["status"] == "member":
+                raise InputError(f"rank {args.rank} cannot be drained: {rank['refusal']}; add ranks, or stop the job")
             print(f"rank {args.rank} has left")
         except NotRunningError:
             print("the job has ended")

@@ -43,6 +43,8 @@ def _show(status: Json) -> None:
     figures = f", loss {last['loss']:.4f}, {last['seconds']:.3f} s a step" if last else ""
     checkpoint = "no checkpoint yet" if saved is None else f"checkpoint at step {saved}"
     console.print(f"running: step {status['step']}{figures}; {checkpoint}", soft_wrap=True)
+    if status["spares"]:
+        console.print(f"spare hosts: {status['spares']}")
     if layout:
         console.print(f"layout: {summarise_layout(layout)}", soft_wrap=True)
     table = Table("rank", "state", "host", "pid", "speed", "restarts", "doing", box=box.SIMPLE_HEAD)

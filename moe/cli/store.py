@@ -3,10 +3,12 @@
 import argparse
 import asyncio
 import signal
+from contextlib import closing
 
 from moe.cli.display import Display, conclude
-from nonuniform.coordinator.server import Coordinator, Outcome
+from nonuniform.coordinator.server import Outcome
 from nonuniform.errors import InputError
+from nonuniform.launcher.supervisor import CoordinatorForker, Supervisor, first_coordinator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,12 +20,12 @@ def run(args: argparse.Namespace) -> int:
     if not 0 <= args.port < 1 << 16:
         raise InputError(f"--port must be from 0 to 65535, not {args.port}")
 
-    async def serve(coordinator: Coordinator) -> Outcome:
-        host, port = await coordinator.listen((args.host, args.port))
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, coordinator.stop)
-        print(f"the store is listening on {host}:{port}", flush=True)
-        return await coordinator.run()
+    async def serve(supervisor: Supervisor) -> Outcome:
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, supervisor.stop)
+        print("the store is listening on {}:{}".format(*supervisor.address), flush=True)
+        return await supervisor.run()
 
-    with Display() as display:
-        outcome = asyncio.run(serve(Coordinator(display)))
+    with Display() as display, closing(CoordinatorForker()) as forker:
+        first = first_coordinator(shared=True, watch=True)
+        outcome = asyncio.run(serve(Supervisor(forker, (args.host, args.port), first, display)))
     return conclude(outcome)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from nonuniform.checkpoint.format import FileRecord, Manifest, prune, publish
+from nonuniform.checkpoint.format import DamagedCheckpointError, FileRecord, Manifest, prune, publish, read_manifest
 from nonuniform.config.schema import Settings
 from nonuniform.message import Message
 from nonuniform.metrics.events import EventLog
@@ -60,12 +60,13 @@ class CheckpointCommitter:
     ) -> None:
         self._settings, self._log, self._alive, self._announce = settings, log, alive, announce
         self._attempts: dict[str, _Attempt] = {}
-        self._concluded: deque[str] = deque(maxlen=16)
+        self._concluded: deque[str] = deque(maxlen=64)
         self._disk = ThreadPoolExecutor(1, "nonuniform.checkpoints")
         self._publishing: set[asyncio.Task[None]] = set()
         self.newest: int | None = None
         """The step of the run's newest checkpoint."""
         self._owed = False
+        self.on_verdict: Callable[[Written, Verdict], None] = lambda request, verdict: None
 
     def due(self, step: int) -> bool:
         """Whether a checkpoint should start now that `step` has committed."""
@@ -85,6 +86,12 @@ class CheckpointCommitter:
         if message.manifest is not None:
             attempt.manifest = Manifest(**message.manifest)
         self.review()
+
+    def recall(self, verdict: Verdict) -> None:
+        """Repeat an earlier coordinator's verdict, which some ranks may have missed."""
+        if verdict.staging not in self._concluded:
+            self._concluded.append(verdict.staging)
+            self._announce(verdict)
 
     def review(self) -> None:
         """Conclude the attempts whose writers have all reported or gone."""
@@ -118,16 +125,26 @@ class CheckpointCommitter:
         else:
             verdict, self.newest = "saved", step if attempt.request.periodic else self.newest
             self._log.emit("checkpoint", step=step, path=str(folder))
-        self._announce(Verdict(str(staging), verdict, attempt.error))
+        self._announce(concluded := Verdict(str(staging), verdict, attempt.error))
+        self.on_verdict(attempt.request, concluded)
 
     def _settle_files(self, staging: Path, folder: Path, attempt: _Attempt) -> None:
         if not attempt.awaited and attempt.error is None and attempt.manifest is not None:
             try:
-                for name in attempt.files:
-                    (staging / name).stat()  # Missing if the hosts do not share this folder.
-                publish(staging, folder, attempt.manifest.model_copy(update={"files": attempt.files}))
+                if staging.exists() or not _holds(folder, attempt.files):
+                    for name in attempt.files:
+                        (staging / name).stat()  # Missing if the hosts do not share this folder.
+                    publish(staging, folder, attempt.manifest.model_copy(update={"files": attempt.files}))
                 if attempt.request.periodic and self._settings.output is not None:
                     prune(self._settings.output, folder, self._settings.checkpoint.keep)
             except OSError as error:
                 attempt.error = str(error)
         shutil.rmtree(staging, ignore_errors=True)
+
+
+def _holds(folder: Path, files: dict[str, FileRecord]) -> bool:
+    """Whether these files are published already, by a coordinator that died before it could say so."""
+    try:
+        return read_manifest(folder).files == files
+    except DamagedCheckpointError:
+        return False

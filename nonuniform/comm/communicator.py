@@ -54,6 +54,12 @@ class Generation(Guard, Protocol):
     def stands(self) -> bool:
         """Ask the coordinator whether it is still unbroken."""
 
+    def excuses(self, error: Exception) -> bool:
+        """Whether `error` only aborts the attempt: junk may have caused it, or the next layout avoids it."""
+
+    def announce_work(self, step: int, samples: range) -> None:
+        """Say that a pass begins."""
+
     def give_up(self, reason: str) -> None:
         """Have this rank evicted. Its process ends."""
 

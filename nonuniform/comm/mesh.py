@@ -111,12 +111,20 @@ class Mesh:
         self.fold, self.migration, *dp_groups = groups
         self.dp = dict(zip(Scope, dp_groups, strict=True))
 
+    def probe(self, partner: int) -> None:
+        """Instead of `connect`: exchange data with one rank. Raises `Interrupted` if that fails."""
+        self._watcher.start()
+        self._connect(self._want("probe", np.array([self.rank, partner])), {}).stack_bytes(b"probe")
+        self.synchronize()
+
     @property
     def broken(self) -> bool:
         return self._generation.broken.is_set()
 
     def announce_work(self, step: int, samples: range) -> None:
         """Call it as a pass begins, so that a failure that comes with certain samples can be traced to them."""
+        self.meter.ticks += 1
+        self._generation.announce_work(step, samples)
 
     def synchronize(self) -> None:
         """Wait until the device has ended all collectives. Raises `Interrupted` if this rank's abort ended any."""
@@ -136,7 +144,7 @@ class Mesh:
 
     def may_be_junk(self, error: BaseException) -> bool:
         """Whether an abort, here or at a peer, may be the cause of `error`. If so, the generation is now broken."""
-        return isinstance(error, Interrupted) or (isinstance(error, Exception) and not self._generation.stands())
+        return isinstance(error, Interrupted) or (isinstance(error, Exception) and self._generation.excuses(error))
 
     def results_are_real(self) -> bool:
         """Whether nothing that this rank has computed so far is junk. On NCCL that takes a wait and a question."""

@@ -94,6 +94,8 @@ class NcclCommunicators:
                 yield
             except nccl.NCCLError as error:
                 guard.fail(f"NCCL failed: {error}")
+                if error.status == nccl.Result.UnhandledCudaError:  # The others may come from a peer.
+                    self.generation.give_up(f"its device failed: {error}")
                 raise Interrupted from None
 
     def connect(self, name: str, ranks: Sequence[int], index: int, for_tokens: bool) -> "NcclCommunicator":

@@ -37,8 +37,12 @@ class Devices:
         if own not in visible:
             usual = visible[local_rank % len(visible)] if visible else None
             own = usual if self.choice is None else self._move(rank, usual, visible, self.choice.shared)
-        self._bound[rank], self._seen[rank] = own, frozenset(visible)
+        self.restore(rank, own, visible)
         return own
+
+    def restore(self, rank: int, gpu: str | None, visible: Sequence[str]) -> None:
+        """Record a rank's GPU, such as the one that an earlier coordinator gave it."""
+        self._bound[rank], self._seen[rank] = gpu, frozenset(visible)
 
     def choose(self, wanted: str) -> Choice:
         """Settle the backend, once the first workers are bound. `wanted` is `parallel.backend`."""

@@ -2,15 +2,18 @@
 
 import asyncio
 import atexit
+import contextlib
 import os
+import socket
 import sys
 import threading
+import uuid
 from collections.abc import Callable
-from concurrent.futures import Future
 
 from nonuniform.coordinator.client import Client
-from nonuniform.coordinator.connection import Address
-from nonuniform.coordinator.protocol import Failed
+from nonuniform.coordinator.connection import Route, listen
+from nonuniform.coordinator.protocol import Failed, Serve
+from nonuniform.coordinator.secret import new_token
 from nonuniform.coordinator.server import Coordinator
 from nonuniform.errors import InputError, JobError
 
@@ -32,12 +35,13 @@ class EmbeddedClient(Client):
         if EmbeddedClient.last is not None:
             EmbeddedClient.last.finish()
         self._error: Exception | None = None
-        listening: Future[tuple[Address, str]] = Future()
+        sock, serve = listen(("127.0.0.1", 0)), Serve(uuid.uuid4().hex, new_token().hex(), enrols=False)
+        route = Route(sock.getsockname(), "", serve.secret)
         self._thread = threading.Thread(
-            target=lambda: asyncio.run(_serve(listening)), name="nonuniform.coordinator", daemon=True
+            target=lambda: asyncio.run(_serve(sock, serve)), name="nonuniform.coordinator", daemon=True
         )
         self._thread.start()
-        super().__init__(*listening.result(), rank=0, incarnation=0, world=1, hosts=1)
+        super().__init__(route, serve.run, rank=0, incarnation=0, world=1, hosts=1)
         EmbeddedClient.last = self
         atexit.register(self._finish_at_exit)
 
@@ -55,7 +59,9 @@ class EmbeddedClient(Client):
 
     def _finish_at_exit(self) -> None:
         if hasattr(sys, "last_value") and not hasattr(sys, "ps1"):  # The script ends with an exception.
-            self.send(Failed("error", f"the script raised {sys.last_value!r}"))
+            self.send(Failed("error", f"the script raised {sys.last_value!r}", stays=self.save_at_end is not None))
+            with contextlib.suppress(JobError, InputError):  # Which is how it hears of the end.
+                (self.save_at_end or self.finish)()
         self.finish()
 
     def _end(self, status: str, message: str) -> None:
@@ -68,10 +74,8 @@ class EmbeddedClient(Client):
         self._connection.socket.close()
 
 
-async def _serve(listening: Future[tuple[Address, str]]) -> None:
-    coordinator = Coordinator()
-    try:
-        listening.set_result((await coordinator.listen(("127.0.0.1", 0)), coordinator.expect_one_worker()))
-    except InputError as error:
-        return listening.set_exception(error)
-    await coordinator.run()
+async def _serve(sock: socket.socket, serve: Serve) -> None:
+    with sock:
+        coordinator = Coordinator(sock, serve)
+        coordinator.expect_one_worker()
+        await coordinator.run()

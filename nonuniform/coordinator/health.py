@@ -6,7 +6,7 @@ from typing import Literal
 
 from nonuniform.config.schema import Resilience
 from nonuniform.coordinator.listener import Peer
-from nonuniform.coordinator.protocol import Heartbeat
+from nonuniform.coordinator.protocol import Heartbeat, Slot
 
 _WAITING = ("communication", "migration")
 # A closed connection waits this long for the agent's report of how the process ended.
@@ -32,19 +32,44 @@ class Rank:
     invited: bool = False
     """Whether it joined ranks that were already training, at their invitation."""
     commits: int = 0
+    has_worked: bool = False
     corruptions: int = 0
+    device_errors: int = 0
+    """Of this worker and those before it."""
+    finished: bool = False
+    gpu: str | None = None
+    visible: list[str] | None = None
+    samples: range | None = None
+    """Of its current pass, in a step that is watched."""
+    refusal: str | None = None
+    """Why its last drain was refused."""
+    cut: bool = False
+    """Whether the injected fault `cut` keeps it from connecting to its peers."""
     launched: float = 0.0
     closed: float | None = None
     activity: str = "compute"
     behind: bool = False
     """Whether its training thread has yet to take up the current generation. If so, it waits for no peer."""
+    stepping: bool = False
     ticks: int = -1
     progressed: float = 0.0
 
     def beat(self, message: Heartbeat, now: float) -> None:
-        self.activity, self.behind = message.activity, message.behind
+        self.activity, self.behind, self.stepping = message.activity, message.behind, message.stepping
         if message.ticks != self.ticks:
             self.ticks, self.progressed = message.ticks, now
+
+    def successor(self, now: float) -> "Rank":
+        """The record for the rank's next worker."""
+        kept = {name: getattr(self, name) for name in ("restarts", "agent", "device_errors", "gpu", "visible")}
+        return Rank(self.number, now, "starting", self.incarnation + 1, launched=now, **kept)
+
+    def tell_agent(self) -> None:
+        """Have the agent keep what a later coordinator needs of this record."""
+        if self.agent is not None:
+            status = "finished" if self.finished else "empty" if self.status in ("empty", "wanted") else "occupied"
+            figures = (self.restarts, self.device_errors, self.leaving, self.gpu, self.visible)
+            self.agent.send(Slot(self.number, self.incarnation, status, *figures))  # type: ignore[arg-type]
 
     def forgive(self, seconds: float) -> None:
         """Do not hold against the rank a time in which the coordinator was not listening."""
@@ -81,10 +106,13 @@ def progress_deadline(limits: Resilience, longest_step: float) -> float:
     return limits.progress_seconds or max(6 * limits.heartbeat_seconds, 5 * longest_step)
 
 
-def stuck(members: Collection[Rank], deadline: float, limits: Resilience, now: float) -> list[Rank] | None:
-    """The members that have kept a peer waiting past the deadline while making no progress.
+def stuck(
+    members: Collection[Rank], deadline: float, limits: Resilience, now: float, leeway: float
+) -> list[Rank] | None:
+    """The members that have made no progress past the deadline, if they keep a peer waiting or no member has made any.
 
     An empty list means that all of them wait for each other. None means that all is well.
+    `leeway` is how long all members together may stay in a script's own code.
     """
     idle = [rank for rank in members if now - rank.progressed > deadline]
     waiting = [rank for rank in idle if rank.activity in _WAITING and not rank.behind]
@@ -100,4 +128,8 @@ def stuck(members: Collection[Rank], deadline: float, limits: Resilience, now: f
     waiting += [rank for rank in idle if rank.activity == "verdict"]
     excused = set(waiting)
     culprits = [rank for rank in idle if rank not in excused and now - rank.progressed > patience(rank)]
-    return culprits if waiting and culprits else None
+    if waiting:
+        return culprits or None
+    in_script = (rank for rank in culprits if not rank.stepping and rank.activity == "compute")
+    stalled = len(culprits) == len(members) and all(now - rank.progressed > leeway for rank in in_script)
+    return culprits if culprits and stalled else None

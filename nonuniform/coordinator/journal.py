@@ -45,6 +45,10 @@ class Journal:
             self._log.emit("load", step=step, tokens=report.loads, **dispatched)
         self._record_migration(report, votes)
 
+    def recall(self, generation: int) -> None:
+        """An earlier coordinator has logged this generation."""
+        self._generation = generation
+
     def flush(self) -> None:
         if self._migration is not None:
             self._log.emit("migration", **self._migration)

@@ -1,13 +1,12 @@
 """An operator's requests to a live job, found through its run folder, and the coordinator's answers."""
 
-import json
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nonuniform.coordinator import protocol
 from nonuniform.coordinator.connection import Address, Connection
 from nonuniform.coordinator.membership import Membership
-from nonuniform.coordinator.run_folder import STORE_FILE
+from nonuniform.coordinator.run_folder import read_address, read_secret
 from nonuniform.errors import InputError, JobError
 from nonuniform.message import Message
 from nonuniform.metrics.events import EVENTS
@@ -20,16 +19,15 @@ class LiveJob(NamedTuple):
     run_dir: Path
     address: Address
     run: str
+    secret: str
 
     @classmethod
     def find(cls, run_dir: Path) -> "LiveJob":
         if not (run_dir / EVENTS).is_file():
             raise InputError(f"{run_dir} is not a run folder: it has no {EVENTS}; give a job's output")
-        try:
-            address = json.loads((run_dir / STORE_FILE).read_bytes())
-            return cls(run_dir, (address["host"], address["port"]), address["run"])
-        except (OSError, ValueError, KeyError, TypeError):
-            raise NotRunningError(f"no job is running in {run_dir}") from None
+        if (found := read_address(run_dir)) is None or (secret := read_secret(run_dir)) is None:
+            raise NotRunningError(f"no job is running in {run_dir}")
+        return cls(run_dir, *found, secret)
 
     def status(self) -> protocol.Json:
         return self._ask(protocol.AskStatus(self.run), protocol.Status).fields
@@ -41,9 +39,15 @@ class LiveJob(NamedTuple):
         """Start a worker for `rank`. If its host is gone, returns what the caller must run as its agent."""
         return self._ask(protocol.AskRejoin(self.run, rank), protocol.Rejoining).launch
 
+    def launch(self) -> protocol.Launch:
+        """What the job's agents run."""
+        if (launch := self._ask(protocol.AskLaunch(self.run), protocol.Rejoining).launch) is None:
+            raise InputError("this job runs inside another program, and has no agents")
+        return launch
+
     def _ask(self, request: Message, answer: type[A]) -> A:
         try:
-            connection = Connection.to(self.address, _TIMEOUT_SECONDS)
+            connection = Connection.to(self.address, self.secret, _TIMEOUT_SECONDS)
             with connection.socket:
                 connection.send(request)
                 while True:
@@ -52,6 +56,8 @@ class LiveJob(NamedTuple):
                             return message
                         if isinstance(message, protocol.End) and message.status == "refused":
                             raise InputError(message.message)
+                        if isinstance(message, protocol.End):
+                            raise ConnectionResetError
         except (ConnectionError, ValueError) as error:
             if isinstance(error, InputError):
                 raise
@@ -64,12 +70,15 @@ class NotRunningError(InputError):
     """The folder is a run's, but its job has ended."""
 
 
-def answer_operator(job: Membership, launch: protocol.Launch | None, request: Message) -> protocol.Answer:
+def answer_operator(job: Membership, launch: protocol.Launch | None, spares: int, request: Message) -> protocol.Answer:
     """Carry out an operator's request at the coordinator, or raise an `InputError` that says why not."""
+    if isinstance(request, protocol.AskLaunch):
+        return protocol.Rejoining(launch)
     if not isinstance(request, protocol.AskDrain | protocol.AskRejoin):
-        return protocol.Status(_status(job))
+        return protocol.Status(_status(job) | {"spares": spares})
+    growth = ", and parallel.max_dp lets a job grow" * isinstance(request, protocol.AskRejoin)
     if not 0 <= request.rank < len(job.ranks):
-        raise InputError(f"there is no rank {request.rank}; the job's ranks are 0 to {len(job.ranks) - 1}")
+        raise InputError(f"there is no rank {request.rank}; the job's ranks are 0 to {len(job.ranks) - 1}{growth}")
     rank = job.ranks[request.rank]
     if isinstance(request, protocol.AskDrain):
         if rank.status == "empty":
@@ -82,15 +91,16 @@ def answer_operator(job: Membership, launch: protocol.Launch | None, request: Me
         raise InputError(f"rank {rank.number} is running; drain it first")
     if rank.agent is None:
         return protocol.Rejoining(launch)
-    job.start(rank)
+    job.repair(rank)
     return protocol.Rejoining(None)
 
 
 def _status(job: Membership) -> protocol.Json:
-    fields = ("status", "leaving", "pid", "host", "restarts", "activity")
+    fields = ("status", "leaving", "pid", "host", "restarts", "activity", "refusal")
     return {
         "step": job.step,
         "generation": job.generation,
+        "epoch": job.epoch,
         "checkpoint": job.checkpoints.newest,
         "ranks": [{"rank": rank.number} | {field: getattr(rank, field) for field in fields} for rank in job.ranks],
         "layout": job.journal.layout,

@@ -1,14 +1,18 @@
 """The messages between the coordinator and its workers, agents and operators. See docs/protocol.md."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from nonuniform.checkpoint.commit import Verdict
 from nonuniform.coordinator.devices import Choice
 from nonuniform.message import Message
 
 Json = dict[str, Any]
+MOST_DIRECT_RANKS = 256
+"""In a larger job, workers reach the coordinator through their agent. They then cannot outlast its hanging."""
 
 
 def beat_seconds(heartbeat_seconds: float) -> float:
@@ -17,8 +21,13 @@ def beat_seconds(heartbeat_seconds: float) -> float:
 
 
 def coordinator_patience(heartbeat_seconds: float) -> float:
-    """How long a silent coordinator is waited for. If it lives, it has evicted whoever waits by then."""
+    """How long a silent connection to the coordinator is kept. If that lives, it has evicted the other end by then."""
     return max(3 * heartbeat_seconds, 5.0)
+
+
+def lease_seconds(heartbeat_seconds: float) -> int:
+    """How long etcd keeps a silent coordinator in office. It grants whole seconds, and usually no fewer than 2."""
+    return max(math.ceil(heartbeat_seconds), 2)
 
 
 # From the coordinator to anyone.
@@ -32,7 +41,7 @@ class End(Message):
     """The receiver's part in the job is over."""
 
     status: str
-    """done, stopped, error, refused (bad input), or fenced (the job goes on without it)."""
+    """done, stopped, error, refused (bad input), fenced (the job goes on without it) or stuck (likewise)."""
     message: str
 
 
@@ -43,20 +52,14 @@ class Answer(Message):
 # From a worker, with the coordinator's answers.
 
 
-class WorkerHello(Message):
-    run: str
-    rank: int
-    incarnation: int
-    pid: int
-    host: str
-
-
 class Heartbeat(Message):
     activity: str
     ticks: int
     """Rises whenever the training thread makes progress."""
     behind: bool
     """Whether the training thread has yet to take up the current generation."""
+    stepping: bool = False
+    """Whether it is inside a transaction, where the job may expect progress, and not in a script's own code."""
 
 
 class AskDevice(Message):
@@ -80,6 +83,8 @@ class Joining(Answer):
     faults: dict[int, Json]
     """The rank's injected faults that have yet to fire, by their index in the schedule."""
     heartbeat_seconds: float
+    etcd: bool
+    """Whether another host may take over the coordinator."""
 
 
 class AskOwnGroup(Message):
@@ -93,6 +98,8 @@ class OwnGroup(Answer):
 
 class AskStands(Message):
     generation: int
+    out_of_memory: bool = False
+    """Whether the rank has run out of memory. The coordinator may then park its replica, which ends the generation."""
 
 
 class Stands(Answer):
@@ -146,6 +153,8 @@ class Vote(Message):
     routed: int = 0
     communicators: tuple[int, int] = (0, 0)
     """In a generation's first vote: of those in which it is the first member, how many were kept and built."""
+    has_worked: bool = False
+    """Whether the worker has done its share of an earlier step."""
 
 
 class Broken(Message):
@@ -153,6 +162,20 @@ class Broken(Message):
 
     generation: int
     reason: str
+
+
+class Working(Message):
+    """The rank starts a pass of the step that `NewGeneration.watched` names."""
+
+    generation: int
+    samples: tuple[int, int]
+    """The start and the end of their range."""
+
+
+class Probed(Message):
+    """The rank has exchanged data with its partner."""
+
+    generation: int
 
 
 class Post(Message):
@@ -171,6 +194,13 @@ class FaultFired(Message):
 
 class Drain(Message):
     rank: int
+
+
+class DrainRefused(Message):
+    """From the leader: the job would not fit without these ranks."""
+
+    ranks: list[int]
+    reason: str
 
 
 class Warn(Message):
@@ -195,15 +225,17 @@ class Unfit(Message):
     """The worker asks to be evicted."""
 
     message: str
-    suspect: bool = False
-    """Whether a bug could cause the same on any rank."""
+    failure: str = "UNFIT"
+    """The name of a `policy.Failure`."""
 
 
 class Failed(Message):
-    """The worker's program has raised an error, which ends the job."""
+    """The worker's program has raised an error. Unless it is a newcomer, the job saves and ends."""
 
     status: Literal["error", "refused"]
     message: str
+    stays: bool = False
+    """Whether the worker will take part in that save."""
 
 
 class Done(Message):
@@ -227,6 +259,20 @@ class NewGeneration(Message):
     step: int
     """The last committed step."""
     choice: Choice
+    world: int
+    """The ranks that the job may have."""
+    epoch: int
+    """Of the coordinator."""
+    commits: int
+    """The number of the last commit."""
+    purpose: Literal["train", "probe", "save"] = "train"
+    """In a probe, pairs of ranks test their links. A save is the job's last act, and needs no communicator."""
+    pairs: Sequence[tuple[int, int]] = ()
+    """Of a probe."""
+    parked: Sequence[int] = ()
+    """The members that are to hold nothing, because their replica ran out of memory."""
+    watched: int | None = None
+    """A step in which ranks have failed. In it, the members say which samples they take."""
 
 
 class Commit(Message):
@@ -243,11 +289,51 @@ class Commit(Message):
     """Whether a new generation follows."""
     waiting: bool
     """Whether newcomers are ready to join."""
+    number: int = 0
+    """It counts the job's commits."""
+    step: int = 0
+    """The last committed step, with this commit."""
+    save_first: bool = False
+    """Whether the checkpoint must be whole before the next attempt, which may cost the last copy of some units."""
 
 
 class Mail(Message):
     key: str
     value: str
+
+
+# A worker's first message on each connection.
+
+
+@dataclass
+class Past:
+    """What a worker that connects again has heard and said. A new coordinator rebuilds the job from these."""
+
+    joined: bool = False
+    """Whether its `Join` was answered."""
+    generation: NewGeneration | None = None
+    admitted: int = 0
+    """The number of its first generation."""
+    commits: int = 0
+    """Of steps, regroupings and loads."""
+    has_worked: bool = False
+    commit: Commit | None = None
+    """The last one."""
+    vote: Vote | None = None
+    """In `generation`, and not yet answered."""
+    report: Report | None = None
+    """Its own account of that vote's transaction."""
+    verdicts: list[Verdict] = field(default_factory=list)
+    """The last few."""
+
+
+class WorkerHello(Message):
+    run: str
+    rank: int
+    incarnation: int
+    pid: int
+    host: str
+    past: Past | None = None
 
 
 # Between the coordinator and an agent.
@@ -271,13 +357,80 @@ class Launch:
     """How long the workers may take to send their settings."""
 
 
+class Slot(Message):
+    """The part of the coordinator's record of a rank that the rank's agent keeps for a successor."""
+
+    rank: int
+    incarnation: int
+    status: Literal["occupied", "empty", "finished"]
+    """A `finished` worker has left the job, and may still have work of its own."""
+    restarts: int
+    device_errors: int
+    leaving: bool
+    gpu: str | None
+    visible: list[str] | None
+
+
+@dataclass
+class Record:
+    """What a successor cannot learn from the workers or the log. Every agent keeps a copy."""
+
+    settings: Json | None = None
+    by_invitation: bool = False
+    """Whether newcomers wait until the members ask for them."""
+    own_group: bool = False
+    """Whether the script's start-up uses a process group of its own, which cannot outlive a rank."""
+    generation: int = 0
+    stepped: bool = False
+    """Whether the job is past step 0."""
+    longest_step: int = 0
+    """Of the recent steps, in seconds, rounded up to a power of two."""
+    newest: int | None = None
+    """The step of the newest checkpoint."""
+    stopping: bool = False
+    finishing: bool = False
+    """Whether some worker's program has returned."""
+    trained: bool = False
+    """Whether a member's has."""
+    ending: tuple[str, str] | None = None
+    """The status and message with which the job ends, once it has saved."""
+    choice: Choice | None = None
+    fired: list[int] = field(default_factory=list)
+    """The indices of the injected faults that have fired in this launch."""
+    parked: list[int] = field(default_factory=list)
+    orphans: list[list[int]] = field(default_factory=list)
+    """The ranks of each host that was lost and has not been replaced."""
+    hosting: list[int] = field(default_factory=list)
+    """The ranks on the coordinator's host."""
+
+
+class Remember(Message):
+    version: tuple[int, int]
+    """The coordinator's epoch, and a count."""
+    record: Record
+
+
+class Exited(Message):
+    rank: int
+    incarnation: int
+    code: int
+    """The exit status, or minus the signal."""
+
+
 class AgentHello(Message):
     launch: Launch
     ranks: list[int]
+    """Empty for a spare."""
     run: str | None
     """None unless the agent is reconnecting."""
     watch: bool
     """Whether it wants the events."""
+    hosting: bool = False
+    """Whether it runs this coordinator."""
+    slots: Sequence[Slot] = ()
+    exits: Sequence[Exited] = ()
+    """Of the workers that `slots` still count on."""
+    remembered: Remember | None = None
 
 
 class Welcome(Message):
@@ -296,17 +449,46 @@ class Spawn(Message):
 class Kill(Message):
     rank: int
     incarnation: int
-
-
-class Exited(Message):
-    rank: int
-    incarnation: int
-    code: int
-    """The exit status, or minus the signal."""
+    stacks: bool = False
+    """Whether the worker first prints the stacks of its threads."""
 
 
 class HostLeaving(Message):
     """Drain all of this agent's ranks."""
+
+
+# Between the coordinator and the process that supervises it, which also use `Alive`, `Logged` and `End`.
+
+
+class Serve(Message):
+    """Start a coordinator. A running one sends this to say how its successor is to be started."""
+
+    run: str
+    secret: str
+    enrols: bool
+    """Whether it may hand the secret to hosts that have no other way to get it."""
+    watch: bool = False
+    """Whether the supervisor wants the events."""
+    epoch: int = 1
+    successor: bool = False
+    """Whether the job has begun under an earlier coordinator."""
+    elected: bool = False
+    """Whether it is at another address than the job's first."""
+    hosts: int = 1
+    heartbeat_seconds: float = 10
+    etcd: str | None = None
+
+
+class Serving(Message):
+    pid: int
+
+
+class Closing(Message):
+    """The job has ended, and the coordinator is finishing its files. That may take long."""
+
+
+class Stop(Message):
+    """Save and end."""
 
 
 # Between an agent and its fork server, which also use `Kill` and `Exited`.
@@ -318,8 +500,11 @@ class Fork(Message):
     rank: int
     incarnation: int
     launch: Launch
-    coordinator: tuple[str, int]
-    """Its address, or that of the agent's relay to it."""
+    coordinator: tuple[str, int] | None
+    """None if the worker is to use the relay."""
+    relay: str
+    """The address of the agent's relay to the coordinator."""
+    secret: str
     local_address: str
     """This host's address on the route to the coordinator."""
     run: str
@@ -344,6 +529,12 @@ class Status(Answer):
 class AskDrain(Message):
     run: str
     rank: int
+
+
+class AskLaunch(Message):
+    """For a spare. It is answered with `Rejoining`."""
+
+    run: str
 
 
 class AskRejoin(Message):

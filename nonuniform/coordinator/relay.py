@@ -6,10 +6,14 @@ Each worker's connection to its agent is a numbered channel. On the agent's conn
 
 import asyncio
 import itertools
+import os
+import socket
+import struct
+import uuid
 from collections.abc import Callable
 from contextlib import suppress
 
-from nonuniform.coordinator.connection import MAX_MESSAGE_BYTES, Address
+from nonuniform.coordinator.connection import MAX_MESSAGE_BYTES
 
 
 class Relay:
@@ -20,10 +24,17 @@ class Relay:
         self._numbers = itertools.count()
         self._workers: dict[bytes, asyncio.StreamWriter] = {}
         self._server: asyncio.Server | None = None
+        self._connected = asyncio.Event()
 
-    async def listen(self) -> Address:
-        self._server = await asyncio.start_server(self._serve, "127.0.0.1", 0, limit=MAX_MESSAGE_BYTES, backlog=4096)
-        return self._server.sockets[0].getsockname()
+    async def listen(self) -> str:
+        """Returns the address: a Unix socket without a file, which serves this user's processes only."""
+        address = f"\0nonuniform-{uuid.uuid4().hex}"
+        self._server = await asyncio.start_unix_server(self._serve, address, limit=MAX_MESSAGE_BYTES, backlog=4096)
+        return address
+
+    def connect(self) -> None:
+        """Let workers in, because the agent has a coordinator."""
+        self._connected.set()
 
     def deliver(self, line: bytes) -> None:
         """Take a relayed line from the coordinator."""
@@ -41,6 +52,7 @@ class Relay:
 
     def disconnect(self) -> None:
         """Close every channel, because the connection to the coordinator has ended."""
+        self._connected.clear()
         while self._workers:
             self._workers.popitem()[1].close()
 
@@ -50,10 +62,16 @@ class Relay:
         self.disconnect()
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        credentials = writer.get_extra_info("socket").getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        if struct.unpack("iII", credentials)[1] != os.geteuid():
+            return writer.close()
         number = b"%d" % next(self._numbers)
-        self._workers[number] = writer
         # When the loop closes, Python 3.11 would log a traceback for each cancelled channel.
         with suppress(OSError, ValueError, asyncio.CancelledError):
+            while not self._connected.is_set():
+                await self._connected.wait()
+            self._workers[number] = writer
+            writer.write(b"\n")
             while (line := await reader.readline()).endswith(b"\n") and number in self._workers:
                 self._send(b"%s %s" % (number, line))
         writer.close()

@@ -6,23 +6,32 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
 
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import protocol
-from nonuniform.coordinator.connection import MAX_MESSAGE_BYTES, Address
-from nonuniform.coordinator.protocol import Launch, beat_seconds, coordinator_patience
+from nonuniform.coordinator.connection import Address
+from nonuniform.coordinator.election import Election, Leader, NoEtcdError, check_client
+from nonuniform.coordinator.protocol import MOST_DIRECT_RANKS, Launch, Serve, beat_seconds, coordinator_patience
 from nonuniform.coordinator.relay import Relay
-from nonuniform.coordinator.server import Coordinator, Outcome
+from nonuniform.coordinator.secret import VARIABLE, WrongSecretError
+from nonuniform.coordinator.server import DEPOSED, Outcome
+from nonuniform.errors import InputError
+from nonuniform.launcher import uplink
+from nonuniform.launcher.children import Children
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
+from nonuniform.launcher.supervisor import Supervisor, first_coordinator
 from nonuniform.message import Message, decode, encode
 from nonuniform.metrics.events import Event
 from nonuniform.processes import outlive_parent
 
-_EXIT_SECONDS = 10
-MOST_DIRECT_RANKS = 256
-"""In a larger job, workers reach the coordinator through their agent. They then cannot outlast its hanging."""
+_RETRY_SECONDS = 0.05
+_LOOKS_A_SECOND = 2000
+"""The most that all hosts together ask of etcd while their coordinator is silent."""
+_HANDOVER_SECONDS = 2
+_RESUME = "run the same command to resume from the last checkpoint"
 
 
 def run_job(
@@ -33,7 +42,7 @@ def run_job(
     fork_server: ForkServer | None = None,
     on_start: Callable[[], None] = lambda: None,
 ) -> Outcome:
-    """Run this host's share of a job to its end. The coordinator is in this process, unless its address is given."""
+    """Run this host's share of a job to its end. The first host runs the coordinator, unless its address is given."""
     address, listen = cluster.coordinator_address(coordinator)
     agent = Agent(launch, cluster.ranks(launch.world), on_event if cluster.index == 0 else None, on_start)
     return agent.run(address, listen, fork_server)
@@ -47,109 +56,165 @@ class Agent:
         on_event: Callable[[Event], None] | None,
         on_start: Callable[[], None] = lambda: None,
     ) -> None:
-        self._launch, self._ranks, self._on_event, self._on_start = launch, list(ranks), on_event, on_start
-        limits = parse(Settings, launch.settings).resilience
-        self._heartbeat, self._startup_seconds = limits.heartbeat_seconds, limits.startup_seconds
+        """An agent without `ranks` is a spare."""
+        self._launch, self._ranks, self._on_event, self._on_start = launch, set(ranks), on_event, on_start
+        self._settings = parse(Settings, launch.settings)
+        if self._settings.resilience.etcd is not None:
+            check_client()
+        self._heartbeat = self._settings.resilience.heartbeat_seconds
         self._run: str | None = None
+        self._remembered: protocol.Remember | None = None
         self._coordinator: asyncio.StreamWriter | None = None
-        self._children: list[tuple[int, int]] = []
-        """The rank and incarnation of each running worker."""
-        self._cut_off: set[tuple[int, int]] = set()
-        """Those that lost the coordinator with an earlier connection. Their exit is no error of the job's."""
+        self._supervisor: Supervisor | None = None
+        self._heard = time.monotonic()
         self._terminating = False
 
-    def run(self, address: Address, listen: Address | None = None, fork_server: ForkServer | None = None) -> Outcome:
+    def run(
+        self,
+        address: Address,
+        listen: Address | None = None,
+        fork_server: ForkServer | None = None,
+        secret: str | None = None,
+    ) -> Outcome:
+        """Work for the coordinator at `address`. With `listen`, start that here first."""
+        self._address = self._first_address = address
+        self._secret = secret
         with (
             contextlib.nullcontext(fork_server)
             if fork_server
             else ForkServer(self._launch.preload) as self._fork_server
         ):
-            return asyncio.run(self._main(address, listen))
+            return asyncio.run(self._main(listen))
 
-    async def _main(self, address: Address, listen: Address | None) -> Outcome:
-        loop, own_coordinator, serving = asyncio.get_running_loop(), None, None
+    async def _main(self, listen: Address | None) -> Outcome:
+        loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[Outcome] = loop.create_future()
+        self._tasks: dict[str, asyncio.Task[None]] = {}
         if listen is not None:
-            own_coordinator = Coordinator()
-            address = (address[0], (await own_coordinator.listen(listen))[1])
-            serving = asyncio.create_task(own_coordinator.run())
+            serve = first_coordinator(shared=len(self._ranks) < self._launch.world)
+            self._address = self._first_address = (self._address[0], self._supervise(listen, serve).address[1])
+            self._secret = serve.secret
         if threading.current_thread() is threading.main_thread():
-            loop.add_signal_handler(signal.SIGTERM, self._on_sigterm, own_coordinator)
-        self._address = address
+            loop.add_signal_handler(signal.SIGTERM, self._on_sigterm)
         self._relay = Relay(self._write)
-        self._relayed = self._launch.world > MOST_DIRECT_RANKS
-        self._worker_address = await self._relay.listen() if self._relayed else address
-        loop.add_reader(self._fork_server.connection.socket, self._from_fork_server)
-        talking = asyncio.create_task(self._stay_connected())
+        self._relay_address = await self._relay.listen()
+        self._children = Children(self._fork_server, self._on_exit, self._end)
+        self._start("talking", self._stay_connected())
         outcome = Outcome("error", "interrupted")
         try:
             outcome = await self._ended
-            return outcome
         finally:
-            if own_coordinator is not None and serving is not None:
-                own_coordinator.end(*outcome)
-                await serving
-            talking.cancel()
-            await self._reap(_EXIT_SECONDS if outcome.exit_code == 0 else 0)
+            await self._dismiss_coordinator(outcome)
+            for task in self._tasks.values():
+                task.cancel()
+            late_error = await self._children.reap(patiently=outcome.exit_code == 0)
             self._relay.close()
-            loop.remove_reader(self._fork_server.connection.socket)
+        return outcome if late_error is None or outcome.exit_code else Outcome("error", late_error)
+
+    def _start(self, name: str, work: Coroutine[Any, Any, None]) -> None:
+        """Run `work` in place of the task of that name. An error in it ends this agent."""
+
+        def check(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()) is not None:
+                self._end(
+                    *("refused", str(error))
+                    if isinstance(error, InputError)
+                    else ("error", f"the agent failed: {error!r}")
+                )
+
+        if name in self._tasks:
+            self._tasks[name].cancel()
+        self._tasks[name] = asyncio.create_task(work)
+        self._tasks[name].add_done_callback(check)
 
     def _end(self, status: str, message: str) -> None:
         if not self._ended.done():
             self._ended.set_result(Outcome(status, message))
 
-    def _on_sigterm(self, own_coordinator: Coordinator | None) -> None:
-        outlive_parent()  # torchrun may kill it before the save or the handover is over.
-        if own_coordinator is not None:
-            own_coordinator.stop()
-        else:
-            self._terminate()
+    def _supervise(self, listen: Address, serve: Serve) -> Supervisor:
+        supervisor = self._supervisor = Supervisor(self._fork_server.coordinators, listen, serve)
 
-    def _terminate(self) -> None:
-        """This host is going away: its ranks hand over their units first."""
-        self._terminating = True
+        async def run() -> None:
+            outcome = await supervisor.run()
+            self._supervisor = None
+            if outcome.status != DEPOSED:
+                self._end(*outcome)
+
+        self._start("supervising", run())
+        return supervisor
+
+    async def _dismiss_coordinator(self, outcome: Outcome) -> None:
+        """If other hosts can take over, the job does not end with this one."""
+        if self._supervisor is None:
+            return
+        if self._settings.resilience.etcd is None or self._run is None or outcome.message == "interrupted":
+            self._supervisor.end(outcome)
+            await asyncio.wait([self._tasks["supervising"]])
+        else:
+            await asyncio.wait([self._tasks["supervising"]], timeout=_HANDOVER_SECONDS)
+
+    def _on_sigterm(self) -> None:
+        outlive_parent()  # torchrun may kill it before the save or the handover is over.
+        if self._supervisor is not None and (self._settings.resilience.etcd is None or self._run is None):
+            return self._supervisor.stop()
+        self._terminating = True  # This host is going away: its ranks hand over their units first.
         self._tell(protocol.HostLeaving())
-        if not self._children:
+        self._leave_if_empty()
+
+    def _leave_if_empty(self) -> None:
+        if self._terminating and not self._children.running:
             self._end("stopped", "")
 
+    def _on_exit(self, exited: protocol.Exited) -> None:
+        self._tell(exited)
+        self._leave_if_empty()
+
     async def _stay_connected(self) -> None:
-        """A host that was cut off keeps trying. A coordinator that refuses the connection is gone."""
-        where = f"{self._address[0]}:{self._address[1]}"
-        heard = time.monotonic()
-        while time.monotonic() - heard < self._startup_seconds:
+        """A host that was cut off keeps trying. Without etcd, a coordinator that refuses the connection is gone."""
+        where, denied = "{}:{}".format(*self._address), None
+        while time.monotonic() - self._heard < self._settings.resilience.startup_seconds:
             try:
-                opening = asyncio.open_connection(*self._address, limit=MAX_MESSAGE_BYTES)
-                reader, self._coordinator = await asyncio.wait_for(opening, self._heartbeat)
+                async with asyncio.timeout(coordinator_patience(self._heartbeat)):
+                    self._secret = self._secret or await uplink.find_secret(self._address, self._settings.output)
+                    reader, writer = await uplink.connect(self._address, self._secret)
             except OSError as error:
-                if isinstance(error, ConnectionRefusedError) and self._run is not None:
+                gone = isinstance(error, ConnectionRefusedError | WrongSecretError)
+                if gone and self._run is not None and self._settings.resilience.etcd is None:
                     break
-                await asyncio.sleep(beat_seconds(self._heartbeat))
+                if isinstance(error, WrongSecretError) and self._run is None:
+                    denied = denied or time.monotonic()  # The file may take a while to show on this host.
+                    if time.monotonic() - denied > coordinator_patience(self._heartbeat):
+                        mend = f"all hosts must share the job's output, or have the same {VARIABLE}"
+                        raise InputError(f"this host lacks the secret of the job at {where}; {mend}") from None
+                await asyncio.sleep(_RETRY_SECONDS if self._supervisor else beat_seconds(self._heartbeat))
                 continue
+            self._coordinator, self._host = writer, writer.get_extra_info("sockname")[0]
             try:
-                answered = await self._talk(reader)
-            except Exception as error:
-                return self._end("error", f"the agent failed: {error!r}")
+                await self._talk(reader)
             finally:
-                self._coordinator.close()
-                self._coordinator = None
-                if self._relayed and not self._ended.done():
-                    self._relay.disconnect()
-                    self._cut_off = set(self._children)
+                writer.close()
+                if self._coordinator is writer and not self._ended.done():
+                    self._disconnect()
             if self._ended.done():
                 return
-            if not answered:
-                break  # Its host accepts connections, but the coordinator itself is frozen.
-            heard = time.monotonic()
         if self._run is None:
             return self._end("error", f"no coordinator answered at {where}; start `nonuniform store` there")
-        self._end(
-            "error", f"the coordinator at {where} was lost; run the same command to resume from the last checkpoint"
-        )
+        self._end("error", f"the coordinator at {where} was lost; {_RESUME}")
 
-    async def _talk(self, reader: asyncio.StreamReader) -> bool:
-        """Serve one connection until it ends or falls silent. Returns whether the coordinator answered at all."""
-        self._tell(protocol.AgentHello(self._launch, self._ranks, self._run, watch=self._on_event is not None))
-        answered, silence = False, 0.0
+    def _disconnect(self) -> None:
+        self._coordinator = None
+        self._relay.disconnect()
+
+    async def _talk(self, reader: asyncio.StreamReader) -> None:
+        """Serve one connection until it ends or falls silent."""
+        hosting = self._supervisor is not None and self._supervisor.address[1] == self._address[1]
+        watch, children = self._on_event is not None, self._children
+        kept = list(children.slots.values()), children.unreported_exits(), self._remembered
+        self._tell(protocol.AgentHello(self._launch, sorted(self._ranks), self._run, watch, hosting, *kept))
+        if self._terminating:
+            self._tell(protocol.HostLeaving())
+        self._relay.connect()
+        silence = 0.0
         while silence < coordinator_patience(self._heartbeat):
             try:
                 async with asyncio.timeout(beat_seconds(self._heartbeat)):
@@ -159,16 +224,37 @@ class Agent:
                 silence += beat_seconds(self._heartbeat)  # Not by the clock, which runs on while a job is suspended.
                 continue
             except (OSError, ValueError, EOFError, asyncio.LimitOverrunError):
-                break
-            answered, silence = True, 0.0
+                return
+            self._heard, silence = time.monotonic(), 0.0
             if message is None:
                 self._relay.deliver(line)
                 continue
             self._from_coordinator(message)
             if isinstance(message, protocol.End):
-                self._relay.deliver_to_all(line)
-                break
-        return answered
+                return self._relay.deliver_to_all(line)
+
+    async def _follow(self, etcd: str, run: str) -> None:
+        """While the coordinator is silent, ask etcd who is in office. If nobody is, stand for it."""
+        election = Election(etcd, run, self._heartbeat)
+        self._fork_server.coordinators.prepare("etcd3gw")
+        while True:
+            await asyncio.sleep(max(_RETRY_SECONDS, self._launch.hosts / _LOOKS_A_SECOND))
+            if self._coordinator is not None and time.monotonic() - self._heard < 0.6 * self._heartbeat:
+                continue
+            try:
+                found = await asyncio.to_thread(election.look)
+            except NoEtcdError:
+                continue
+            if isinstance(found, protocol.End):
+                return self._end(found.status, found.message)
+            if isinstance(found, Leader) and (address := found.address or self._first_address) != self._address:
+                self._address = address
+                self._disconnect()
+                self._start("talking", self._stay_connected())
+            elif found is None and self._supervisor is None and self._secret and not self._terminating:
+                serve = Serve(run, self._secret, enrols=False, successor=True, elected=True, etcd=etcd)
+                serve.hosts, serve.heartbeat_seconds = self._launch.hosts, self._heartbeat
+                self._supervise((self._host, 0), serve)
 
     def _tell(self, message: Message) -> None:
         self._write(encode(message))
@@ -185,40 +271,30 @@ class Agent:
             case protocol.Welcome(run) if self._run is None:
                 self._run = run
                 self._on_start()
+            case protocol.Remember():
+                self._remember(message)
+            case protocol.Slot():
+                self._ranks.add(message.rank)
+                self._children.slots[message.rank] = message
             case protocol.Spawn(rank, incarnation):
-                assert self._run is not None and self._coordinator is not None
-                host = self._coordinator.get_extra_info("sockname")[0]
-                self._children.append((rank, incarnation))
-                fork = protocol.Fork(
-                    rank, incarnation, self._launch, self._worker_address, host, self._run, dict(os.environ)
+                assert self._run is not None and self._secret is not None
+                direct = self._launch.world <= MOST_DIRECT_RANKS
+                route = self._address if direct else None, self._relay_address, self._secret
+                self._children.fork(
+                    protocol.Fork(rank, incarnation, self._launch, *route, self._host, self._run, dict(os.environ))
                 )
-                self._fork_server.connection.send(fork)
             case protocol.Kill():
-                self._fork_server.connection.send(message)
+                self._children.kill(message)
             case protocol.Logged(event) if self._on_event is not None:
                 self._on_event(event)
             case protocol.End(status, text):
                 self._end(status, text)
 
-    def _from_fork_server(self) -> None:
-        try:
-            for message in self._fork_server.connection.read():
-                if isinstance(message, protocol.Exited):
-                    self._children.remove((message.rank, message.incarnation))
-                    if (message.rank, message.incarnation) not in self._cut_off:
-                        self._tell(message)
-                    if self._terminating and not self._children:
-                        self._end("stopped", "")
-        except ConnectionError:
-            self._children.clear()
-            asyncio.get_running_loop().remove_reader(self._fork_server.connection.socket)
-            self._end("error", "the process that starts the workers has died")
-
-    async def _reap(self, grace: float) -> None:
-        """Give the workers `grace` seconds to exit, then end them."""
-        for seconds in (grace, 1.0 if grace == 0 else _EXIT_SECONDS):
-            deadline = time.monotonic() + seconds
-            while self._children and time.monotonic() < deadline:
-                await asyncio.sleep(0.01)
-            for child in self._children:
-                self._fork_server.connection.send(protocol.Kill(*child))
+    def _remember(self, message: protocol.Remember) -> None:
+        known, self._remembered = self._remembered and self._remembered.record.settings, message
+        if known or message.record.settings is None or self._run is None:
+            return
+        self._settings = parse(Settings, message.record.settings)  # A script's come late.
+        self._heartbeat = self._settings.resilience.heartbeat_seconds
+        if (etcd := self._settings.resilience.etcd) is not None:
+            self._start("following", self._follow(etcd, self._run))

@@ -9,14 +9,18 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from typing import Self
 
 from nonuniform.coordinator.connection import Connection
 from nonuniform.coordinator.protocol import Exited, Fork, Kill, Preloaded
-from nonuniform.processes import PYTHON, die_with_parent, python_environment
+from nonuniform.launcher.supervisor import CoordinatorForker
+from nonuniform.processes import PYTHON, STACKS_SIGNAL, die_with_parent, python_environment
 
 _PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.launcher.worker")
+_STACKS_SECONDS = 0.5
+_HAS_ENDED = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
 
 
 class ForkServer:
@@ -33,11 +37,13 @@ class ForkServer:
                 start_new_session=True,  # A terminal's Ctrl-C goes to the agent alone.
             )
         self.connection = Connection(ours)
+        self.coordinators = CoordinatorForker()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.coordinators.close()
         self.connection.socket.close()
         self._process.kill()  # The agent has ended its workers, and the fork server may still be importing.
         self._process.wait()
@@ -57,8 +63,10 @@ def _serve(agent: Connection, children: dict[int, tuple[int, int]]) -> None:
             agent.send(Exited(*children.pop(ended[0]), os.waitstatus_to_exitcode(ended[1])))
         for request in agent.read() if agent.socket in readable else ():
             match request:
-                case Kill(rank, incarnation):
+                case Kill(rank, incarnation, stacks):
                     for pid in [pid for pid, child in children.items() if child == (rank, incarnation)]:
+                        if stacks:
+                            _print_stacks(rank, pid)
                         _kill(pid)
                 case Fork(rank, incarnation):
                     if not (pid := os.fork()):
@@ -77,6 +85,18 @@ def _become_worker(request: Fork, inherited: list[socket.socket]) -> None:
         importlib.import_module("nonuniform.launcher.worker").main(request)
     finally:
         os._exit(1)
+
+
+def _print_stacks(rank: int, pid: int) -> None:
+    """Waits for the worker, so that the lines of several do not mix. One that is stopped prints nothing."""
+    if os.waitid(os.P_PID, pid, _HAS_ENDED) is not None:
+        return
+    with contextlib.suppress(OSError):
+        os.write(2, f"the stacks of rank {rank}, which is being evicted:\n".encode())
+    os.kill(pid, STACKS_SIGNAL)
+    deadline = time.monotonic() + _STACKS_SECONDS
+    while os.waitid(os.P_PID, pid, _HAS_ENDED) is None and time.monotonic() < deadline:
+        time.sleep(0.005)
 
 
 def _kill(pid: int) -> None:

@@ -11,6 +11,7 @@ from nonuniform.comm.backend import Backend
 from nonuniform.config.schema import Parallel, Resilience
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
+from nonuniform.coordinator.policy import Failure
 from nonuniform.coordinator.protocol import AskDevice, Device
 from nonuniform.errors import InputError
 
@@ -28,7 +29,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     try:
         visible = [] if kind == "cpu" else gpu.visible()
     except RuntimeError as error:
-        client.give_up(f"its GPUs cannot be listed: {error}")
+        client.give_up(f"its GPUs cannot be listed: {error}", Failure.HARDWARE)
     if not visible and (kind == "cuda" or backend == "nccl"):
         setting = "device is cuda" if kind == "cuda" else "backend is nccl"
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
@@ -40,7 +41,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     try:
         device = gpu.take(visible.index(uuid))
     except RuntimeError as error:
-        client.give_up(f"its GPU failed a test ({uuid}): {error}")
+        client.give_up(f"its GPU failed a test ({uuid}): {error}", Failure.HARDWARE)
     if backend != "gloo":
         from nonuniform.comm import nccl
 

@@ -1,6 +1,7 @@
 """A worker's state machine, and the one owner of its committed plan and progress."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
 from typing import TypeVar
@@ -13,13 +14,13 @@ from nonuniform.comm.backend import Backend
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Settings
 from nonuniform.coordinator.client import Client, Generation
-from nonuniform.coordinator.protocol import Commit, Corrupted, Drain, Report, Vote, Warn
+from nonuniform.coordinator.protocol import Answer, Commit, Corrupted, Failed, Probed, Report, Vote, Warn
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.runtime.rebalancer import Rebalancer
-from nonuniform.runtime.recovery import describe_loss, take_inventory
+from nonuniform.runtime.recovery import MailGroup, describe_loss, take_inventory
 from nonuniform.state.model import ModelState, Source
 
 T = TypeVar("T")
@@ -82,9 +83,9 @@ class Manager:
         self._reach, self._forget_attempt = reach, forget_attempt
         self.output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
-        layout = settings.parallel.layout(client.hosts)
+        layout = settings.parallel.grown(client.hosts)
         self.planner = Planner(layout, model.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
-        self.rebalancer = Rebalancer(self.planner, settings, lambda rank: client.send(Drain(rank)))
+        self.rebalancer = Rebalancer(self.planner, settings, client.send)
         self._state = State.BROKEN
         self._joined = False
         """Whether there is a `generation` and a `mesh` yet."""
@@ -94,6 +95,9 @@ class Manager:
         """Whether the next step may sum gradients during backward: the last committed, and its ranks filled alike."""
         self._commits = 0
         """In this generation."""
+        self._updating = False
+        """Whether a step has committed and is not yet applied, so that an error now leaves neither state whole."""
+        client.save_at_end = self._await_last_save
 
     @property
     def state(self) -> State:
@@ -144,7 +148,7 @@ class Manager:
         self.abort()
 
     def report_corruption(self, rank: int | None, step: int, what: str) -> None:
-        """Log wrong numbers from `rank`, which is evicted the second time. All members call it, and the leader tells."""
+        """Log wrong numbers from `rank`, which is evicted the second time. All members call it."""
         if self.is_leader:
             self._client.send(Corrupted(rank, step, what))
 
@@ -158,8 +162,9 @@ class Manager:
 
     def make_way_for(self, plan: Plan) -> None:
         """Drop the units that `plan` takes from this rank, for good, and make room for those that it brings."""
-        self._plan = self.plan.within(plan)
+        kept, self._plan = self.plan.within(plan), None  # It holds nothing for certain if the next line raises.
         self._model.rearrange(plan)
+        self._plan = kept
 
     def vote(self, vote: Vote, report: Report) -> Commit:
         """Vote for the transaction, which the leader's `report` describes. Raises `Interrupted` unless it commits."""
@@ -168,15 +173,21 @@ class Manager:
             vote.communicators = (self.mesh.counts["kept"], self.mesh.counts["built"])
         self.mesh.synchronize()
         with self._meter.doing("communication"):
-            self.reply = self.generation.vote(vote, lambda: self._reach("commit") if report.kind == "step" else None)
+            self._updating = report.kind == "step"
+            try:
+                self.reply = self.generation.vote(vote, report, self._after_sending_vote)
+            except Interrupted:
+                self._updating = False
+                raise
         self._commits += 1
         self._enter(State.CHANGING if self.reply.changing else State.READY)
         return self.reply
 
     def record_step(self, plan: Plan, number: int, samples: int, filled_alike: bool) -> None:
         """Training step `number` has committed under `plan`, and the run has now seen so many `samples`."""
-        self._plan, self._overlap = plan, filled_alike
+        self._plan, self._overlap, self._updating = plan, filled_alike, False
         self._progress.step, self._progress.samples = number, samples
+        self._client.has_worked |= bool(plan.speeds[self._client.rank])
 
     def record_evaluation(self, plan: Plan, validated: bool) -> None:
         """A step without an update has committed under `plan`."""
@@ -191,6 +202,8 @@ class Manager:
             assert self.output is not None
             folder = checkpoint_folder(self.output, self._progress.step)
         self._saver.start(folder, self.plan, self._progress, self.generation.number, self._commits, periodic)
+        if self.reply.save_first:
+            self._saver.wait()
 
     def save(self, folder: Path | None = None) -> None:
         """Like `start_save`, but wait until the checkpoint is whole. Raises `Interrupted` if a writer is lost."""
@@ -228,6 +241,10 @@ class Manager:
     def warn(self, message: str) -> None:
         self._client.send(Warn(message))
 
+    def _after_sending_vote(self) -> None:
+        if self._updating:
+            self._reach("commit")
+
     def _enter(self, state: State) -> None:
         if self._state is State.CLOSED:
             raise JobError("this job is closed")
@@ -241,6 +258,7 @@ class Manager:
         self._enter(State.REGROUPING)
         self._connect()
         generation, world = self.generation, self.mesh.world
+        self.rebalancer.parked = generation.parked
         inventory = take_inventory(world, self.planner, self._plan, self._progress, self._overlap)
         if inventory is not None and not inventory.plan.lost():
             self._plan, self._progress, self._overlap = inventory.plan, inventory.progress, inventory.overlap
@@ -248,6 +266,8 @@ class Manager:
             leader = int(inventory.current.argmax())
             self.rebalancer.replan(world, leader, generation.leaving, inventory.plan.computing)
             self.vote(Vote(generation.number, self._plan.digest), Report("regroup", self._progress.step))
+            if self.reply.save_first:
+                self.start_save()
         else:
             if self._saver.started:
                 self._saver.wait()  # It may become the newest checkpoint, and remove the one before.
@@ -264,16 +284,61 @@ class Manager:
 
     def _connect(self) -> None:
         before = self.mesh if self._joined else None
-        if before is not None:
-            before.close()
-        self._forget_attempt()  # Before the new communicators are made, which need memory of their own.
-        with self._meter.doing("communication"):
-            self.generation = self._client.next_generation(after=self.generation if self._joined else None)
-        self.mesh = Mesh(
-            self.planner.layout, self._client.rank, self.generation, self._backend, self._meter, self._reach
-        )
+        self.generation = self._leave_for_next_generation()
+        self.mesh = self._mesh_for(self.generation)
         self._joined, self._commits = True, 0
         self.mesh.connect(before)
+
+    def _leave_for_next_generation(self) -> Generation:
+        """The next one that trains. The rank plays its part in any probe or last save before it."""
+        generation = None
+        if self._joined:
+            self.mesh.close()
+            generation = self.generation
+        self._forget_attempt()  # Before the new communicators are made, which need memory of their own.
+        while True:
+            with self._meter.doing("communication"):
+                generation = self._client.next_generation(after=generation)
+            if generation.purpose == "train":
+                return generation
+            with suppress(Interrupted):
+                (self._probe if generation.purpose == "probe" else self._save_for_end)(generation)
+
+    def _mesh_for(self, generation: Generation) -> Mesh:
+        return Mesh(self.planner.layout, self._client.rank, generation, self._backend, self._meter, self._reach)
+
+    def _probe(self, generation: Generation) -> None:
+        rank = self._client.rank
+        for pair in (pair for pair in generation.pairs if rank in pair):
+            mesh = self._mesh_for(generation)
+            try:
+                mesh.probe(partner=sum(pair) - rank)
+                self._client.send(Probed(generation.number))
+                with self._meter.doing("communication"):
+                    generation.over.wait()
+            finally:
+                mesh.close()
+
+    def _await_last_save(self) -> None:
+        """This rank's program has raised an error. It never returns, since the job's end ends the process."""
+        self.abort()
+        client = self._client
+        with self._meter.doing("communication"):
+            client.wait_until(lambda: client.generation is not None and client.generation.purpose == "save")
+        self._leave_for_next_generation()
+
+    def _save_for_end(self, generation: Generation) -> None:
+        """Save what the members hold between them. They talk through the coordinator, as their links may be down."""
+        members, own = MailGroup(generation, self._client.rank, self._meter), None if self._updating else self._plan
+        inventory = take_inventory(members, self.planner, own, self._progress, overlap=False)
+        if inventory is None or inventory.plan.lost() or self.output is None:
+            if members.rank == members.ranks[0]:
+                self.warn(f"the job cannot save before it ends: it has lost {describe_loss(inventory)}")
+            self._client.ask(Failed("error", "it has nothing to save"), Answer)  # The answer ends the process.
+            return
+        folder = checkpoint_folder(self.output, inventory.progress.step)
+        self._saver.start(folder, inventory.plan, inventory.progress, generation.number, 0, periodic=True)
+        self._saver.wait()
 
     def _open(self, folder: Path, manifest: Manifest) -> CheckpointReader:
         reader = CheckpointReader(folder, manifest)

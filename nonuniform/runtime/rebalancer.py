@@ -1,12 +1,15 @@
 """When to aim for a new target. One rank, the leader, plans it; all adopt it at the same step."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
 from nonuniform.comm.group import Group
 from nonuniform.config.schema import Settings
+from nonuniform.coordinator.protocol import Drain, DrainRefused
+from nonuniform.errors import JobError
+from nonuniform.message import Message
 from nonuniform.partition.encoding import decode, encode
 from nonuniform.partition.layout import Floats
 from nonuniform.partition.pace import PaceMonitor
@@ -29,8 +32,9 @@ class Rebalancer:
 
     target: Target
 
-    def __init__(self, planner: Planner, settings: Settings, drain: Callable[[int], None]) -> None:
-        self._planner, self._drain = planner, drain
+    def __init__(self, planner: Planner, settings: Settings, tell: Callable[[Message], None]) -> None:
+        """`tell` sends to the coordinator."""
+        self._planner, self._tell = planner, tell
         self._every, self._drain_below = (settings.migration.rebalance_every, settings.resilience.drain_below_speed)
         self._monitor = PaceMonitor(settings.resilience.straggler_steps)
         self._watched = np.zeros(0)
@@ -42,14 +46,27 @@ class Rebalancer:
         """A moving average of each measured set's work per unit."""
         self.leader = 0
         self.leaving: list[int] = []
+        self.parked: Sequence[int] = ()
         self._usable = np.zeros(planner.layout.world, bool)
 
     def replan(self, world: Group, leader: int, leaving: list[int], previous: Placements | None) -> None:
         """Have `leader` plan quickly, while training waits. A better target may follow from the background."""
         self.leader, self.leaving = leader, leaving
         everyone = np.arange(len(self.pace))
-        self._usable = np.isin(everyone, world.ranks) & ~np.isin(everyone, leaving)
-        self._adopt(world, lambda: self._planner.target(self.pace * self._usable, previous, self._planning_loads()))
+        present = np.isin(everyone, world.ranks) & ~np.isin(everyone, self.parked)
+        self._usable = present & ~np.isin(everyone, leaving)
+
+        def plan() -> Target:
+            try:
+                return self._planner.target(self.pace * self._usable, previous, self._planning_loads())
+            except JobError as error:
+                if not leaving:
+                    raise
+                self._tell(DrainRefused(leaving, str(error)))
+            self._usable = present
+            return self._planner.target(self.pace * present, previous, self._planning_loads())
+
+        self._adopt(world, plan)
         self._refine_due = bool(self._planning_loads())
 
     @property
@@ -70,7 +87,7 @@ class Rebalancer:
         if (pace := self._monitor.observe(seconds, work, self.pace)) is not None:
             self.pace, self._refine_due = pace, True
             for slow in np.flatnonzero(self._usable & (pace < self._drain_below)).tolist():
-                self._drain(slow)
+                self._tell(Drain(slow))
         self._refine_due |= bool(self._planning_loads()) and step % self._every == 0
         if self._refine_due and self._refined is None:
             self._refine_due = False

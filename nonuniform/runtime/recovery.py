@@ -1,14 +1,19 @@
 """What the members of a new generation hold between them."""
 
+import itertools
+import zlib
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from nonuniform.checkpoint.format import Progress
+from nonuniform.comm.communicator import Generation
 from nonuniform.comm.group import Group
+from nonuniform.errors import JobError
+from nonuniform.metrics.timers import Meter
 from nonuniform.partition.encoding import Arrays, decode, encode
-from nonuniform.partition.layout import Mask
+from nonuniform.partition.layout import Ints, Mask
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 
@@ -25,16 +30,48 @@ class Inventory(NamedTuple):
     """Whether the first such member would sum the next step's gradients during backward."""
 
 
+class MailGroup:
+    """All members, with the two collectives that `take_inventory` needs carried by the coordinator."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, generation: Generation, rank: int, meter: Meter) -> None:
+        self._generation, self._meter = generation, meter
+        self.rank, self.ranks = rank, np.flatnonzero(generation.members)
+        self._keys = map("inventory/{}".format, itertools.count())
+
+    def stack_counts(self, counts: torch.Tensor) -> Ints:
+        """[n] -> [size, n]"""
+        key, first = next(self._keys), int(self.ranks[0])
+        self._generation.post(f"{key}/{self.rank}", counts.numpy().tobytes(), [first])
+        rows = b"".join(self._fetch(f"{key}/{rank}") for rank in self.ranks) if self.rank == first else b""
+        # Most rows are equal.
+        stacked = zlib.decompress(self.broadcast(zlib.compress(rows), first))
+        return np.frombuffer(stacked, np.int64).reshape(len(self.ranks), -1)
+
+    def broadcast(self, data: bytes | None, source: int) -> bytes:
+        key = next(self._keys)
+        if self.rank == source:
+            self._generation.post(key, data or b"", self.ranks.tolist())
+        return self._fetch(key)
+
+    def _fetch(self, key: str) -> bytes:
+        with self._meter.doing("communication"):
+            return self._generation.fetch(key)
+
+
 def take_inventory(
-    world: Group, planner: Planner, committed: Plan | None, progress: Progress, overlap: bool
+    world: Group | MailGroup, planner: Planner, committed: Plan | None, progress: Progress, overlap: bool
 ) -> Inventory | None:
     """Combine the members' views of the committed state. Returns None if no member has any.
 
     An abort finds some ranks further into a step than others, so there can be a few views. The first rank with each
     sends it, and it is believed for the ranks that share it.
     """
-    mine = [0, 0, 0] if committed is None else [1, *divmod(committed.digest, _HALF)]
+    mine = [0, 0, 0] if committed is None else [1 + progress.step, *divmod(committed.digest, _HALF)]
     stacked = world.stack_counts(torch.tensor(mine, device=world.device))
+    if len(steps := np.setdiff1d(stacked[:, 0], [0]) - 1) > 1:
+        raise JobError(f"the members hold the states of different steps: {steps.tolist()}")
     views = np.full(planner.layout.world, -1)
     views[world.ranks] = np.where(stacked[:, 0], stacked[:, 1] * _HALF + stacked[:, 2], -1)
     current = views >= 0

@@ -62,7 +62,8 @@ def measure(request: dict[str, Any]) -> None:
                 say(format_curve(curve))
         # Like a step, the sweep ends in a vote, so that no rank leaves while another still receives.
         mesh.synchronize()
-        generation.vote(Vote(generation.number, 0, Report("regroup", 0)))
+        report = Report("regroup", 0)
+        generation.vote(Vote(generation.number, 0, report), report)
     except Interrupted:
         raise JobError("a rank was lost, or the ranks could not reach each other; the sweep is void") from None
     if client.rank == 0:

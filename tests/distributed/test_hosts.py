@@ -9,7 +9,8 @@ from contextlib import ExitStack, contextmanager
 import psutil
 import pytest
 from harness import Run, alive, configure, environment, started, train, wait_for, words
-from namespaces import HEAD, two_hosts
+from hosts import on_host
+from namespaces import HEAD, network_of
 
 pytestmark = pytest.mark.slow
 OPTIONS = ["train.steps=1000000", "train.schedule=constant", "train.lr=1e-4", "resilience.heartbeat_seconds=2"]
@@ -17,7 +18,7 @@ OPTIONS = ["train.steps=1000000", "train.schedule=constant", "train.lr=1e-4", "r
 
 @pytest.fixture
 def network():
-    with two_hosts() as made:
+    with network_of(2) as made:
         yield made
 
 
@@ -70,6 +71,25 @@ def test_a_job_outlives_a_worker_a_partition_and_a_host(network, tmp_path):
             wait_for(lambda: not alive(run.pids().values()))
     assert sorted(event["rank"] for event in run.events("failure")) == [0, 1, 2, 3, 3]
     assert not run.events("rollback")
+    run.assert_exact(steps=run.events("step")[-1]["step"])
+
+
+def test_a_host_that_reaches_the_coordinator_but_not_its_peers_is_evicted(tmp_path):
+    options = [*OPTIONS, "parallel={dp: 3, tp: 1, device: cpu}", "resilience.progress_seconds=3"]
+    run = Run(configure(tmp_path, *options, hosts=3))
+    with network_of(3) as (head, hosts), ExitStack() as stack:
+        store = stack.enter_context(started("store", "--host", HEAD, "--port", 29600, prefix=head.enter))
+        arguments = words(tmp_path, *options, f"resilience.store={HEAD}:29600")
+        for index, host in enumerate(hosts):
+            stack.enter_context(on_host(index, "train", *arguments, hosts=3, prefix=host.enter))
+        run.wait_for_steps(3)
+        for peer in ("10.77.0.11", "10.77.0.12"):  # Packets to them vanish.
+            hosts[0].ip(f"neighbour replace {peer} lladdr 02:00:00:00:00:01 dev wire nud permanent")
+        wait_for(lambda: run.events("failure"))
+        run.wait_for_steps()
+        store.terminate()
+        assert store.wait(60) == 0, store.log()
+    assert [(event["rank"], event["cause"][:23]) for event in run.events("failure")] == [(0, "its data links are down")]
     run.assert_exact(steps=run.events("step")[-1]["step"])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 from harness import ROOT, Run, configure, environment, started, wait_for, words
-from namespaces import HEAD, Namespace, two_hosts
+from namespaces import HEAD, Namespace, network_of
 from slurm import CPUS, GPUS, MEGABYTES, Slurm
 
 pytestmark = pytest.mark.slow
@@ -47,7 +47,7 @@ def stack():
 @pytest.mark.parametrize(("command", "store"), [("train", None), ("train", f"{HEAD}:29600"), ("run", None)])
 def test_a_save_and_stop_outlasts_torchrun(stack, tmp_path, command, store):
     """Both hosts get SIGTERM at once. The coordinator runs in the first agent, or by itself."""
-    head, hosts = stack.enter_context(two_hosts())
+    head, hosts = stack.enter_context(network_of(2))
     options = [*OPTIONS, f"resilience.store={store or 'null'}"]
     run = Run(configure(tmp_path / "run", *options, hosts=2))
     arguments = words(tmp_path / "run", *options)

@@ -28,12 +28,12 @@ def squared_errors(model, rows):
     return (model(rows[:, 1:])[:, 0] - rows[:, 0]).square()
 
 
-def one_process():
-    """The model after 50 steps of plain torch."""
+def one_process(steps=50):
+    """The model after so many steps of plain torch."""
     model, data = regression(seed=0)
     groups = [{"params": [p], "weight_decay": 0.1 * (p.dim() > 1)} for p in model.parameters()]
     optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95))
-    for rows in data.split(8):
+    for rows in data.split(8)[:steps]:
         optimizer.zero_grad()
         squared_errors(model, rows).mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -131,7 +131,7 @@ def test_a_bug_ends_the_job_instead_of_evicting_rank_after_rank(fork_server, bug
     outcome, events = run_ranks(fork_server, misbehave, 4, bug, status="error")
     assert bug in outcome.message and outcome.exit_code == 1
     assert len(of_kind(events, "step")) == 2
-    assert len(of_kind(events, "failure")) == (2 if bug == "points to a bug" else 0)
+    assert len(of_kind(events, "failure")) == (3 if bug == "points to a bug" else 0)
 
 
 def dawdle(_):

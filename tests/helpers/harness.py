@@ -103,11 +103,11 @@ def command(*arguments, timeout=120, **options):
 
 
 @contextmanager
-def started(*arguments, prefix=(), **options):
+def started(*arguments, prefix=(), program=COMMAND, **options):
     """`nonuniform ARGUMENTS` in the background. Its output is in `process.log()`."""
     with tempfile.TemporaryFile("w+") as log:
         options = {"stdout": log, "stderr": log, "env": environment(), **options}
-        process = subprocess.Popen([*prefix, *COMMAND, *map(str, arguments)], **options)
+        process = subprocess.Popen([*prefix, *program, *map(str, arguments)], **options)
         process.log = lambda: os.pread(log.fileno(), 1 << 20, 0).decode()
         try:
             yield process

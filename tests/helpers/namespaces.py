@@ -48,10 +48,10 @@ class Namespace:
 
 
 @contextmanager
-def two_hosts():
-    """A head node with a bridge, and two hosts on it: 10.77.0.10 and 10.77.0.11."""
+def network_of(count):
+    """A head node with a bridge, and `count` hosts on it: 10.77.0.10, 10.77.0.11 and so on."""
     with ExitStack() as stack:
-        head, *hosts = (Namespace(stack) for _ in range(3))
+        head, *hosts = (Namespace(stack) for _ in range(1 + count))
         for line in ("link add switch type bridge", f"addr add {HEAD}/24 dev switch", "link set switch up"):
             head.ip(line)
         for index, host in enumerate(hosts):

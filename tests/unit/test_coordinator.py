@@ -1,14 +1,19 @@
 """The coordinator's rules, with peers in memory and a clock that the test moves."""
 
+import random
 from types import SimpleNamespace
 
 import pytest
+import torch
 from msgspec.structs import replace
 
 from nonuniform.config.schema import Settings, parse
-from nonuniform.coordinator import membership
+from nonuniform.coordinator import membership, referee
 from nonuniform.coordinator.membership import BURST_SECONDS, Membership
+from nonuniform.coordinator.policy import Failure, classify
+from nonuniform.coordinator.probe import LinkProbe
 from nonuniform.coordinator.protocol import Commit, End, Heartbeat, Kill, NewGeneration, Report, Spawn, Vote
+from nonuniform.coordinator.referee import Referee
 from nonuniform.message import decode, encode
 from nonuniform.metrics.events import EventLog
 
@@ -34,6 +39,7 @@ class Cluster:
         self.clock, self.events, self.ends, self.agent, self.workers = clock, [], [], Peer(), {}
         self.job = Membership(world, EventLog(self.events.append), lambda *outcome: self.ends.append(outcome))
         self.job.configure(parse(Settings, {"parallel": {"dp": world}, "resilience": resilience}))
+        self.referee = Referee(self.job)
         for rank in list(self.job.ranks):
             rank.agent = self.agent
             self.job.start(rank)
@@ -55,9 +61,9 @@ class Cluster:
         for rank in list(self.job.members):
             self.vote(rank, **changes)
 
-    def lose(self, rank, **options):
+    def lose(self, rank, failure=Failure.LOST):
         """Evict a rank, and let the time pass in which more losses could follow."""
-        self.job.evict(self.job.ranks[rank], "lost", **options)
+        self.referee.evict(self.job.ranks[rank], "lost", failure)
         self.wait(1.5 * BURST_SECONDS)
 
     def wait(self, seconds, **activities):
@@ -67,7 +73,7 @@ class Cluster:
             rank = self.job.ranks[int(name[-1])]
             rank.heard = self.clock.now
             rank.beat(Heartbeat(activity, rank.ticks, behind=False), self.clock.now)
-        self.job.tick()
+        self.referee.tick()
 
     def generations(self):
         """As the lowest member has heard of them."""
@@ -83,7 +89,8 @@ class Cluster:
 @pytest.fixture
 def make(monkeypatch):
     clock = SimpleNamespace(now=0.0)
-    monkeypatch.setattr(membership, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    for module in (membership, referee):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
     return lambda **options: Cluster(clock, **options)
 
 
@@ -158,29 +165,92 @@ def test_the_rank_that_others_wait_for_is_evicted_but_a_long_step_is_not(make):
 
 def test_a_broken_generation_blames_nobody_until_rebuilding_has_not_helped(make):
     cluster = make()
-    for generation in range(1, 7):
+    waiting = dict.fromkeys(("rank0", "rank1", "rank2"), "communication")
+    for _ in range(6):
+        generation = cluster.job.generation
         assert cluster.job.stands(generation) and not cluster.ends
         cluster.job.report_broken(generation, "a network error")
         assert not cluster.job.stands(generation)
-        cluster.wait(1, rank0="communication", rank1="communication", rank2="communication")
+        cluster.wait(1, **waiting)
+        while cluster.job.purpose == "probe":
+            for rank in cluster.job.members.values():
+                cluster.referee.probed(rank, cluster.job.generation, passed=True)
+            cluster.wait(0.1, **waiting)
+    assert cluster.logged("broken", "reason") == ["a network error"] * 5
     assert cluster.ends == [("error", "the ranks are alive but cannot work together: a network error")]
     assert not cluster.logged("failure", "rank")
 
 
-@pytest.mark.parametrize("step_between", [False, True])
-def test_two_crashes_in_one_step_point_to_a_bug(make, step_between):
-    cluster = make()
-    cluster.lose(0, suspect=True)
-    if step_between:
-        cluster.step()
-    cluster.lose(1, suspect=True)
-    assert [status for status, _ in cluster.ends] == ([] if step_between else ["error"])
+@pytest.mark.parametrize(
+    ("samples", "step_between", "ends"),
+    [
+        ([None, range(4, 8), range(6, 9)], False, True),
+        ([None, range(4), range(4, 8)], False, False),
+        ([None, None, None], True, False),
+    ],
+)
+def test_only_failures_that_follow_the_samples_point_to_a_bug(make, samples, step_between, ends):
+    cluster = make(world=5)
+    for rank, taken in enumerate(samples):
+        assert not cluster.ends
+        cluster.job.ranks[rank].samples = taken
+        cluster.lose(rank, Failure.KILLED)
+        cluster.step(report=Report("step", cluster.job.step + 1) if step_between else Report("regroup", 2))
+    assert ["positions 6 to 7" in message for _, message in cluster.ends[:1]] == [True] * ends
+
+
+class LibraryError(Exception):
+    pass
+
+
+def caused_by(cause):
+    error = RuntimeError("the hook failed")
+    error.__cause__ = cause
+    return error
+
+
+@pytest.mark.parametrize(
+    ("error", "failure"),
+    [
+        (torch.AcceleratorError("something"), Failure.DEVICE),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasGemmEx`"), Failure.DEVICE),
+        (RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR"), Failure.DEVICE),
+        (LibraryError("Triton Error [CUDA]: an illegal memory access was encountered"), Failure.DEVICE),
+        (caused_by(RuntimeError("CUDA error: uncorrectable ECC error encountered")), Failure.HARDWARE),
+        (torch.distributed.DistBackendError("NCCL error in: ProcessGroupNCCL.cpp:1970"), Failure.NCCL),
+        (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB"), Failure.MEMORY),
+        (torch.AcceleratorError("CUDA error: out of memory"), Failure.MEMORY),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), Failure.MEMORY),
+        (RuntimeError("Expected all tensors to be on the same device, but found cuda:0 and cpu"), Failure.ERROR),
+        (AssertionError("Torch not compiled with CUDA enabled"), Failure.ERROR),
+    ],
+)
+def test_errors_are_told_apart_whatever_class_carries_them(error, failure):
+    assert classify(error) is failure
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_a_probe_finds_the_ranks_whose_links_are_down_and_no_other(seed):
+    draw = random.Random(seed)
+    hosts, per_host = draw.choice([(1, 3), (1, 4), (1, 7), (3, 1), (3, 4), (5, 2), (16, 8)])
+    ranks = range(hosts * per_host)
+    first = draw.choice(ranks)
+    whole_host = hosts > 1 and draw.random() < 0.5
+    down = {rank for rank in ranks if rank == first or (whole_host and rank // per_host == first // per_host)}
+    probe = LinkProbe({rank: rank // per_host for rank in ranks})
+    for _ in range(10):
+        for pair in (pairs := probe.next_round()):
+            for rank in pair:
+                probe.report(rank, passed=down.isdisjoint(pair) or (whole_host and down.issuperset(pair)))
+        if not pairs:
+            break
+    assert not pairs and probe.faulty == down
 
 
 def test_a_burst_of_losses_causes_one_regrouping_and_nothing_commits_meanwhile(make):
     cluster = make(world=8)
     for rank in (4, 5, 7):
-        cluster.job.evict(cluster.job.ranks[rank], "lost")
+        cluster.referee.evict(cluster.job.ranks[rank], "lost")
         cluster.step()
         cluster.wait(0.9 * BURST_SECONDS)
         assert len(cluster.generations()) == 1 and not cluster.job.stands(1)

@@ -60,6 +60,10 @@ _SMALL_BYTES = 1024
 class NCCLError(Exception):
     """The real one asks the library for its text."""
 
+    def __init__(self, status):
+        super().__init__(status)
+        self.status = status
+
 
 class Communicator:
     """Its coroutines run on the network's thread."""
