@@ -24,6 +24,7 @@ BENCHMARKS = {
         degraded.straggler,
         degraded.balance,
         recovery.stall,
+        recovery.takeover,
         slow_link.migration,
         slow_link.migration_pinned,
         slow_link.trade,

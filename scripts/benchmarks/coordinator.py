@@ -3,7 +3,6 @@
 import asyncio
 import multiprocessing
 import resource
-import socket
 import time
 from multiprocessing.connection import Connection as Pipe
 
@@ -12,12 +11,14 @@ import numpy as np
 from benchmarks.bench import Bench, spread
 from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator import protocol
-from nonuniform.coordinator.connection import Address
+from nonuniform.coordinator.connection import Address, Connection, listen
 from nonuniform.coordinator.relay import Relay
 from nonuniform.coordinator.server import Coordinator
+from nonuniform.launcher import uplink
 from nonuniform.message import Message, decode, encode
 
 _STEPS = 12
+_RUN, _SECRET = "simulated", "00" * 32
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -32,12 +33,18 @@ def coordinator(bench: Bench) -> None:
 async def _serve(world: int, local_world: int, bench: Bench) -> list[float]:
     """This process's CPU time at each commit. One child runs the hosts' relays, and another plays the ranks."""
     marks: list[float] = []
-    server = Coordinator(lambda event: marks.append(time.process_time()) if event["event"] == "step" else None)
+
+    def mark(message: Message) -> None:
+        if isinstance(message, protocol.Logged) and message.event["event"] == "step":
+            marks.append(time.process_time())
+
+    sock = listen(("127.0.0.1", 0))
+    server = Coordinator(sock, protocol.Serve(_RUN, _SECRET, enrols=False, watch=True), mark)
     output = bench.folder / f"coordinator-{world}-{local_world}"
     values = {"parallel": {"dp": world}, "checkpoint": {"every": 0}, "output": output}
     values["resilience"] = {"heartbeat_seconds": 600}  # One process plays all ranks, and takes long to connect them.
     launch = protocol.Launch("", None, world, world // local_world, parse(Settings, values).shared())
-    address = await server.listen(("127.0.0.1", 0))
+    address = sock.getsockname()
     receiving, sending = _FORK.Pipe(duplex=False)
     children = [
         _FORK.Process(target=lambda: asyncio.run(_play_hosts(address, launch, sending))),
@@ -68,20 +75,21 @@ async def _play_hosts(address: Address, launch: protocol.Launch, to_ranks: Pipe)
 
     relays, talks = [], []
     for ranks in np.arange(launch.world).reshape(launch.hosts, -1).tolist():
-        reader, writer = await asyncio.open_connection(*address)
+        reader, writer = await uplink.connect(address, _SECRET)
         writer.write(encode(protocol.AgentHello(launch, ranks, None, False)))
-        while not isinstance(welcome := decode(await reader.readline()), protocol.Welcome):
+        while not isinstance(decode(await reader.readline()), protocol.Welcome):
             pass
         relay = Relay(writer.write)
+        relay.connect()
         relays += [await relay.listen()] * len(ranks)
         talks.append(asyncio.create_task(talk(reader, writer, relay)))
-    to_ranks.send((welcome.run, relays))
+    to_ranks.send(relays)
     await asyncio.gather(*talks)
 
 
 class _Worker:
-    def __init__(self, address: Address) -> None:
-        self._socket = socket.create_connection(address, timeout=120)
+    def __init__(self, relay: str) -> None:
+        self._socket = Connection.to_relay(relay, timeout=120).socket
         self._lines = self._socket.makefile("rb")
 
     def send(self, message: Message) -> None:
@@ -93,10 +101,9 @@ class _Worker:
 
 def _play_ranks(launch: protocol.Launch, from_hosts: Pipe) -> None:
     """In each step every rank sends one heartbeat and its vote, as with steps of a second."""
-    run, relays = from_hosts.recv()
-    workers = [_Worker(address) for address in relays]
+    workers = [_Worker(relay) for relay in from_hosts.recv()]
     for rank, worker in enumerate(workers):
-        worker.send(protocol.WorkerHello(run, rank, incarnation=1, pid=rank, host="simulated"))
+        worker.send(protocol.WorkerHello(_RUN, rank, incarnation=1, pid=rank, host="simulated"))
         worker.send(protocol.Join(launch.settings, by_invitation=False))
     for worker in workers:
         worker.expect(protocol.NewGeneration)

@@ -1,12 +1,16 @@
 """What a change of layout costs while it happens."""
 
 import sys
+import time
+from contextlib import ExitStack
 
 import numpy as np
 
 from benchmarks.bench import MIXTRAL, ROOT, Bench, faults, spread
+from nonuniform.metrics.events import Event
 
 _KILL = {"step": 4, "rank": 3, "action": "kill"}
+_LEASE_SECONDS = 3
 
 
 def stall(bench: Bench) -> None:
@@ -24,6 +28,48 @@ def stall(bench: Bench) -> None:
             steps.append(np.median(run.step_seconds()[:7]))
         limit = 2 * np.median(steps) + allowance
         print(f"  {action}: {spread(stalls)} s; a step takes {np.median(steps):.3f} s, so the limit is {limit:.2f} s")
+
+
+def takeover(bench: Bench) -> None:
+    """seconds from the coordinator's death, or its host's, to the next step that begins after it"""
+    stalls = []
+    for index in range(2 * bench.rounds):
+        phase = ("commit", "backward")[index % 2]
+        fault = faults({"step": 10, "rank": 3 * index % 8, "action": "kill_coordinator", "phase": phase})
+        run = bench.train("train.steps=13", fault, config=ROOT / "configs/demo.yaml")
+        stalls.append(_first_step_under_successor(run.log) - run.events("fault")[0]["time"])
+    print(f"  one host: {spread(stalls)} s; a step takes {np.median(run.step_seconds()[:7]):.3f} s", flush=True)
+    stalls = [_lose_host(bench, index) for index in range(2 * bench.rounds)]
+    print(f"  two hosts and etcd, with a lease of {_LEASE_SECONDS} s: {spread(stalls)} s")
+
+
+def _first_step_under_successor(log: list[Event]) -> float:
+    """Its time. A step whose votes the successor found waiting does not count."""
+    successor = max(index for index, event in enumerate(log) if event["event"] == "coordinator")
+    regrouped = next(index for index, event in enumerate(log) if index > successor and event["event"] == "generation")
+    return next(event["time"] for event in log[regrouped:] if event["event"] == "step")
+
+
+def _lose_host(bench: Bench, index: int) -> float:
+    sys.path.append(str(ROOT / "tests/helpers"))
+    import harness
+    import hosts
+    from namespaces import Namespace
+
+    (folder := bench.folder / f"takeover-{index}").mkdir()
+    options = ["train.steps=1000000", f"resilience.heartbeat_seconds={_LEASE_SECONDS}"]
+    run = harness.Run(harness.configure(folder / "run", *options, hosts=2))
+    with ExitStack() as stack:
+        enter = Namespace(stack).enter
+        address = stack.enter_context(hosts.etcd(folder, prefix=enter))
+        arguments = ["train", *harness.words(folder / "run", *options, f"resilience.etcd={address}")]
+        first, _ = (stack.enter_context(hosts.on_host(host, *arguments, hosts=2, prefix=enter)) for host in range(2))
+        run.wait_for_steps(20 + index)
+        lost = time.time()
+        hosts.lose_host(first)
+        harness.wait_for(lambda: run.degrees()[-1] == [0, 2])
+        run.wait_for_steps()
+        return _first_step_under_successor(run.events()) - lost
 
 
 def memory(bench: Bench) -> None:

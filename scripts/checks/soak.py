@@ -1,6 +1,6 @@
 """Train tiny float64 jobs under seeded random faults, and check every step against one process.
 
-    python scripts/checks/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--stand-in]
+    python scripts/checks/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--thaws 0] [--stand-in]
 
 Each seed draws its own layout and options. It needs the `test` extra, and uses the tests' reference.
 """
@@ -10,6 +10,7 @@ import contextlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import sys
@@ -25,15 +26,30 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tests" / "helpers"))
 
 import harness
+import hosts
 import stand_in
 
 from nonuniform.config.schema import Phase
+from nonuniform.coordinator.operator import LiveJob
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
 
 DEADLINE_SECONDS = 600
 # Threads of a generation end in the background, and an allocator keeps some of what was freed.
 ALLOWED_GROWTH = {"threads": 2, "descriptors": 4, "MB": 20}
+# Those that cost a deadline are drawn less often.
+ACTIONS = {"kill": 5, "kill_coordinator": 5, "device_error": 3, "nan": 3, "drain": 2, "slow": 1, "hang": 1}
+ACTIONS |= {"stall": 0.4, "cut": 0.3}
+CAUSES = {
+    "kill": "killed by SIGKILL|its connection closed$",
+    "hang": "no heartbeat|it did not return to the new coordinator",
+    "stall": "no progress",
+    "device_error": "its device failed",
+    "cut": "its data links are down",
+    "nan": "it has produced wrong numbers again",
+    "corrupt": "it has produced wrong numbers again",
+}
+"""The causes for which a worker may be evicted once a fault of each kind has hit it."""
 
 
 class Result(NamedTuple):
@@ -48,6 +64,7 @@ class Result(NamedTuple):
 def draw_options(seed: int, steps: int) -> list[str]:
     draw = random.Random(seed)
     dp, tp = draw.choice([(2, 2), (2, 3), (3, 2), (4, 1), (1, 4)])
+    verified = seed % 4 == 1  # A wrong gradient is found only in a step that is verified.
     options = {
         "parallel.dp": dp,
         "parallel.tp": tp,
@@ -66,12 +83,13 @@ def draw_options(seed: int, steps: int) -> list[str]:
         "resilience": {"heartbeat_seconds": 2, "progress_seconds": 3, "straggler_steps": 3},
         "resilience.storage_seconds": 6,
         "resilience.startup_seconds": 20,  # A rank that is stuck in its first step gets this long.
+        "resilience.verify_every": int(verified),
         "random_faults": {
             "seed": seed,
-            "mean_steps_between": 3,
-            "repair_steps": 5,
+            "mean_steps_between": 1.2,
+            "repair_steps": 3,
             "until_step": steps - 8,
-            "actions": {"kill": 6, "drain": 2, "hang": 1, "stall": 0.5, "slow": 1},
+            "actions": ACTIONS | ({"corrupt": 4} if verified else {}),
             "phases": [phase for phase in get_args(Phase) for _ in range(1 if phase == "recovery" else 2)],
             "most_at_once": 2,
         },
@@ -80,10 +98,10 @@ def draw_options(seed: int, steps: int) -> list[str]:
 
 
 class Usage:
-    """Threads, descriptors and memory of each worker and of the coordinator's process, at each step with all ranks."""
+    """Threads, descriptors and memory of each of the job's processes, at each step with all ranks."""
 
     def __init__(self) -> None:
-        self._processes = {"store": psutil.Process()}
+        self._processes: dict[int | str, psutil.Process] = {"agent": psutil.Process()}
         self._series: dict[int, list[tuple[float, ...]]] = defaultdict(list)
         self._world = self.compared = 0
 
@@ -91,8 +109,8 @@ class Usage:
         if event["event"] == "start":
             self._world = event["world"]
         with contextlib.suppress(psutil.NoSuchProcess):
-            if event["event"] == "worker":
-                self._processes[event["rank"]] = psutil.Process(event["pid"])
+            if event["event"] in ("worker", "coordinator"):
+                self._processes[event.get("rank", "coordinator")] = psutil.Process(event["pid"])
             elif event["event"] == "step" and len(event["cpu_seconds"]) == self._world:
                 for process in self._processes.values():
                     now = (process.num_threads(), process.num_fds(), process.memory_info().rss / 1e6)
@@ -108,6 +126,21 @@ class Usage:
         return dict(zip(ALLOWED_GROWTH, np.max([np.zeros(3), *grown], axis=0).tolist(), strict=True))
 
 
+def check_blame(events: list[Event]) -> None:
+    """Raises if a worker was evicted or named for anything but a fault that had hit it."""
+    hits: dict[int, set[str]] = defaultdict(set)
+    for event in events:
+        if event["event"] == "worker":
+            hits[event["rank"]].clear()
+        elif event["event"] == "fault" and event["action"] in CAUSES:
+            hits[event["rank"]].add(event["action"])
+        elif event["event"] == "failure":
+            causes = (CAUSES[action] for action in hits[event["rank"]])
+            assert any(re.match(cause, event["cause"]) for cause in causes), f"a healthy rank was evicted: {event}"
+        elif event["event"] == "corruption" and event["rank"] is not None:
+            assert hits[event["rank"]] & {"nan", "corrupt"}, f"a healthy rank was named: {event}"
+
+
 def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) -> Result:
     """Raises if the job fails, takes a wrong step, leaves a process behind or grows."""
     if stand_in.is_on():
@@ -120,7 +153,7 @@ def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) 
     assert not stand_in.is_on() or stand_in.check(records)
     assert not harness.alive(event["pid"] for event in run.events("worker"))
     faults = Counter(event["action"] for event in run.events("fault"))
-    assert len(run.events("failure")) <= faults["kill"] + faults["hang"] + faults["stall"], "a live rank was evicted"
+    check_blame(run.events())
     growth = usage.growth()
     assert all(growth[key] <= most for key, most in ALLOWED_GROWTH.items()), growth
     return Result(faults, len(run.events("rollback")), usage.compared, growth)
@@ -136,12 +169,45 @@ def endure(fork_server: ForkServer, folder: Path, kills: int) -> Result:
     return result
 
 
+def thaw(folder: Path, cycles: int) -> None:
+    """Freeze a rank and its agent until the rank is evicted, and wake both, so that it ends by itself."""
+    options = ["train.steps=10000000", "train.schedule=constant", "train.lr=1e-6", "resilience.heartbeat_seconds=2"]
+    options.append(f"resilience.max_restarts={cycles}")
+    run = harness.Run(harness.configure(folder, *options, hosts=2))
+    with contextlib.ExitStack() as stack:
+        store = stack.enter_context(harness.started("store", "--port", 0))
+        address = harness.wait_for(lambda: re.search(r"127\.0\.0\.1:\d+", store.log()))[0]
+        arguments = ["train", *harness.words(folder, *options, f"resilience.store={address}")]
+        agents = [stack.enter_context(hosts.on_host(index, *arguments, hosts=2)) for index in range(2)]
+        run.wait_for_steps()
+        job = LiveJob.find(folder)
+
+        def await_rank_2(status: str) -> int:
+            """Returns its process, once it has had that status for two steps."""
+            harness.wait_for(lambda: job.status()["ranks"][2]["status"] == status)
+            step = job.status()["step"]
+            harness.wait_for(lambda: job.status()["step"] >= step + 2)
+            return job.status()["ranks"][2]["pid"]
+
+        for _ in range(cycles):
+            sleeper = await_rank_2("member")
+            for pid in (agents[1].pid, sleeper):
+                os.kill(pid, signal.SIGSTOP)
+            await_rank_2("starting")
+            os.kill(sleeper, signal.SIGCONT)
+            harness.wait_for(lambda sleeper=sleeper: not harness.alive([sleeper]))
+            agents[1].send_signal(signal.SIGCONT)
+        await_rank_2("member")
+        assert [event["rank"] for event in run.events("failure")] == [2] * cycles, agents[1].log()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--steps", type=int, default=70)
     parser.add_argument("--kills", type=int, default=60, help="that one worker must outlive, after the seeds")
+    parser.add_argument("--thaws", type=int, default=0, help="of a frozen rank and its agent, at the end")
     parser.add_argument("--stand-in", action="store_true", help="over the tests' stand-in for NCCL, not gloo")
     args, results, failed = parser.parse_args(), [], []
     if args.stand_in:
@@ -163,16 +229,23 @@ def main() -> None:
                 continue
             print(f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks", flush=True)
             shutil.rmtree(folder)
+        if args.kills:
+            folder = Path(tempfile.mkdtemp(prefix="soak-"))
+            signal.alarm(DEADLINE_SECONDS + 10 * args.kills)
+            endured = endure(fork_server, folder, args.kills)
+            print(f"most growth of {endured.compared} processes that outlived {args.kills} kills: {endured.growth}")
+            shutil.rmtree(folder)
+    if args.thaws:
         folder = Path(tempfile.mkdtemp(prefix="soak-"))
-        signal.alarm(DEADLINE_SECONDS + 10 * args.kills)
-        endured = endure(fork_server, folder, args.kills)
+        signal.alarm(DEADLINE_SECONDS + 20 * args.thaws)
+        thaw(folder, args.thaws)
+        print(f"{args.thaws} thaws evicted no other rank")
         shutil.rmtree(folder)
     faults = sum((result.faults for result in results), Counter[str]())
     rejoins, rollbacks = faults.pop("rejoin", 0), sum(result.rollbacks for result in results)
     print(
         f"{len(results)} seeds exact: {faults.total()} faults {dict(faults)}, {rejoins} rejoins, {rollbacks} rollbacks"
     )
-    print(f"most growth of {endured.compared} processes that outlived {args.kills} kills: {endured.growth}")
     sys.exit(f"failed seeds: {failed}" if failed else 0)
 
 
