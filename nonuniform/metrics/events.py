@@ -3,13 +3,13 @@
 import contextlib
 import json
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from nonuniform.errors import InputError
+from nonuniform.metrics.appender import Appender, warn
 
 Event = dict[str, Any]
 EVENTS = "events.jsonl"
@@ -41,30 +41,34 @@ def expand_layout(event: Event) -> Event:
 
 
 class EventLog:
-    """Holds events back until the run folder is known, which a user's script may say late."""
+    """Holds events back until the run folder is known, which a user's script may say late.
+
+    While the disk keeps up, an event is in the file when `emit` returns, so it outlives this process. Otherwise it
+    waits in memory. Events that find that memory full are left out, and a `warning` in their place counts them.
+    """
 
     def __init__(self, listener: Callable[[Event], None]) -> None:
         self._listener = listener
         self._early: list[Event] | None = []
-        self._run_dir: Path | None = None
-        self._descriptors: list[int] = []
-        self._torn = self._failing = False
+        self._appender: Appender | None = None
+        self._has_steps = False
+        self._left_out = 0
 
     def open(self, run_dir: Path | None) -> None:
         """Append to the log in `run_dir` from now on, starting with the events so far."""
+        self.close()
         if run_dir is not None:
             try:
-                self._descriptors.append(log := os.open(run_dir / EVENTS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666))
-                self._torn = os.pread(log, 1, max(os.fstat(log).st_size - 1, 0)) not in (b"", b"\n")
+                self._open_file(run_dir)
             except OSError as error:
-                self.close()
                 raise InputError(f"output: cannot write {run_dir / EVENTS}: {error.strerror}") from None
-        self._run_dir, early, self._early = run_dir, self._early or [], None
+        early = self._early or []
+        self._early = None
         for event in early:
             self._write(event)
 
     def emit(self, event: str, **fields: Any) -> Event:
-        record = {"event": event, "time": time.time(), **fields}
+        record = _record(event, **fields)
         if self._early is not None:
             self._early.append(record)
         else:
@@ -73,20 +77,53 @@ class EventLog:
         return record
 
     def has_earlier_steps(self) -> bool:
-        return self._run_dir is not None and any(read_events(self._run_dir, "step"))
+        """Whether the log has a `step` event. It does not touch the disk."""
+        return self._has_steps
 
     def close(self) -> None:
-        self._run_dir = None
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        """Wait a bounded time for the events that are not written yet, and say on stderr if some never are."""
+        if self._appender is None:
+            return
+        if self._left_out:
+            warn(self._gap())
+            self._appender.append(_line(_record("warning", message=self._gap())))
+        self._appender.close()
+        self._appender = None
+        self._has_steps = False
+        self._left_out = 0
+
+    def _open_file(self, run_dir: Path) -> None:
+        descriptor = os.open(run_dir / EVENTS, os.O_RDWR | os.O_APPEND | os.O_CREAT, 0o666)
+        try:
+            size = os.fstat(descriptor).st_size
+            torn = size > 0 and os.pread(descriptor, 1, size - 1) != b"\n"
+            self._has_steps = size > 0 and any(read_events(run_dir, "step"))
+        except OSError:
+            os.close(descriptor)
+            raise
+        self._appender = Appender(run_dir / EVENTS, descriptor)
+        if torn:
+            self._appender.append(b"\n")
 
     def _write(self, record: Event) -> None:
-        if self._run_dir is None:
+        if self._appender is None:
             return
-        line = b"\n" * self._torn + json.dumps(record).encode() + b"\n"
-        try:
-            self._torn, self._failing = os.write(self._descriptors[-1], line) < len(line), False
-        except OSError as error:
-            if not self._failing:
-                print(f"warning: cannot write {self._run_dir / EVENTS}: {error.strerror}", file=sys.stderr)
-            self._failing = True
+        self._has_steps |= record["event"] == "step"
+        lines = _line(record)
+        if self._left_out:
+            lines = _line(_record("warning", time=record["time"], message=self._gap())) + lines
+        if self._appender.append(lines):
+            self._left_out = 0
+        else:
+            self._left_out += 1
+
+    def _gap(self) -> str:
+        return f"{self._left_out} events are missing from {EVENTS}: its disk took no lines until their memory was full"
+
+
+def _record(event: str, **fields: Any) -> Event:
+    return {"event": event, "time": time.time(), **fields}
+
+
+def _line(record: Event) -> bytes:
+    return json.dumps(record).encode() + b"\n"
