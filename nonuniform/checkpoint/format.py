@@ -1,6 +1,7 @@
 """Checkpoint folders and their manifests. No torch here, so that a launcher can check them quickly."""
 
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -13,6 +14,8 @@ from nonuniform.errors import InputError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+CHECKSUM = "checksum"
+_KEYS_WITHOUT_CHECKSUM = {"format_version", "progress", "metadata", "tensors", "files"}
 
 
 class DamagedCheckpointError(Exception):
@@ -79,27 +82,59 @@ def list_checkpoints(run_dir: Path) -> list[Path]:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """The manifest, if the files that it lists are there at full size."""
-
-    class Versioned(BaseModel):
-        format_version: int
-
+    """The manifest, if it is as it was written and the files that it lists are there at full size."""
     try:
-        text = (folder / MANIFEST).read_bytes()
-        if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
-                "upgrade nonuniform"
-            )
-        manifest = Manifest.model_validate_json(text)
+        manifest = _parse_manifest(folder / MANIFEST)
         for name, record in manifest.files.items():
             if (size := (folder / name).stat().st_size) != record.bytes:
                 raise DamagedCheckpointError(f"{folder / name} has {size} bytes, not {record.bytes}")
     except OSError as error:
-        raise DamagedCheckpointError(f"{error.filename}: {error.strerror}") from None
-    except ValidationError:
-        raise DamagedCheckpointError(f"{folder / MANIFEST} is not a valid manifest") from None
+        raise DamagedCheckpointError(f"{error.filename or folder / MANIFEST}: {error.strerror}") from None
     return manifest
+
+
+def _parse_manifest(path: Path) -> Manifest:
+    invalid = DamagedCheckpointError(f"{path} is not a valid manifest")
+    text = path.read_bytes()
+    try:
+        fields = json.loads(text)
+    except (ValueError, RecursionError):
+        raise invalid from None
+    if not isinstance(fields, dict) or not isinstance(fields.get("format_version"), int):
+        raise invalid
+    version = fields["format_version"]
+    # The version is believed only once the checksum has vouched for it.
+    if not _is_as_written(fields):
+        hint = f" (it says format version {version}: if that is true, upgrade)" if version > FORMAT_VERSION else ""
+        raise DamagedCheckpointError(f"{path} does not match its checksum{hint}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path.parent} has format version {version}, and this release reads up to {FORMAT_VERSION}; "
+            "upgrade nonuniform"
+        )
+    try:
+        manifest = Manifest.model_validate_json(text)
+    except ValidationError:
+        raise invalid from None
+    # Without a checksum, the name of a run's own checkpoint still vouches for its step.
+    folder, step = path.parent, manifest.progress.step
+    in_series = folder.parent.name == "checkpoints" and re.fullmatch(r"step-\d{8,}", folder.name)
+    if CHECKSUM not in fields and in_series and step != checkpoint_step(folder):
+        raise DamagedCheckpointError(f"{path} is of step {step}, which is not the step of its folder")
+    return manifest
+
+
+def _is_as_written(fields: dict[str, Any]) -> bool:
+    if CHECKSUM in fields:
+        return fields[CHECKSUM] == _checksum(fields)
+    # The first release wrote no checksum. A key that it did not write may be a checksum whose name is damaged.
+    return fields["format_version"] == 1 and fields.keys() == _KEYS_WITHOUT_CHECKSUM
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    """Of all else in a manifest. Every later format must keep this rule, or this release would call it damaged."""
+    covered = {key: value for key, value in fields.items() if key != CHECKSUM}
+    return hashlib.sha256(json.dumps(covered, sort_keys=True, separators=(",", ":")).encode()).hexdigest()
 
 
 def verify(folder: Path, manifest: Manifest, part: int = 0, parts: int = 1) -> None:
@@ -151,7 +186,9 @@ def check_replaceable(folder: Path) -> None:
 
 def publish(staging: Path, folder: Path, manifest: Manifest) -> None:
     """Write the manifest last, then give the folder its name: a named folder is always whole."""
-    (staging / MANIFEST).write_text(manifest.model_dump_json(indent=1), encoding="utf-8")
+    fields = json.loads(manifest.model_dump_json())
+    fields[CHECKSUM] = _checksum(fields)
+    (staging / MANIFEST).write_text(json.dumps(fields, indent=1, ensure_ascii=False), encoding="utf-8")
     flush(staging / MANIFEST)
     flush(staging)
     replaced = staging.with_name(f"{staging.name}-replaced")

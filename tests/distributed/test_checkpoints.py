@@ -70,15 +70,17 @@ def test_the_final_save_is_redone_without_a_lost_writer(fork_server, tmp_path, a
     run.assert_exact()
 
 
-@pytest.mark.parametrize("damage", ["bit", *slow("truncated", "file", "manifest")])
+@pytest.mark.parametrize("damage", ["bit", "digit", *slow("truncated", "file", "manifest")])
 def test_a_damaged_checkpoint_is_named_and_the_previous_one_used(fork_server, tmp_path, damage):
     train(fork_server, tmp_path, "checkpoint.every=4", "parallel.dp=1")
     newest = list_checkpoints(tmp_path)[0]
-    path = flip_a_bit(newest) if damage != "manifest" else newest / "manifest.json"
+    path = flip_a_bit(newest) if damage not in ("manifest", "digit") else newest / "manifest.json"
     if damage in ("truncated", "manifest"):
         path.write_bytes(path.read_bytes()[:100])
     elif damage == "file":
         path.unlink()
+    elif damage == "digit":
+        path.write_text(path.read_text().replace('"samples": 42', '"samples": 43'))
     assert finished_at(configure(tmp_path).config) is None
     run = train(fork_server, tmp_path, "checkpoint.every=4", "parallel.dp=1")
     assert str(path) in run.events("warning")[0]["message"] and run.events("resume")[0]["step"] == 4
