@@ -355,6 +355,12 @@ class Launch:
     directory: str = field(default_factory=os.getcwd)
     startup_seconds: float | None = None
     """How long the workers may take to send their settings."""
+    inputs: Sequence[tuple[str, str]] = ()
+    """The name and digest of each thing that every host must have alike, such as the data."""
+
+    def differences(self, job: "Launch") -> list[str]:
+        """The names of the inputs that are not those of `job`."""
+        return [name for (name, ours), (_, theirs) in zip(self.inputs, job.inputs, strict=False) if ours != theirs]
 
 
 class Slot(Message):

@@ -244,6 +244,8 @@ class Coordinator:
             raise InputError(
                 "this host's config differs from that of the job at the coordinator; give all the same one"
             )
+        elif differences := launch.differences(first):
+            raise InputError(f"this host differs from the job in {', '.join(differences)}; give every host the same")
         assert self._parts is not None
         if hello.watch and peer not in self._watchers:
             self._watchers.add(peer)
