@@ -1,6 +1,7 @@
 """Tokenized text, and what was learnt about files of ids, kept between starts."""
 
 import contextlib
+import filecmp
 import hashlib
 import json
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from moe.data import checksums
 from moe.data.tokens import Summary, Tally
 from nonuniform.errors import InputError
 
@@ -63,6 +65,16 @@ class Cache:
     def path(self, summary: Summary, dtype: np.dtype) -> Path:
         return self.folder / f"{summary.digest}.{dtype.name}"
 
+    def checksums_path(self, summary: Summary) -> Path:
+        return self.folder / f"{summary.digest}.crc32"
+
+    def conclude(self, tally: Tally) -> Summary:
+        """The summary of a finished tally. The checksums of a large one are kept."""
+        summary = tally.summary()
+        if summary.count > checksums.MOST_IDS_SCANNED:
+            checksums.keep_checksums(self.checksums_path(summary), tally.digest.checksums())
+        return summary
+
     def holds(self, summary: Summary, dtype: np.dtype) -> bool:
         path = self.path(summary, dtype)
         return path.is_file() and path.stat().st_size == summary.count * dtype.itemsize
@@ -77,7 +89,7 @@ class Cache:
                         out.write(np.ascontiguousarray(block, dtype).data)
                     out.flush()
                     os.fsync(out.fileno())
-                summary = tally.summary()
+                summary = self.conclude(tally)
                 self._publish(draft, summary, dtype)
         except OSError as error:
             raise InputError(
@@ -87,11 +99,11 @@ class Cache:
         return summary
 
     def _publish(self, draft: Path, summary: Summary, dtype: np.dtype) -> None:
-        # A link never replaces: on NFS, that would pull the file from under a host that has mapped it.
+        # A link never replaces: on NFS, that would pull the file from under a host that has it open.
         try:
             os.link(draft, self.path(summary, dtype))
         except OSError:
-            if not self.holds(summary, dtype):
+            if not self.holds(summary, dtype) or not filecmp.cmp(draft, self.path(summary, dtype), shallow=False):
                 draft.replace(self.path(summary, dtype))
 
     @contextlib.contextmanager

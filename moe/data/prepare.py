@@ -9,10 +9,11 @@ import numpy as np
 
 from moe.data.cache import Cache, fingerprint
 from moe.data.ids import checked_blocks, map_megatron, map_npy
+from moe.data.reader import TokenReader
 from moe.data.text import Document, documents
 from moe.data.tokenizer import Tokenizer, load_tokenizer
-from moe.data.tokens import Tally, TokenFile
-from nonuniform.errors import InputError
+from moe.data.tokens import Summary, Tally, TokenFile, WholeFile
+from nonuniform.errors import InputError, JobError
 
 MEGATRON = (".bin", ".idx")
 FORMATS = "text or .jsonl (a file or a folder), a .npy of token ids, or a Megatron .bin/.idx"
@@ -100,22 +101,51 @@ def _from_ids(ids: np.memmap, files: list[Path], cache: Cache) -> TokenFile:
     blocks = checked_blocks(files[0], ids)
     if not ids.flags.c_contiguous:  # saved column by column, so rows cannot be mapped in place
         return _stored(blocks, np.dtype("<u4"), lambda: fingerprint(files), cache)
-    name = fingerprint(files)
-    if (summary := cache.recall(name)) is None:
+
+    def summarise() -> Summary:
         tally = Tally()
         for block in blocks:
             tally.add(block)
-        cache.remember(name, summary := tally.summary())
-    return TokenFile(files[0].resolve(), ids.dtype.str, ids.offset, **asdict(summary))
+        return cache.conclude(tally)
+
+    def described(summary: Summary) -> TokenFile:
+        return _token_file(files[0].resolve(), ids.dtype, ids.offset, summary, cache)
+
+    return _recalled_or_read(lambda: fingerprint(files), summarise, described, cache)
 
 
 def _stored(blocks: Iterable[np.ndarray], dtype: np.dtype, source: Callable[[], str], cache: Cache) -> TokenFile:
-    """The cached copy of `blocks`, which are read only if `source`, their fingerprint, is new."""
+    """The cached copy of `blocks`."""
+
+    def described(summary: Summary) -> TokenFile:
+        return _token_file(cache.path(summary, dtype), dtype, 0, summary, cache)
+
+    return _recalled_or_read(source, lambda: cache.store(blocks, dtype), described, cache)
+
+
+def _recalled_or_read(
+    source: Callable[[], str], read: Callable[[], Summary], described: Callable[[Summary], TokenFile], cache: Cache
+) -> TokenFile:
+    """Calls `read` only if `source`, the data's fingerprint, is new, or the ids are no longer as remembered."""
     name = source()
     summary = cache.recall(name)
-    if summary is None or not cache.holds(summary, dtype):
-        summary = cache.store(blocks, dtype)
+    if summary is None or not _is_intact(described, summary):
+        summary = read()
         if source() != name:
             raise InputError("the data changed while it was being read. Start again once it is written.")
         cache.remember(name, summary)
-    return TokenFile(cache.path(summary, dtype), dtype.str, 0, **asdict(summary))
+    return described(summary)
+
+
+def _token_file(path: Path, dtype: np.dtype, offset: int, summary: Summary, cache: Cache) -> TokenFile:
+    whole = WholeFile(offset, summary.count, summary.digest, cache.checksums_path(summary), path.stat().st_mtime_ns)
+    return TokenFile(path, dtype.str, offset, **asdict(summary), whole=whole)
+
+
+def _is_intact(described: Callable[[Summary], TokenFile], summary: Summary) -> bool:
+    """Whether a rank would accept the file."""
+    try:
+        TokenReader(described(summary))
+    except (OSError, JobError):
+        return False
+    return True

@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from moe.data.reader import TokenReader
 from moe.data.tokens import TokenFile
 from nonuniform.partition.layout import Ints
 
@@ -22,14 +23,20 @@ class Samples:
         self.seq_len = seq_len
         self.shuffle = shuffle
         self.seed = seed
-        self._mapped: np.ndarray | None = None
+        self._reader: TokenReader | None = None
 
     def __len__(self) -> int:
         return max(self.tokens.count - 1, 0) // self.seq_len
 
     def __reduce__(self) -> tuple[type, tuple[TokenFile, int, bool, int]]:
-        # Pickling the memory map would copy the whole data set.
+        # An open file means nothing in another process.
         return Samples, (self.tokens, self.seq_len, self.shuffle, self.seed)
+
+    def open(self) -> TokenReader:
+        """Open the file now instead of at the first batch. Raises a `JobError` if it does not hold these tokens."""
+        if self._reader is None:
+            self._reader = TokenReader(self.tokens)
+        return self._reader
 
     def ids(self, positions: range) -> Ints:
         """The sample at each position."""
@@ -50,9 +57,11 @@ class Samples:
         if not positions:
             return np.zeros((0, self.seq_len + 1), np.int64)
         starts = self.ids(positions) * self.seq_len
-        if self._mapped is None:
-            self._mapped = np.lib.stride_tricks.sliding_window_view(self.tokens.open(), self.seq_len + 1)
-        return self._mapped[starts].astype(np.int64, copy=False)
+        reader = self.open()
+        batch = np.empty((len(starts), self.seq_len + 1), np.int64)
+        for row, start in zip(batch, starts.tolist(), strict=True):
+            row[:] = reader.read(start, len(row))
+        return batch
 
 
 def permute(indices: Ints, size: int, key: str) -> Ints:

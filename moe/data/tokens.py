@@ -6,6 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
+from moe.data.checksums import Digest
+
+
+@dataclass(frozen=True)
+class WholeFile:
+    """What a whole file of ids held when the job was launched."""
+
+    offset: int
+    count: int
+    digest: str
+    checksums: Path | None = None  # where the cache keeps those of its blocks, if it is large
+    modified_ns: int | None = None
+
 
 @dataclass(frozen=True)
 class TokenFile:
@@ -19,9 +32,10 @@ class TokenFile:
     digest: str  # the same for the same ids, whatever the file's name, format or integer type
     vocab_size: int | None = None  # the tokenizer's; None for ready-made ids
     tokenizer_files: tuple[Path, ...] = ()
+    whole: WholeFile | None = None  # the same after a split; None in older checkpoints
 
     def open(self) -> np.ndarray:
-        """The ids, as a read-only memory map of shape [count]."""
+        """The ids, as a read-only memory map of shape [count]. Unlike a `TokenReader`, it checks nothing."""
         if self.count == 0:  # mmap refuses an empty range
             return np.frombuffer(b"", self.dtype)
         return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
@@ -50,15 +64,15 @@ class Tally:
     def __init__(self) -> None:
         self.count = 0
         self.max_id = 0
-        self._hash = hashlib.sha256()
+        self.digest = Digest()
 
     def add(self, ids: np.ndarray) -> None:
         self.count += ids.size
         self.max_id = max(self.max_id, int(ids.max(initial=0)))
-        self._hash.update(np.ascontiguousarray(ids, "<u4").data)
+        self.digest.add(ids)
 
     def summary(self) -> "Summary":
-        return Summary(self.count, self.max_id, self._hash.hexdigest())
+        return Summary(self.count, self.max_id, self.digest.sha256())
 
 
 @dataclass(frozen=True)

@@ -31,6 +31,7 @@ def launch(
         config.shared(),
         preload=["moe.training.trainer", setup.recipe.partition(":")[0]],
         summary={"dp": config.parallel.dp, "tp": config.parallel.tp, "steps": config.train.steps},
+        inputs=setup.inputs(),
     )
 
     def keep_inputs() -> None:

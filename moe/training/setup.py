@@ -1,10 +1,11 @@
 """All that the workers of a training run are told, and that its checkpoints keep."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from moe.architecture import Architecture
 from moe.data import TokenFile
@@ -34,7 +35,24 @@ class Setup(BaseModel):
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":
         if "setup" not in manifest.metadata:
             raise InputError(f"{folder} was written by another program, not by `nonuniform train`")
-        return cls.model_validate_json(json.dumps(manifest.metadata["setup"]))
+        try:
+            return cls.model_validate_json(json.dumps(manifest.metadata["setup"]))
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(
+                f"cannot read the run's settings in {folder} ({'.'.join(map(str, problem['loc']))}: {problem['msg']}); "
+                "upgrade nonuniform if a newer release wrote it, or else remove it to use the checkpoint before"
+            ) from None
+
+    def inputs(self) -> list[tuple[str, str]]:
+        """What all hosts of a job must share, since each reads its own files: a name for messages, and a digest."""
+        config = self.config
+        values = self.identity() | {"validation.path": self.validation and self.validation.digest}
+        files = {"data.path": config.data.path, "validation.path": config.validation.path}
+        return [
+            (f"{key} ({files[key]})" if files.get(key) else key, hashlib.sha256(str(value).encode()).hexdigest()[:16])
+            for key, value in values.items()
+        ]
 
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint, by config key."""

@@ -5,24 +5,31 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import partial
+from pathlib import Path
 
 import torch
 
 from moe import describe_experts
 from moe.data import Samples
 from moe.data.read_ahead import ReadAhead
+from moe.data.reader import TokenReader
 from moe.training.config import Config, Train
 from moe.training.recipe import Recipe
 from moe.training.setup import Setup
 from nonuniform import AdamW, Batching, Job, Step
+from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.protocol import Warn
 from nonuniform.copies import to_device
 
 
 def train_rank(setup_json: str) -> None:
     setup = Setup.model_validate_json(setup_json)
     config, train, seq_len = setup.config, setup.config.train, setup.config.data.seq_len
-    samples = ReadAhead(Samples(setup.tokens, seq_len, config.data.shuffle, train.seed))
+    training = Samples(setup.tokens, seq_len, config.data.shuffle, train.seed)
+    samples = ReadAhead(training)
     held_out = Samples(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
+    # Before the job is joined, so that a rank without the job's data harms no other.
+    watched = {each.tokens.path: each.open() for each in ([held_out, training] if setup.validation else [training])}
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     job = Job(
         recipe.model,
@@ -42,10 +49,24 @@ def train_rank(setup_json: str) -> None:
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:
+            if job.is_leader:
+                with step.loading():
+                    _warn_of_changes(watched)
             for batch in step.micro_batches():
                 with step.loading():
                     ids = samples.batch(batch.samples, step.samples) if step.training else held_out.batch(batch.samples)
                 _backward(step, recipe.model(to_device(ids, job.device), batch))
+
+
+def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
+    """Tell once of each token file that is no longer as it was opened, and stop watching it."""
+    for path in [path for path, reader in watched.items() if reader.is_disturbed()]:
+        del watched[path]
+        message = (
+            f"the token file {path} has been written to, replaced or removed; the job goes on while its ranks can "
+            "read the original tokens, but a new rank or a resume needs those at that path"
+        )
+        Client.current().send(Warn(message))
 
 
 def _backward(step: Step, losses: torch.Tensor) -> None:
