@@ -31,7 +31,10 @@ class EmbeddedClient(Client):
     def __init__(self) -> None:
         # Otherwise each of a launcher's processes would train alone, with no sign of it.
         if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
-            raise InputError("a job of several processes must be started with `nonuniform run --nproc N SCRIPT`")
+            raise InputError(
+                "a job of several processes must be started with `nonuniform run --nproc N SCRIPT`; if this one runs "
+                "alone, as in a shell that Slurm's srun started, unset WORLD_SIZE and SLURM_STEP_NUM_TASKS"
+            )
         if EmbeddedClient.last is not None:
             EmbeddedClient.last.finish()
         self._error: Exception | None = None
