@@ -1,6 +1,7 @@
 """Stopping a job under the real torchrun, and the Slurm example under a real Slurm."""
 
 import os
+import shlex
 import signal
 import sys
 import tempfile
@@ -153,6 +154,12 @@ def test_the_slurm_example_fails_if_its_config_is_refused(slurm, tmp_path):
     job = slurm.submit(SMALL_NODE, words(tmp_path, "train.stepz=1"))
     assert slurm.wait(job) == ("FAILED", "2:0"), slurm.log(job)
     assert "stepz" in slurm.log(job)
+
+
+def test_a_command_typed_into_an_interactive_srun_runs_alone(slurm, tmp_path):
+    arguments = shlex.join(words(tmp_path, "parallel.tp=1"))
+    slurm.type_into(f"nonuniform train {arguments} >/dev/null; exit", "srun", "-n2", "--pty", "sh")
+    Run(configure(tmp_path, "parallel.tp=1")).assert_exact()
 
 
 def test_the_slurm_example_asks_for_cpus_for_every_gpu(slurm):

@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import pty
 import re
 import shutil
 import subprocess
@@ -79,6 +80,14 @@ class Slurm:
     def run(self, *command):
         options = {"env": self._env, "cwd": self.folder, "stdout": subprocess.PIPE, "text": True, "timeout": 60}
         return subprocess.run([*self.host.enter, *command], check=True, **options).stdout.strip()
+
+    def type_into(self, line, *command):
+        """Run `command` on a terminal and type `line`, which must end it. Its output must fit the terminal's buffer."""
+        keyboard, terminal = pty.openpty()
+        with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb", buffering=0):
+            keys.write(f"{line}\n".encode())
+            options = {"env": self._env, "cwd": self.folder, "stdin": terminal, "stdout": terminal, "timeout": 120}
+            subprocess.run([*self.host.enter, *command], check=True, **options)
 
     def submit(self, options, arguments):
         """Submit the example, and return the job's id."""
