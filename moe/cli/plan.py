@@ -6,18 +6,16 @@ import sys
 import time
 from pathlib import Path
 
-from rich import box
 from rich.console import Console
-from rich.table import Table
 
 from moe.cli.ranking import STUDY_SECTIONS, show_ranking
 from moe.training.config import Config
+from moe.training.memory import size
 from moe.training.prepare import resolve_model, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
 from nonuniform.config.loader import read_config, split_arguments
 from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
-from nonuniform.metrics.events import expand_layout
 
 _MOST_UNITS_LISTED = 16
 
@@ -42,7 +40,8 @@ def run(args: argparse.Namespace) -> int:
     if args.hosts < 1 or world % args.hosts:
         raise InputError(f"--hosts must divide the job's {world} ranks, and {args.hosts} does not")
     failed = _parse_ranks(args.failed, world)
-    result = preview(config, args.hosts, failed, args.loads and read_loads(args.loads, config))
+    loads = args.loads and read_loads(args.loads, config)
+    result = preview(config, args.hosts, failed, loads, experts=args.json)
     warnings = [rounding_warning(config, result.speeds, "here")] if failed else rounding_warnings(config)
     for warning in filter(None, warnings):
         print(f"warning: {warning}", file=sys.stderr)
@@ -67,9 +66,17 @@ def _parse_ranks(text: str, world: int) -> list[int]:
 
 def _described(result: Preview) -> list[tuple[int, list[int], int]]:
     """The number, ranks and batch of each replica whose units the event lists."""
-    layout = expand_layout(result.layout)
-    replicas = layout.get("described", range(len(layout["tp"])))
-    return [(replica, layout["tp"][replica], layout["batch"][replica]) for replica in replicas]
+    layout = result.layout
+    if not layout.get("compact"):
+        return [(replica, ranks, layout["batch"][replica]) for replica, ranks in enumerate(layout["tp"])]
+    # Expanding the whole event would take seconds for a million ranks.
+    tp = layout["degrees"]["tp"]
+    absent = set(layout["absent"])
+    batch = [sequences for count, sequences in layout["batch_runs"] for _ in range(count)]
+    return [
+        (replica, [rank for rank in range(replica * tp, (replica + 1) * tp) if rank not in absent], batch[replica])
+        for replica in layout["described"]
+    ]
 
 
 def _show(result: Preview, damaged: bool) -> None:
@@ -80,21 +87,21 @@ def _show(result: Preview, damaged: bool) -> None:
         for kind, ending in (kinds | {"experts": ".experts"}).items()
         if (sets := [units for name, units in layout["shards"].items() if name.endswith(ending)])
     }
-    table = Table("replica", "sequences", "rank", *counts, "memory", box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = [["replica", "sequences", "rank", *counts, "memory"]]
     for replica, ranks, batch in _described(result):
         if not ranks:
-            table.add_row(str(replica), str(batch), "none")
+            rows.append([str(replica), str(batch), "none", *[""] * len(counts), ""])
         for rank in ranks:
             held = (sorted({units[str(rank)] for units in sets}) for sets in counts.values())
             spans = (f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in held)
             first = (str(replica), str(batch)) if rank == ranks[0] else ("", "")
-            table.add_row(*first, str(rank), *spans, _size(int(result.memory[rank])))
-    console.print(table)
+            rows.append([*first, str(rank), *spans, size(int(result.memory[rank]))])
+    print(_table(rows, console.width))
     if layout.get("compact"):
         damaged_count = len({rank // layout["degrees"]["tp"] for rank in layout["absent"]})
         console.print(
             f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
-            f"Damaged replicas: {damaged_count}. The fullest rank holds {_size(int(result.memory.max()))}."
+            f"Damaged replicas: {damaged_count}. The fullest rank holds {size(int(result.memory.max()))}."
         )
     console.print("Units are per layer. Memory is weights, gradients and optimizer state, not activations.")
     if result.lost:
@@ -106,5 +113,11 @@ def _show(result: Preview, damaged: bool) -> None:
         console.print(f"  {name}: {listed}")
 
 
-def _size(count: int) -> str:
-    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.2f} MB"
+def _table(rows: list[list[str]], columns: int) -> str:
+    """Headings and rows in ASCII. The gaps narrow to fit `columns`, but no cell is ever cut."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    room = (columns - sum(widths)) // (len(widths) - 1)
+    gap = " " * min(max(room, 1), 3)
+    lines = [gap.join(map(str.ljust, row, widths)) for row in rows]
+    lines.insert(1, "-" * len(lines[0]))
+    return "\n".join(lines) + "\n"

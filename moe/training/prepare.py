@@ -1,6 +1,7 @@
 """From a config to all that its workers need. Bad input is found here, before torch or any worker starts."""
 
 import ctypes
+import sys
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config
+from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
@@ -17,16 +19,19 @@ from nonuniform.partition.layout import Floats
 from nonuniform.partition.splits import batch_efficiency, split_batch
 
 _NOTABLE_ROUNDING = 0.02
-_DIGESTS = {"model.pretrained": "its weights", "data.path": "its tokens (or data.tokenizer, or validation)"}
+_FITS_ANY_GPU = 10**9
 
 
 def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
     """Check `config` against its model, its data and any checkpoint in its `output`, which is left alone."""
     config = config.model_copy(update={"output": config.output.expanduser().resolve()})
     copies = config.parallel.copies(hosts)
+    if config.random_faults is not None:
+        config.random_faults.check_drawable()
     found = newest_checkpoint(config.output)
     saved = None if found is None else Setup.saved_in(*found[:2])
     config, pretrained = resolve_model(config, saved)
+    _check_memory(config, hosts)
     model = config.model
     widths = {"model.hidden_size": model.hidden_size, "model.moe_intermediate_size": model.moe_intermediate_size}
     check_backend(model.expert_backend, config.train.dtype, widths, config.parallel.device)
@@ -47,6 +52,7 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
     )
     if saved is not None:
         _check_same_run(saved, setup)
+        _warn_of_other_validation(saved, setup)
     return setup
 
 
@@ -110,15 +116,38 @@ def _dtype(config: Config, saved: Setup | None) -> str:
     return "bfloat16" if capability >= 8 else "float32"  # Older GPUs only emulate it.
 
 
+def _check_memory(config: Config, hosts: int) -> None:
+    check_model_fits(config)
+    device = config.parallel.device
+    if device != "cpu" and least_run_bytes(config) < _FITS_ANY_GPU:
+        return  # So that bad input is still told before torch loads.
+    if device != "cpu" and _has_gpu():
+        import torch
+
+        gpus = range(torch.cuda.device_count())
+        largest = max(torch.cuda.get_device_properties(gpu).total_memory for gpu in gpus)
+        check_run_fits(config, 1, largest, "a GPU of this host")
+    elif device != "cuda" and (available := host_bytes()) is not None:
+        check_run_fits(config, config.parallel.world // hosts, available, "this host")
+
+
 def _gpu_capability() -> int | None:
     """The major compute capability of this host's first GPU, if it has one."""
+    if not _has_gpu():
+        return None
+    import torch
+
+    return torch.cuda.get_device_capability(0)[0]
+
+
+def _has_gpu() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return None  # Without NVIDIA's driver, there is no need to spend seconds on importing torch.
+        return False  # Without NVIDIA's driver, there is no need to spend seconds on importing torch.
     import torch
 
-    return torch.cuda.get_device_capability(0)[0] if torch.cuda.device_count() else None
+    return torch.cuda.device_count() > 0
 
 
 def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:
@@ -144,8 +173,10 @@ def _check_length(config: Config, tokens: TokenFile, what: str) -> None:
 
 def _check_same_run(saved: Setup, setup: Setup) -> None:
     before, now = saved.identity(), setup.identity()
+    tokens = f"the tokens of {setup.config.data.path or 'the embedded text'} (or data.tokenizer, or validation)"
+    digests = {"model.pretrained": "its weights", "data.path": tokens}
     differences = [
-        f"{key}: {_DIGESTS[key]} differ" if key in _DIGESTS else f"{key} was {before[key]}, not {now[key]}"
+        f"{key}: {digests[key]} differ" if key in digests else f"{key} was {before[key]}, not {now[key]}"
         for key in now
         if before[key] != now[key]
     ]
@@ -153,4 +184,14 @@ def _check_same_run(saved: Setup, setup: Setup) -> None:
         raise InputError(
             f"{setup.config.output} holds a checkpoint of another run ({'; '.join(differences)}); "
             "restore those settings to resume it, or choose another output"
+        )
+
+
+def _warn_of_other_validation(saved: Setup, setup: Setup) -> None:
+    """No step depends on the validation data, so a run may go on with other data."""
+    if saved.validation and setup.validation and saved.validation.digest != setup.validation.digest:
+        print(
+            f"warning: validation.path: {setup.config.validation.path} holds other tokens than this run was validated "
+            "on so far, so the validation losses to come cannot be compared with the earlier ones",
+            file=sys.stderr,
         )

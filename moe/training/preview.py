@@ -9,12 +9,15 @@ import numpy as np
 
 from moe.placement.describe import describe_experts
 from moe.training.config import Config
+from moe.training.memory import check_memory_limit, check_model_fits
+from moe.training.plan_limits import bounded_effort, check_plannable
 from nonuniform.errors import InputError
 from nonuniform.metrics.events import Event
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.splits import replica_speeds, split_batch
+from nonuniform.partition.units import UnitSet
 from nonuniform.runtime.describe import describe_layout
 
 MAX_LOADS_BYTES = 64 << 20
@@ -31,21 +34,43 @@ class Preview:
     """The units whose every copy was on a failed rank."""
 
 
-def preview(config: Config, hosts: int, failed: Sequence[int], loads: Sequence[Floats] | None) -> Preview:
-    """Plan the healthy job for `loads`, one [experts] for each MoE layer, and replan from it for `failed`."""
+def preview(
+    config: Config, hosts: int, failed: Sequence[int], loads: Sequence[Floats] | None, experts: bool = True
+) -> Preview:
+    """Plan the healthy job for `loads`, one [experts] for each MoE layer, and replan from it for `failed`.
+
+    Without `experts`, the layout does not say how each expert's tokens are shared, which is most of a large one.
+    """
+    check_model_fits(config)
+    check_plannable(config)
     copies = config.parallel.copies(hosts)
     import torch  # Only now, so that bad input is told quickly.
 
     from moe.training.recipe import language_model
     from nonuniform.state.model import find_shards, unit_set
 
-    with torch.device("meta"):
-        shards = find_shards(language_model(config, copies))
-    layout, limit = config.parallel.layout(hosts), config.resilience.memory_limit_gb
-    sets = [unit_set(shard, moments=2) for shard in shards]
-    planner = Planner(layout, sets, config.parallel.shard_optimizer, limit and limit * 1e9)
-    measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
+    with bounded_effort():
+        with torch.device("meta"):
+            shards = find_shards(language_model(config, copies))
+        sets = [unit_set(shard, moments=2) for shard in shards]
+        measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
+        return _plan(config, _planner(config, hosts, sets), failed, measured, experts)
 
+
+def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
+    limit = config.resilience.memory_limit_gb
+    planner = Planner(config.parallel.layout(hosts), sets, config.parallel.shard_optimizer, limit and limit * 1e9)
+    if limit is not None:
+        # If no replica fits, the planner would find that out by parking them one at a time.
+        fullest = planner.layout.by_replica(planner.memory(planner.home)).max(axis=1)
+        check_memory_limit(config, int(fullest.min()))
+    return planner
+
+
+def _plan(
+    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool
+) -> Preview:
+    layout = planner.layout
     target = planner.target(np.ones(layout.world), None, measured, thorough=True)
     alive = ~np.isin(np.arange(layout.world), failed)
     left = Plan.settled(planner, target).only(alive)
@@ -53,7 +78,9 @@ def preview(config: Config, hosts: int, failed: Sequence[int], loads: Sequence[F
         target = planner.target(alive.astype(np.float64), left.computing, measured, thorough=True)
     plan, speeds = Plan.settled(planner, target), replica_speeds(layout, target.speeds)
     batch = split_batch(config.train.global_batch, speeds, layout.tp if config.train.elastic_batch else None)
-    event = describe_layout(planner, plan, batch) | describe_experts(planner, plan, batch, measured)
+    event = describe_layout(planner, plan, batch)
+    if experts:
+        event |= describe_experts(planner, plan, batch, measured)
     return Preview(event, planner.memory(target.placements), speeds, left.lost())
 
 

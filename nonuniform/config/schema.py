@@ -1,7 +1,9 @@
 """The config sections that every job has, whichever training loop drives it."""
 
+import bisect
 import difflib
 import re
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -245,7 +247,7 @@ class RandomFaults(Section):
     repair_steps: PositiveInt | None = None
     """The steps after which a lost rank rejoins or a slow one recovers. If null, it never does."""
     until_step: int = Field(gt=0, le=10_000_000)
-    """The last step that may have a fault or a repair."""
+    """The last step that may have a fault or a repair. It may be up to 10,000 times `mean_steps_between`."""
     seed: NonNegativeInt = 0
     """The seed of the schedule."""
     actions: dict[Disturbance, PositiveFloat] = Field(default={"kill": 1}, min_length=1)
@@ -255,23 +257,43 @@ class RandomFaults(Section):
     most_at_once: PositiveInt = 1
     """The most ranks that are out or slow at the same time. One rank is always left unaffected."""
 
+    def check_drawable(self) -> None:
+        """Raise an `InputError` if the schedule is too long. Parsing does not, so that older checkpoints still open."""
+        most = 10_000  # The coordinator draws them all before the first step, and keeps them.
+        if self.until_step > most * self.mean_steps_between:
+            raise InputError(
+                f"random_faults.until_step is {self.until_step}, which is more than {most} times "
+                f"random_faults.mean_steps_between ({self.mean_steps_between:g}); lower it to the run's last step, "
+                "or make the faults rarer"
+            )
+        if not np.isfinite(sum(self.actions.values())):
+            raise InputError("random_faults.actions has weights too large to add up; scale them down")
+
     def schedule(self, world: int) -> list[Fault]:
+        self.check_drawable()
         random = np.random.default_rng(self.seed)
         actions, weights = list(self.actions), np.array(list(self.actions.values()))
         faults: list[Fault] = []
-        well_from = np.zeros(world)
+        # Only the ranks that are out or slow are listed, so that a draw costs no more in a larger job.
+        unwell: list[int] = []
+        repairs: deque[tuple[int, int]] = deque()
         step = 1
         while (step := step + int(random.geometric(1 / self.mean_steps_between))) <= self.until_step:
-            well = np.flatnonzero(well_from < step)
-            if world - len(well) >= min(self.most_at_once, world - 1):
+            while repairs and repairs[0][0] < step:
+                unwell.remove(repairs.popleft()[1])
+            if len(unwell) >= min(self.most_at_once, world - 1):
                 continue
-            rank, action = (int(random.choice(well)), actions[random.choice(len(actions), p=weights / weights.sum())])
+            nth_well = int(random.integers(world - len(unwell)))
+            rank = nth_well + bisect.bisect(range(len(unwell)), nth_well, key=lambda index: unwell[index] - index)
+            action = actions[random.choice(len(actions), p=weights / weights.sum())]
             faults.append(
                 Fault(step=step, rank=rank, action=action, phase=self.phases[random.integers(len(self.phases))])
             )
             if action in ("nan", "corrupt", "kill_coordinator"):
                 continue  # The rank stays.
-            well_from[rank] = repaired = step + (self.repair_steps or self.until_step)
+            repaired = step + (self.repair_steps or self.until_step)
+            bisect.insort(unwell, rank)
+            repairs.append((repaired, rank))
             if repaired <= self.until_step:
                 faults.append(
                     Fault(step=repaired, rank=rank, action="slow" if action == "slow" else "rejoin", factor=1)
