@@ -8,6 +8,8 @@ from nonuniform.coordinator.health import Rank
 from nonuniform.coordinator.protocol import Commit, Json
 from nonuniform.metrics.events import Event, EventLog, read_events
 
+_MOST_WARNINGS = 20
+
 
 class Faults:
     def __init__(self, log: EventLog, die: Callable[[], None]) -> None:
@@ -37,6 +39,13 @@ class Faults:
             fields = fault.model_dump(exclude={"factor"}) | {"index": index, "step": step, "planned": fault.step}
             self._log.emit("fault", **fields)
         return fault
+
+    def warn_of_pending(self) -> None:
+        faults = list(self.pending.values())
+        for fault in faults[:_MOST_WARNINGS]:
+            self._log.emit("warning", message=f"a fault never fired: {fault}")
+        if len(faults) > _MOST_WARNINGS:
+            self._log.emit("warning", message=f"{len(faults) - _MOST_WARNINGS} more faults never fired")
 
     def rejoins(self, step: int, is_empty: Callable[[int], bool]) -> Iterator[int]:
         """Fire the `rejoin` faults that are due, and yield their ranks."""

@@ -143,8 +143,8 @@ class Coordinator:
             job = self._parts.job
             await job.checkpoints.close()
             job.journal.flush()
-            for fault in job.faults.pending.values() if outcome.status == "done" else ():
-                self._log.emit("warning", message=f"a fault never fired: {fault}")
+            if outcome.status == "done":
+                job.faults.warn_of_pending()
             self._log.emit("end", **outcome._asdict())
             if self._election is not None:
                 self._election.resign(End(*outcome), 2 * job.settings.resilience.startup_seconds)
