@@ -18,7 +18,7 @@ from nonuniform.coordinator.hosts import Hosts
 from nonuniform.coordinator.listener import Listener, Peer
 from nonuniform.coordinator.membership import BURST_SECONDS, Membership
 from nonuniform.coordinator.operator import answer_operator
-from nonuniform.coordinator.protocol import End, Json, Launch, Serve, beat_seconds
+from nonuniform.coordinator.protocol import End, Json, Launch, Serve, beat_seconds, coordinator_patience
 from nonuniform.coordinator.referee import Referee
 from nonuniform.coordinator.run_folder import RunFolder
 from nonuniform.coordinator.secret import Gate
@@ -73,6 +73,8 @@ class Coordinator:
         self._stopping = False
         self._outcome: Outcome | None = None
         self._woken = asyncio.Event()
+        self._ticked = time.monotonic()
+        self._listener.before_reading = self._check_office
 
     async def run(self) -> Outcome:
         """Watch the job until it ends."""
@@ -81,20 +83,21 @@ class Coordinator:
                 self._claim(self._serve.etcd)
             if self._election is None:
                 self._leave_office("another host has taken over the coordinator")
-        ticked = beaten = time.monotonic()
+        self._ticked = beaten = time.monotonic()
         tick = BURST_SECONDS
         try:
             while self._outcome is None:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._woken.wait(), tick)
                 self._woken.clear()
-                self._check_lease()
-                late, ticked = time.monotonic() - ticked - tick, time.monotonic()
+                self._check_office()
+                now = time.monotonic()
+                late, self._ticked = now - self._ticked - tick, now
                 beat = beat_seconds(self._serve.heartbeat_seconds)
-                if ticked - beaten > beat:
-                    beaten = ticked
+                if now - beaten > beat:
+                    beaten = now
                     self._show_life()
-                self._tick(ticked, late if late > beat else 0)
+                self._tick(now, late if late > beat else 0)
                 hurry = self._takeover is not None or (self._parts is not None and self._parts.job.is_regrouping)
                 tick = min(BURST_SECONDS if hurry else _TICK_SECONDS, beat)
         finally:
@@ -187,12 +190,18 @@ class Coordinator:
     def _claim(self, etcd: str) -> None:
         election = Election(etcd, self._serve.run, self._serve.heartbeat_seconds)
         if (epoch := election.claim(Leader(self._address if self._serve.elected else None))) is not None:
-            self._election, self._listener.before_reading = election, self._check_lease
+            self._election = election
             self._serve.epoch = max(epoch, self._serve.epoch) if self._serve.successor else 1
 
-    def _check_lease(self) -> None:
-        if self._election is not None and self._election.has_lapsed and self._outcome is None:
+    def _check_office(self) -> None:
+        """Exit if another coordinator may be in office, or if the workers have given up on this one."""
+        if self._outcome is not None:
+            return
+        if self._election is not None and self._election.has_lapsed:
             self._leave_office("the coordinator could not renew its lease in etcd")
+        paused = time.monotonic() - self._ticked
+        if self._serve.successor and paused > 0.8 * coordinator_patience(self._serve.heartbeat_seconds):
+            os._exit(1)  # Its host was paused. Only a successor takes members back.
 
     def _leave_office(self, message: str) -> NoReturn:
         """Exit without another word to the job or its folder."""

@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import psutil
@@ -93,15 +94,22 @@ def test_a_host_that_reaches_the_coordinator_but_not_its_peers_is_evicted(tmp_pa
     run.assert_exact(steps=run.events("step")[-1]["step"])
 
 
-@pytest.mark.parametrize("loss", [signal.SIGKILL, signal.SIGSTOP])
-def test_without_its_store_a_job_ends_and_then_resumes(tmp_path, fork_server, loss):
+def test_a_job_outlives_a_pause_of_its_store_and_is_resumed_after_its_loss(tmp_path, fork_server):
     options = [*OPTIONS, "resilience.heartbeat_seconds=1.5", "checkpoint.every=3"]
     run = Run(configure(tmp_path, *options))
     with started("store", "--port", 0) as store:
         address = wait_for(lambda: re.search(r"127\.0\.0\.1:\d+", store.log()))[0]
         with started("train", *words(tmp_path, *options, f"resilience.store={address}")) as job:
             wait_for(lambda: run.events("checkpoint"))
-            store.send_signal(loss)
+            family = [psutil.Process(store.pid), *psutil.Process(store.pid).children(recursive=True)]
+            for process in family:
+                process.suspend()
+            time.sleep(7)  # The workers give up on their connections after 5 s.
+            for process in family:
+                process.resume()
+            run.wait_for_steps(3)
+            assert len(run.events("coordinator")) == 2 and not run.events("failure")
+            store.kill()
             assert job.wait(40) == 1 and "was lost; run the same command to resume" in job.log()
             assert not alive(run.pids().values())
     steps = run.events("step")[-1]["step"] + 2
