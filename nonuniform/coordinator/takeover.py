@@ -10,7 +10,7 @@ from pathlib import Path
 from nonuniform.coordinator.health import Rank
 from nonuniform.coordinator.listener import Peer
 from nonuniform.coordinator.membership import Membership
-from nonuniform.coordinator.protocol import AgentHello, NewGeneration, Past, Record, Report, Slot, WorkerHello
+from nonuniform.coordinator.protocol import AgentHello, Exited, NewGeneration, Past, Record, Report, Slot, WorkerHello
 from nonuniform.coordinator.referee import Referee
 from nonuniform.coordinator.workers import Workers
 from nonuniform.message import Message
@@ -36,6 +36,8 @@ class Takeover:
             self.agents[peer] = message
         elif isinstance(message, WorkerHello):
             self.workers[peer] = message
+        elif isinstance(message, Exited) and (agent := self.agents.get(peer)) is not None:
+            agent.exits = [*agent.exits, message]
         else:
             self.held.append((peer, message))
 
