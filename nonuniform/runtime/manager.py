@@ -195,6 +195,10 @@ class Manager:
         if validated:
             self._progress.validated = self._progress.step
 
+    def record_skip(self, samples: int) -> None:
+        """A batch has been left out, and the run has now passed so many `samples`."""
+        self._progress.samples = samples
+
     def start_save(self, folder: Path | None = None) -> None:
         """Begin to write the committed state to `folder`, or else to the run's own series of checkpoints."""
         periodic = folder is None
@@ -271,7 +275,8 @@ class Manager:
         else:
             if self._saver.started:
                 self._saver.wait()  # It may become the newest checkpoint, and remove the one before.
-            found = agree_on_checkpoint(world, self.output, self.warn, inventory and inventory.progress)
+            reached = self._progress if inventory is None else inventory.progress
+            found = agree_on_checkpoint(world, self.output, self.warn, reached)
             if found is not None:
                 own = found[0].parent.parent == self.output
                 report = Report("rollback" if generation.step else "resume", found[1].progress.step, saved=own)
