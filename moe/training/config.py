@@ -126,4 +126,6 @@ class Config(Settings):
             )
         if self.validation.path is not None and not self.validation.every:
             raise ValueError("validation.path is set, so set validation.every too: the steps between validations")
+        if self.train.elastic_batch and self.parallel.max_dp is not None:
+            raise ValueError("train.elastic_batch cannot be combined with parallel.max_dp; unset one of them")
         return self

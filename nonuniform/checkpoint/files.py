@@ -17,6 +17,7 @@ from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import one_holder
 from nonuniform.partition.planner import Placements
+from nonuniform.state.checksums import are_sound
 from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
@@ -57,6 +58,16 @@ def snapshot(state: ModelState, owners: Placements) -> tuple[dict[str, Tensor], 
             tensors[key] = _to_host(rows, units)
     state.being_copied = copied = stream.record_event()
     return tensors, copied.synchronize
+
+
+def find_not_finite(state: ModelState, tensors: dict[str, Tensor]) -> ShardedTensor | None:
+    """A tensor whose weights or moments in the snapshot `tensors` are not finite."""
+    for _, tensor in state.tensors():
+        for field in (WEIGHT, *state.moments):
+            values = tensors.get(f"{tensor.name}:{field}")
+            if values is not None and not are_sound(values, tensor.trainable).all():
+                return tensor
+    return None
 
 
 def _to_host(rows: Rows, units: Ints) -> Tensor:

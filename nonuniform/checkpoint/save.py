@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
-from safetensors import SafetensorError
-from torch import AcceleratorError
+from torch import Tensor
 
 from nonuniform.checkpoint.commit import Verdict, Written
-from nonuniform.checkpoint.files import snapshot, tensor_records, write_file
+from nonuniform.checkpoint.files import find_not_finite, snapshot, tensor_records, write_file
 from nonuniform.checkpoint.format import Manifest, Progress, staging_folder
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.placement import ranks_in
@@ -26,6 +25,8 @@ class Reporter(Protocol):
     def send(self, message: Written) -> None: ...
 
     def await_verdict(self, staging: str) -> Verdict: ...
+
+    def give_up(self, reason: str) -> NoReturn: ...
 
 
 class Saver:
@@ -44,6 +45,8 @@ class Saver:
         self._thread = ThreadPoolExecutor(1, "nonuniform.saver")
         self._writing: Future[None] | None = None
         self._staging: Path | None = None
+        self.met_damage = False
+        """Whether the last of the run's own checkpoints failed on weights or moments here that are not finite."""
 
     @property
     def started(self) -> bool:
@@ -78,18 +81,17 @@ class Saver:
         with self._meter.doing("storage"):
             if self._writing is not None:
                 self._writing.result()  # One snapshot in memory at a time.
+            self.met_damage = self.met_damage and not periodic
             tensors, await_copy = snapshot(self._state, plan.owners)
 
         def write() -> None:
             try:
                 await_copy()
-                if tensors:
-                    name = f"rank-{rank:05d}.safetensors"
-                    report.files[name] = write_file(tensors, staging / name).model_dump()
-            except (OSError, SafetensorError, AcceleratorError) as error:
-                report.error = f"rank {rank}: {error}"
-            tensors.clear()
-            self._on_written(report.step)
+                self._write(tensors, report)
+                tensors.clear()
+                self._on_written(report.step)
+            except RuntimeError as error:  # Only the device raises here, and it would fail every later save too.
+                self._client.give_up(f"its device failed: {error}")
             self._client.send(report)
 
         self._staging, self._writing = staging, self._thread.submit(write)
@@ -101,3 +103,16 @@ class Saver:
             self._writing.result()
         with self._meter.doing("verdict"):
             return self._client.await_verdict(str(self._staging))
+
+    def _write(self, tensors: dict[str, Tensor], report: Written) -> None:
+        """Write this rank's file, if it has one, and note the outcome in `report`."""
+        rank = self._client.rank
+        try:
+            if (damaged := find_not_finite(self._state, tensors)) is not None:
+                report.error = f"rank {rank}: its copy of {damaged.name} is not finite"
+                self.met_damage |= report.periodic and not damaged.is_buffer
+            elif tensors:
+                name = f"rank-{rank:05d}.safetensors"
+                report.files[name] = write_file(tensors, Path(report.staging) / name).model_dump()
+        except Exception as error:  # Whatever it is, the other ranks wait for the report.
+            report.error = f"rank {rank}: {error}"

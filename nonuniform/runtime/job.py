@@ -1,7 +1,6 @@
 """The step API. Our trainer and every plug-in drive a `Job`; none has a recovery loop of its own."""
 
 import gc
-import math
 import os
 import time
 import weakref
@@ -20,26 +19,44 @@ from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
-from nonuniform.coordinator.protocol import Answer, Commit, FaultFired, Join, Joining, PowerChanged, Report, Split, Vote
+from nonuniform.coordinator.protocol import (
+    Answer,
+    Commit,
+    Corrupted,
+    FaultFired,
+    Join,
+    Joining,
+    PowerChanged,
+    Report,
+    Split,
+    Vote,
+)
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.fusion import compile_regions
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
+from nonuniform.runtime.auditor import Auditor
 from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
+from nonuniform.runtime.inspector import Inspector
 from nonuniform.runtime.manager import Manager, State
 from nonuniform.runtime.step import Step
-from nonuniform.runtime.step_planner import Batching, StepPlanner
-from nonuniform.runtime.totals import total_up
+from nonuniform.runtime.step_planner import Batching, StepPlan, StepPlanner
+from nonuniform.runtime.totals import Totals, total_up
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import Shard
+from nonuniform.state.transfer import Transfer, to_all_members
 
 T = TypeVar("T")
+_CANNOT_REPEAT = (
+    "resilience.verify_every repeats steps, which this loop cannot do; unset it, or under DeepSpeed use "
+    "engine.train_batch instead of engine.step"
+)
 
 
 class Job:
@@ -80,7 +97,7 @@ class Job:
             annotate: Makes more fields for `layout` events.
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
         """
-        client, settings = _connect(settings, model)
+        client, settings = _connect(settings, model, batching)
         self._client, self.rank = client, client.rank
         self._optimizer, self._batching = optimizer, batching
         self.device = claim_device(client, settings.parallel)
@@ -104,7 +121,12 @@ class Job:
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send(PowerChanged(**told)))
         boost = Boost(self._manager.planner, settings.power, client.rank, limit)
         self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
-        self._free_again = False
+        self._verify_every = settings.resilience.verify_every
+        self._auditor = Auditor(self._manager, state, self._saver)
+        self._inspector = Inspector(
+            self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
+        )
+        self._free_again = self._save_owed = self._was_set_aside = False
         self._last_step: Callable[[], Step | None] = lambda: None
         self.recover()
 
@@ -144,20 +166,39 @@ class Job:
         return _Orders(self)
 
     def steps(self, until: int) -> Iterator[Step]:
-        """Yields one `Step` for each attempt. A failed attempt is yielded again.
+        """Yields one `Step` for each attempt. One that fails, or is set aside, is yielded again.
 
         Args:
             until: The steps stop once this one is committed and checkpointed, or when the job is asked to stop.
+                Every rank's model then has the last step's weights.
         """
-        manager = self._manager
-        # A job that is over needs no new groups, even if a change of membership was announced with its last commit.
-        while not manager.retry(partial(self._save_if_over, until), at_once=manager.has_committed):
-            if manager.state is not State.READY:
+        while not self.conclude(until):
+            if self._manager.state is not State.READY:
                 self.recover()
             elif (step := self.begin(training=not self._validation_due(until))) is not None:
                 yield step
-                if not step.committed and not step.mesh.broken:
+                if not (step.committed or step.set_aside or step.mesh.broken):
                     raise JobError("a step was left unfinished: run each one inside `with step:`")
+
+    def conclude(self, until: int, with_model: bool = True) -> bool:
+        """Returns whether no step is left to do. If so, the last one is in a checkpoint. All ranks call this together.
+
+        Args:
+            until: The last step.
+            with_model: Whether every rank's model must then have that step's weights too.
+        """
+        manager = self._manager
+
+        def attempt() -> bool:
+            if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
+                return False
+            self._save_soundly(None)
+            if with_model:
+                self._make_model_current()
+            return True
+
+        # A job that is over needs no new groups, even if a change of membership was announced with its last commit.
+        return manager.retry(attempt, at_once=manager.has_committed)
 
     def recover(self) -> None:
         """Regroup if the last attempt did not commit, or the membership is changing. The job may roll back."""
@@ -168,17 +209,19 @@ class Job:
         """Give up the attempt that is under way, on all ranks. The next `recover` regroups."""
         self._manager.abort()
 
-    def begin(self, training: bool = True, samples: int | None = None) -> Step | None:
+    def begin(self, training: bool = True, samples: int | None = None, repeatable: bool = True) -> Step | None:
         """Start one attempt, in a loop that cannot use `steps`. Call `recover` first.
 
         Args:
             training: False for a validation, which has no update.
             samples: Replaces the size of the batch. A validation of none is not logged.
+            repeatable: Whether the loop takes the same batch again if this attempt does not commit. If not, an attempt
+                that is not finite is not redone, and `verify_every` is refused.
 
         Returns:
             None if it was aborted at once. It is also aborted if it raises `Interrupted`, or `commit` is false.
         """
-        attempt = self._attempt(training, samples, finish=lambda: next(attempt, None))
+        attempt = self._attempt(training, samples, repeatable, finish=lambda: next(attempt, None))
         try:
             return next(attempt)
         except Interrupted:
@@ -210,7 +253,18 @@ class Job:
                 is false, it must raise `Interrupted`.
         """
         self._refuse_inside_step("retry")
-        return self._manager.retry(work)
+
+        def until_applied() -> T:
+            while True:
+                self._was_set_aside = False
+                try:
+                    return work()
+                except Interrupted:
+                    # A regrouping would lose the results that the repeat is to be compared with.
+                    if not (self._was_set_aside and self._manager.state is State.READY):
+                        raise
+
+        return self._manager.retry(until_applied)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the committed state to a checkpoint, and wait until it is whole. All ranks call this together.
@@ -221,7 +275,7 @@ class Job:
         self._refuse_inside_step("save")
         check_replaceable(Path(folder))
         manager = self._manager
-        manager.retry(partial(manager.save, Path(folder).resolve()), at_once=manager.has_committed)
+        manager.retry(partial(self._save_soundly, Path(folder).resolve()), at_once=manager.has_committed)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, whatever layout wrote it. All ranks call this together.
@@ -232,38 +286,46 @@ class Job:
         self._refuse_inside_step("load")
         self._manager.retry(partial(self._manager.load, Path(folder).resolve()))
         self._step_planner.restart()
+        self._inspector.forget()
 
     def close(self) -> None:
         """Leave the job, so that this process can go on alone. Returning from the script does the same."""
         self._manager.close()
 
-    def _attempt(self, training: bool, samples: int | None, finish: Callable[[], object]) -> Iterator[Step]:
+    def _attempt(
+        self, training: bool, samples: int | None, repeatable: bool, finish: Callable[[], object]
+    ) -> Iterator[Step]:
         """One attempt at a step. It pauses at its `yield` while the caller computes, and `finish` resumes it.
 
         Until the vote has been answered, any line may raise `Interrupted`, and the committed state is unchanged.
         """
-        manager, mesh, state = self._manager, self.mesh, self._state
+        manager, mesh, state, inspector = self._manager, self.mesh, self._state, self._inspector
 
         # Plan. The weights that move start on their way.
-        overlap = manager.open_step(training)
-        planned = self._step_planner.plan(training, samples, overlap)
+        overlap, verified = manager.open_step(training), inspector.verifies(training)
+        with mesh.excusing_junk():
+            planned = self._step_planner.plan(training, samples, overlap and not verified)
+        inspector.begin(planned, repeatable)
 
         # Compute. The gradient buckets are launched as backward fills them.
         step = Step(planned, mesh, finish)
         self._last_step = weakref.ref(step)
         yield step
 
-        # Sum.
+        if self._verify_every and training and not repeatable:
+            raise InputError(_CANNOT_REPEAT)
+
+        # Sum, unless the attempt is only there to be compared with its repeat.
         with mesh.excusing_junk():
-            if planned.sync is not None:
-                planned.sync.launch_rest()
-            planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
-            squares = step.sums.new_zeros(()) if planned.sync is None else planned.sync.finish()
-            fill_order = (0, 0) if planned.sync is None else planned.sync.fill_order()
-            totals = total_up(mesh, step.sums, squares, state.tallies, fill_order, manager.rebalancer.has_refinement)
-            if not (math.isfinite(totals.loss) and math.isfinite(totals.grad_norm)):
-                figures = f"loss {totals.loss} and gradient norm {totals.grad_norm}"
-                raise JobError(f"step {step.number} has {figures}; it was not applied")
+            mesh.reach("gradient")
+            totals = self._sum(planned, step) if not verified or inspector.confirm(step.sums) else None
+            planned.transfer.finish()
+            self._check_arrivals(planned.transfer)
+        if totals is None or not totals.are_finite:
+            self._step_planner.set_aside(planned)
+            inspector.set_aside(planned, totals, step.sums)
+            step.set_aside = self._was_set_aside = True
+            return
 
         # Vote.
         report = self._step_planner.report(planned, totals, self._optimizer.learning_rate)
@@ -281,8 +343,72 @@ class Job:
         else:
             manager.record_evaluation(planned.plan, validated=bool(step.samples))
         self._step_planner.observe(planned, totals)
-        if reply.save:
+        inspector.accept(planned)
+        if totals.save_owed or (reply.save and self._verify_every):
+            # If a failure comes between the audit and the save, the next step makes up for it.
+            self._save_owed = True
+            self._audit_and_start_save()
+        elif reply.save:
             manager.start_save()
+
+    def _sum(self, planned: StepPlan, step: Step) -> Totals:
+        sync = planned.sync
+        if sync is not None:
+            sync.launch_rest()
+        planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
+        squares = step.sums.new_zeros(()) if sync is None else sync.finish()
+        fill_order = (0, 0) if sync is None else sync.fill_order()
+        refined = self._manager.rebalancer.has_refinement
+        save_owed = sync is not None and (self._save_owed or self._saver.met_damage)
+        return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed)
+
+    def _check_arrivals(self, transfer: Transfer) -> None:
+        """Abort if state has changed on its way to this rank. Its sender still has it, and the redo sends it again."""
+        if not (senders := transfer.garbled()):
+            return
+        if self.mesh.results_are_real():
+            # Either end may be at fault. But a newcomer has nothing that the job would lose with it.
+            blamed = None if self._manager.plan.uses(self.rank) else self.rank
+            what = f"state from rank {senders[0]} has arrived at rank {self.rank} with a wrong checksum"
+            self._client.send(Corrupted(blamed, self.completed + 1, what))
+        self._manager.generation.fail(f"rank {self.rank} has received state with a wrong checksum")
+        raise Interrupted
+
+    def _audit_and_start_save(self) -> None:
+        try:
+            self._auditor.audit()
+        except Interrupted:
+            return self._manager.abort()
+        self._save_owed = False
+        self._manager.start_save()
+
+    def _save_soundly(self, folder: Path | None) -> None:
+        """Save to `folder`, or else to the run's own series if that lacks this step. Damaged state is mended first."""
+        manager = self._manager
+        if self._verify_every and not self._auditor.is_fresh:
+            self._auditor.audit()
+        if folder is None and (manager.output is None or manager.reply.saved):
+            return
+        try:
+            manager.save(folder)
+        except JobError:
+            if self._auditor.audit():  # So the cause was not a copy that is not finite.
+                raise
+            manager.save(folder)
+
+    def _make_model_current(self) -> None:
+        """Bring each rank the weights that the next step would have."""
+        if not self._step_planner.is_settled:
+            step = self.begin(training=False, samples=0)
+            if step is None or not step.commit():
+                raise Interrupted
+        manager, mesh = self._manager, self.mesh
+        if not (transfer := to_all_members(self._state, manager.plan, mesh)).is_empty:
+            with mesh.excusing_junk():
+                transfer.start()
+                transfer.finish()
+                self._check_arrivals(transfer)
+            manager.vote(Vote(manager.generation.number, digest=0), Report("interlude", self.completed))
 
     def _refuse_inside_step(self, call: str) -> None:
         if (step := self._last_step()) is not None and step.is_running:
@@ -317,15 +443,6 @@ class Job:
             return False
         return progress.step >= until or progress.step % every == 0
 
-    def _save_if_over(self, until: int) -> bool:
-        """Returns whether no step is left to do. If so, the last one is in a checkpoint."""
-        manager = self._manager
-        if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
-            return False
-        if manager.output is not None and not manager.reply.saved:
-            manager.save()
-        return True
-
     def _forget_attempt(self) -> None:
         self._step_planner.abandon()
         _free_aborted_work()
@@ -335,7 +452,10 @@ class Job:
         if phase == "forward" and self._free_again:
             self._free_again = False
             _free_aborted_work()  # Only now has the caller's loop let go of the aborted step, and so of its gradients.
-        if phase != "recovery":
+        if phase == "gradient":
+            if (step := self._last_step()) is not None and step.training:
+                self._injector.spoil(self._state, step.sums[0], step.number)
+        elif phase != "recovery":
             self._injector.reach(phase, self.completed + 1)
         elif (generation := self._manager.generation).number > 1:
             self._injector.reach(phase, generation.step + 1)
@@ -351,11 +471,15 @@ class _Orders(dict[str, Any]):
         self._job.abort()
 
 
-def _connect(settings: Settings | Mapping[str, Any] | None, model: nn.Module) -> tuple[Client, Settings]:
+def _connect(
+    settings: Settings | Mapping[str, Any] | None, model: nn.Module, batching: Batching
+) -> tuple[Client, Settings]:
     """This process's connection to the coordinator, and the checked settings."""
     world = Client.current().world if Client.exists() else 1
     if not isinstance(settings, Settings):
         settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
+    if batching.elastic and settings.parallel.max_dp is not None:
+        raise InputError("an elastic batch cannot be combined with parallel.max_dp; unset one of them")
     if not Client.exists():
         _check_plain_process(settings, model)
         return EmbeddedClient(), settings
@@ -371,9 +495,11 @@ def _check_plain_process(settings: Settings, model: nn.Module) -> None:
         raise InputError("this model's shards belong to an earlier job; build it again, and resume from `output`")
     launching = {
         "parallel.dp x parallel.tp above 1": settings.parallel.world > 1,
+        "parallel.max_dp": settings.parallel.max_dp,
         "faults": settings.faults,
         "random_faults": settings.random_faults,
         "resilience.store": settings.resilience.store,
+        "resilience.etcd": settings.resilience.etcd,
         "resilience.max_restarts": settings.resilience.max_restarts,
     }
     for key, value in launching.items():

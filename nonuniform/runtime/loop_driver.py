@@ -71,12 +71,15 @@ class LoopDriver:
             self.arriving = False
             raise SystemExit(0)
 
-    def open(self, same: Mapping[str, int], samples: int | None = None) -> None:
-        """Begin a training step. `same` maps a complaint to a number on which all ranks must agree."""
+    def open(self, same: Mapping[str, int], samples: int | None = None, repeatable: bool = True) -> None:
+        """Begin a training step. `same` maps a complaint to a number on which all ranks must agree.
+
+        It is `repeatable` if the caller opens it again, with the same batch, until it commits.
+        """
         self.arriving = False
         try:
             self._compare(self.job.mesh, "a training step", same)
-            self._step = self.job.begin(samples=samples)
+            self._step = self.job.begin(samples=samples, repeatable=repeatable)
         except Interrupted:
             # Not tried again: a peer may have got through, and be on its way to the end of the step.
             self.job.abort()
@@ -154,7 +157,7 @@ class LoopDriver:
             except JobError as error:
                 return self.warn(f"after the script had ended, {error}")
             try:
-                next(self.job.steps(self.job.completed), None)
+                self.job.conclude(self.job.completed, with_model=False)
             except JobError as error:  # `atexit` would only print it.
                 self._client.ask(Failed("error", str(error)), Answer)  # The answer ends the process.
 

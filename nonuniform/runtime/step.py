@@ -29,6 +29,8 @@ class Step:
         """The positions of the global batch in the run's stream of samples, or in the validation set."""
         self.training = planned.sync is not None
         self.committed = False
+        self.set_aside = False
+        """Whether it has ended with no failure and no update: to be repeated as a check, or as it was not finite."""
         self.is_running = False
         """Whether the caller is inside its `with` block."""
         self.loss = self.grad_norm = float("nan")
@@ -82,7 +84,7 @@ class Step:
                 loss.backward()
 
     def commit(self) -> bool:
-        """Finish the attempt, as leaving the `with` block does. Returns False if it was aborted."""
+        """Finish the attempt, as leaving the `with` block does. Returns False if it was aborted or set aside."""
         with suppress(Interrupted):
             self._finish()
         return self.committed

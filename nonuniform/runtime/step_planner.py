@@ -48,6 +48,8 @@ class Batching:
     def __post_init__(self) -> None:
         if min(self.global_batch, self.micro_batch) < 1:
             raise InputError(f"global_batch and micro_batch must be at least 1, not {self}")
+        if self.nonfinite not in ("stop", "skip"):
+            raise InputError(f"nonfinite must be 'stop' or 'skip', not {self.nonfinite!r}")
 
 
 @dataclass(frozen=True)
@@ -91,13 +93,23 @@ class StepPlanner:
 
     def abandon(self) -> None:
         """Undo an aborted attempt: restore the model's buffers, which junk may have reached, and free its memory."""
-        for buffer, copy in self._buffer_copies:
-            buffer.copy_(copy)
+        self._restore_buffers()
         if self._transfer is not None:
             self._transfer.abandon()
         if self._sync is not None:
             self._sync[1].begin()
         self.restart()
+
+    def set_aside(self, step: StepPlan) -> None:
+        """Undo an attempt that will not be applied. The next one has the same plan, and makes its moves again."""
+        self._restore_buffers()
+        self._manager.mesh.meter.routed = 0
+        self._set_aside = step
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the model's rows are those of the committed plan, with none still to arrive."""
+        return self._last is self._manager.plan and self._set_aside is None
 
     def restart(self) -> None:
         """Forget all that was derived from the last generation's groups."""
@@ -113,6 +125,7 @@ class StepPlanner:
         self._buffer_copies: list[tuple[Tensor, Tensor]] = []
         self._reported: Plan | None = None
         self._last: Plan | None = None
+        self._set_aside: StepPlan | None = None
         self._boost.restart()
         self._model.clear_gradients()
 
@@ -123,7 +136,9 @@ class StepPlanner:
         """
         manager, model, mesh = self._manager, self._model, self._manager.mesh
         mesh.world.check()
-        if size == 0 and (plan := self._last) is manager.plan:
+        if self._set_aside is not None:
+            plan, transfer, self._set_aside = self._set_aside.plan, self._set_aside.transfer, None
+        elif size == 0 and (plan := self._last) is manager.plan:
             # With no work to hide behind, optional moves wait for the next step.
             transfer = self._steady or Transfer(model, plan, plan, mesh, self._staging_bytes)
         else:
@@ -206,6 +221,11 @@ class StepPlanner:
             transfer = Transfer(self._model, committed, plan, manager.mesh, self._staging_bytes)
         self._steady = transfer if plan is committed else None
         return plan, transfer
+
+    def _restore_buffers(self) -> None:
+        for buffer, copy in self._buffer_copies:
+            buffer.copy_(copy)
+        self._buffer_copies = []
 
     def _loads(self, totals: Totals) -> dict[str, Floats]:
         counted = dict(zip(self._model.tallies, totals.tallies, strict=True))

@@ -1,5 +1,6 @@
 """The sums over all ranks with which an attempt at a step ends."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +24,8 @@ class Totals:
     grad_norm: float
     refined: bool
     """Whether the leader has a new target ready."""
+    save_owed: bool
+    """Whether some rank knows of a checkpoint that was due and has not been written."""
     filled_alike: bool
     """Whether the ranks of each TP group and EP group filled their gradient buckets at the same points."""
     seconds: Floats
@@ -31,9 +34,19 @@ class Totals:
     """[world]: each rank's multiply-adds."""
     tallies: list[Floats]
 
+    @property
+    def are_finite(self) -> bool:
+        return math.isfinite(self.loss) and math.isfinite(self.grad_norm)
+
 
 def total_up(
-    mesh: Mesh, sums: Tensor, squares: Tensor, tallies: Sequence[Tally], fill_order: Sequence[int], refined: bool
+    mesh: Mesh,
+    sums: Tensor,
+    squares: Tensor,
+    tallies: Sequence[Tally],
+    fill_order: Sequence[int],
+    refined: bool,
+    save_owed: bool,
 ) -> Totals:
     """Sum this rank's figures with all others', in one all-reduce.
 
@@ -43,17 +56,16 @@ def total_up(
     by_rank = np.zeros((4, world))
     with meter.doing("communication"):
         by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
-        from_host = to_device(np.append(refined, by_rank), mesh.device)
+        from_host = to_device(np.append([refined, save_owed], by_rank), mesh.device)
         parts = torch.cat([sums, squares[None], from_host, *(tally.partial for tally in tallies)])
         summed = mesh.world.to_host(mesh.world.all_reduce(parts))
-    sizes = [4, *[world] * len(by_rank), *(tally.size for tally in tallies)]
+    sizes = [5, *[world] * len(by_rank), *(tally.size for tally in tallies)]
     scalars, seconds, work, in_tp_group, in_ep_group, *counted = np.split(summed, np.cumsum(sizes)[:-1])
-    loss, count, squared, ready = scalars
+    loss, count, squared, ready, owed = scalars.tolist()
     terms = count or 1.0
     alike = _alike(mesh, Scope.REPLICA, in_tp_group) and _alike(mesh, Scope.GROUP, in_ep_group)
-    return Totals(
-        float(count), float(loss / terms), float(squared**0.5 / terms), ready > 0, alike, seconds, work, counted
-    )
+    norm = float(np.sqrt(squared) / terms)
+    return Totals(count, loss / terms, norm, ready > 0, owed > 0, alike, seconds, work, counted)
 
 
 def _alike(mesh: Mesh, scope: Scope, values: Floats) -> bool:

@@ -98,6 +98,9 @@ class BucketSum:
         self._flat = torch.empty(sum(sizes), dtype=bucket.members[0][0].state_dtype, device=mesh.device)
         spaces = self._flat.split(sizes)
         self._parts = [_Part(*member, space) for member, space in zip(bucket.members, spaces, strict=True)]
+        others = [part.others.values for part in self._parts if len(part.homes.others)]
+        self.own_norms = [torch.linalg.vector_norm(values) for values in (self._flat, *others)]
+        """Of this rank's own gradients. If the result is not finite, they tell whether that came from here."""
         self._folds = [Parcel(p.homes.folds, p.others, p.summed) for p in self._parts if p.homes.folds]
         self._unfolds = [Parcel(p.homes.unfolds, p.summed, p.others) for p in self._parts if p.homes.unfolds]
         self._waits: list[Callable[[], object]] = []

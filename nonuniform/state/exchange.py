@@ -1,6 +1,5 @@
 """Sending the rows of many tensors between pairs of ranks. Gradient folds and migration both use it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from nonuniform.comm.group import Group
 from nonuniform.partition.layout import Ints, Mask
 from nonuniform.partition.moves import Moves
+from nonuniform.state.checksums import checksums
 from nonuniform.state.rows import Rows
 
 _ALIGNMENT = 16
@@ -44,15 +44,24 @@ Deliver = Callable[[Rows, Ints, Tensor], None]
 
 
 class Exchange:
-    """Sends the parcels. The ranks at both ends make one with the same list; on other ranks it does nothing."""
+    """Sends the parcels. The ranks at both ends make one with the same list; on other ranks it does nothing.
 
-    def __init__(self, group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write) -> None:
-        outgoing = _Packing([(parcel.route.outgoing, parcel.source) for parcel in parcels])
-        self._incoming = _Packing([(parcel.route.incoming, parcel.destination) for parcel in parcels])
+    If it is `sealed`, each message begins with its checksum.
+    """
+
+    def __init__(
+        self, group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write, sealed: bool = False
+    ) -> None:
+        outgoing = _Packing([(parcel.route.outgoing, parcel.source) for parcel in parcels], sealed)
+        self._incoming = _Packing([(parcel.route.incoming, parcel.destination) for parcel in parcels], sealed)
         self._deliver = deliver
+        self.garbled: list[tuple[int, Tensor]] = []
+        """After `finish`, each sealed message's sender, and whether it has changed on the way."""
         buffer = torch.empty(sum(outgoing.sizes.values()), dtype=torch.uint8, device=group.device)
         for rows, units, part in outgoing.parts(buffer):
             rows.read_into(units, part)
+        for _, seal, checksum in outgoing.seals(buffer):
+            seal.copy_(checksum)
         self._arrival = group.start_exchange(buffer, outgoing.sizes, self._incoming.sizes)
 
     def done(self) -> bool:
@@ -61,29 +70,40 @@ class Exchange:
 
     def finish(self) -> None:
         """Wait for the parcels and deliver them. Call it once."""
-        for rows, units, part in self._incoming.parts(self._arrival()):
+        buffer = self._arrival()
+        self.garbled = [(peer, (seal != checksum).any()) for peer, seal, checksum in self._incoming.seals(buffer)]
+        for rows, units, part in self._incoming.parts(buffer):
             self._deliver(rows, units, part)
 
 
 class _Packing:
     """Where each peer's rows of each tensor lie in a buffer of bytes."""
 
-    def __init__(self, contents: Sequence[tuple[dict[int, Ints], Rows]]) -> None:
+    def __init__(self, contents: Sequence[tuple[dict[int, Ints], Rows]], sealed: bool) -> None:
+        self._seal_bytes = _ALIGNMENT * sealed
         self._entries = sorted(
             ((peer, rows, units) for by_peer, rows in contents for peer, units in by_peer.items()),
             key=lambda entry: entry[0],
         )
-        self.sizes: Counter[int] = Counter()
+        self.sizes: dict[int, int] = {}
         for peer, rows, units in self._entries:
-            self.sizes[peer] += _padded(len(units) * rows.row_bytes)
+            self.sizes[peer] = self.sizes.get(peer, self._seal_bytes) + _padded(len(units) * rows.row_bytes)
 
     def parts(self, buffer: Tensor) -> Iterator[tuple[Rows, Ints, Tensor]]:
-        start = 0
-        for _, rows, units in self._entries:
+        start, last_peer = 0, None
+        for peer, rows, units in self._entries:
+            start, last_peer = start + self._seal_bytes * (peer != last_peer), peer
             size = len(units) * rows.row_bytes
             part = buffer[start : start + size].view(rows.values.dtype)
             yield rows, units, part.view(len(units), *rows.values.shape[1:])
             start += _padded(size)
+
+    def seals(self, buffer: Tensor) -> Iterator[tuple[int, Tensor, Tensor]]:
+        """Each peer, the place of its message's checksum, and the checksum of what the message holds now."""
+        if self._seal_bytes and self.sizes:
+            for peer, message in zip(self.sizes, buffer.split(list(self.sizes.values())), strict=True):
+                seal, content = message[: self._seal_bytes], message[self._seal_bytes :]
+                yield peer, seal.view(torch.int64), checksums(content.view(torch.int32)[None])
 
 
 def _padded(size: int) -> int:

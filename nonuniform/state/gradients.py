@@ -58,6 +58,7 @@ class GradientSync:
         self._overlap, self._differed = overlap, differed
         self._sums: list[BucketSum] = []
         self._awaited: list[set[ShardedTensor]] | None = None
+        self._own_norms: list[Tensor] = []
         self._arrivals = 0
         self._filled_at: list[tuple[int, int]] = []
         """For each full bucket, how many collectives the replica and the EP group had started by then."""
@@ -93,6 +94,12 @@ class GradientSync:
                 norms.append(torch.linalg.vector_norm(rows, dim=1))
         return torch.cat(norms).square().sum()
 
+    def own_norm(self) -> Tensor:
+        """After `finish`: the norm of this rank's gradient as it was before the sum."""
+        unsummed = (t.gradient for t, _ in self._counted if t not in self._bucket_of and t.gradient is not None)
+        zero = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        return torch.stack([zero, *self._own_norms, *map(torch.linalg.vector_norm, unsummed)]).norm()
+
     def _arrived(self, tensor: ShardedTensor) -> None:
         self._arrivals += 1
         if self._arrivals == (len(self._counted) + 1) // 2:
@@ -115,9 +122,11 @@ class GradientSync:
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""
+        self._mesh.reach("gradient")
         with self._mesh.meter.doing("communication"):
             self._advance()
             self._sums.append(BucketSum(self._buckets[len(self._sums)], self._mesh))
+            self._own_norms += self._sums[-1].own_norms
 
     def _advance(self) -> None:
         for under_way in self._sums[1 - BucketSum.STAGES :]:

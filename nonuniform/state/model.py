@@ -72,8 +72,7 @@ class ModelState:
         self._plan: Plan | None = None
         for _, tensor in self.tensors():
             tensor.allocate(device, moments)
-        ordinary = (tensor for _, tensor in self.tensors() if not isinstance(tensor.parameter, nn.Parameter))
-        self._buffers = [tensor.fields[WEIGHT].values for tensor in ordinary]
+        self._buffers = [tensor.fields[WEIGHT].values for _, tensor in self.tensors() if tensor.is_buffer]
 
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
         return ((shard, tensor) for shard in self.shards for tensor in shard.tensors.values())

@@ -1,16 +1,21 @@
 """The update: purely local, and the same on every owner of a unit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
 from nonuniform.torch_private import divide_all, is_view
+
+_VECTOR = 16
+"""The values in a CPU's widest register."""
 
 
 class Owned(NamedTuple):
@@ -63,6 +68,10 @@ class AdamW:
         return self.lr(step) if callable(self.lr) else self.lr
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
+        with in_whole_vectors(rows) as pieces:
+            self._update(pieces, step, divisor)
+
+    def _update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         for decay, dtype in {(owned.tensor.decay, owned.weight.dtype) for owned in rows}:
             group = [owned for owned in rows if (owned.tensor.decay, owned.weight.dtype) == (decay, dtype)]
             gradients, device = [owned.gradient for owned in group], group[0].weight.device
@@ -86,6 +95,30 @@ class AdamW:
                 eps=self.eps,
                 maximize=False,
             )
+
+
+@contextmanager
+def in_whole_vectors(rows: Sequence[Owned]) -> Iterator[list[Owned]]:
+    """`rows` in pieces that an element-wise rule updates to the same bits, wherever a unit lies among them.
+
+    On a CPU, torch's fused kernels round the values after a tensor's last whole vector in another way. Ranks have their
+    units in different rows, so the copies would drift apart. Those values are therefore updated in a padded copy.
+    """
+    pieces, tails = [], []
+    for owned in rows:
+        odd = owned.weight.numel() % _VECTOR
+        if not odd or not owned.weight.is_cpu or owned.tensor.count == 1:
+            pieces.append(owned)
+            continue
+        flat = [owned.weight.view(-1), owned.gradient.flatten(), *(moment.view(-1) for moment in owned.moments)]
+        padded = [F.pad(values[-odd:], (0, _VECTOR - odd)) for values in flat]
+        tails += [(values[-odd:], copy[:odd]) for values, copy in zip(flat, padded, strict=True)]
+        for weight, gradient, *moments in (padded, [values[:-odd] for values in flat]):
+            if len(weight):
+                pieces.append(Owned(owned.tensor, weight, gradient, moments))
+    yield pieces
+    for tail, updated in tails:
+        tail.copy_(updated)
 
 
 @torch.no_grad()

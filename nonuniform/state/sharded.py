@@ -72,6 +72,11 @@ class ShardedTensor:
         return math.prod(self.unit_shape)
 
     @property
+    def is_buffer(self) -> bool:
+        """A buffer may change in forward, and so differ between ranks."""
+        return not isinstance(self.parameter, nn.Parameter)
+
+    @property
     def exact(self) -> Rows:
         """The weight at its best precision."""
         return self.fields.get(MASTER) or self.fields[WEIGHT]

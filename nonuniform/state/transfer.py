@@ -2,10 +2,13 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.partition.layout import Scope
@@ -65,6 +68,7 @@ class Transfer:
         """The number of chunks that `start` sends."""
         self._in_flight: deque[Exchange] = deque()
         self._started = 0
+        self._garbled: list[tuple[int, Tensor]] = []
         chunk_bytes = mesh.chunk_bytes
         room, awaited = 0, True
         staged, most_staged = np.zeros(mesh.layout.world), 0
@@ -84,9 +88,14 @@ class Transfer:
             if most_staged <= staging_bytes:
                 self._early = len(self._chunks)
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no rank of the job sends anything."""
+        return not self._chunks
+
     def start(self) -> None:
         """Returns once the ordinary parameters are here, since nothing tells when those are used."""
-        self._started = 0
+        self._started, self._garbled = 0, []
         with self._mesh.meter.doing("migration", self._early > 0):
             while self._started < self._early:
                 self._start_chunk()
@@ -104,12 +113,20 @@ class Transfer:
             self._deliver(self._started - 1)
         self._deliver(self._started)
 
+    def garbled(self) -> list[int]:
+        """After `finish`: the ranks whose state has arrived here with a wrong checksum. It waits for the device."""
+        if not self._garbled:
+            return []
+        senders, wrong = zip(*self._garbled, strict=True)
+        return np.unique(np.array(senders)[self._mesh.world.to_host(torch.stack(wrong))]).tolist()
+
     def abandon(self) -> None:
         """Let go of the chunks in flight, once their communicator is aborted."""
         self._in_flight.clear()
 
     def _start_chunk(self) -> None:
-        self._in_flight.append(Exchange(self._mesh.migration, self._chunks[self._started]))
+        # What is only published lasts for one step, like a gradient, and is no more worth a checksum.
+        self._in_flight.append(Exchange(self._mesh.migration, self._chunks[self._started], sealed=self.bytes > 0))
         if self.bytes > 0 and self._started == len(self._chunks) // 2:
             self._mesh.reach("migration")
         self._started += 1
@@ -119,7 +136,14 @@ class Transfer:
         in_flight = self._in_flight
         while in_flight and (self._started - len(in_flight) < needed or in_flight[0].done()):
             with self._mesh.meter.doing("migration"):
-                in_flight.popleft().finish()
+                (exchange := in_flight.popleft()).finish()
+                self._garbled += exchange.garbled
+
+
+def to_all_members(state: ModelState, plan: Plan, mesh: Mesh) -> Transfer:
+    """The last update on its way to all holders, and the ordinary tensors to the members that hold none, too."""
+    everywhere = {s.name: plan.holders[s.name] | mesh.members for s in state.shards if s.scope is Scope.RANK}
+    return Transfer(state, plan, replace(plan, holders={**plan.holders, **everywhere}), mesh, staging_bytes=0)
 
 
 def _gained(before: Placement, after: Placement) -> int:

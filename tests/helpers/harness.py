@@ -172,17 +172,22 @@ class Run:
 
     def assert_exact(self, tolerance=EXACT, steps=None):
         """Every logged step, and the final weights and moments, are those of one process. Returns that process."""
-        reference, sizes = Reference(self.setup), []
+        reference, sizes, starts = Reference(self.setup), [], []
         for event in self.events():
             if event["event"] in ("rollback", "resume") and event["step"] < len(sizes):
                 # An elastic batch may have other sizes from here on, so one process goes back too.
-                reference, sizes = Reference(self.setup), sizes[: event["step"]]
-                for size in sizes:
+                reference, sizes, starts = Reference(self.setup), sizes[: event["step"]], starts[: event["step"]]
+                for size, reference.position in zip(sizes, starts, strict=True):
                     reference.step(size)
+            elif event["event"] == "skipped":
+                # After a rollback, the job may meet a batch again.
+                assert sum(sizes[-1:] + starts[-1:]) <= event["first_sample"] <= reference.position
+                reference.position = event["first_sample"] + event["samples"]
             elif event["event"] == "step":
                 assert event["step"] == len(sizes) + 1, "a step was lost or repeated"
                 assert self.setup.config.train.elastic_batch or event["samples"] == self.setup.config.train.global_batch
                 sizes.append(event["samples"])
+                starts.append(reference.position)
                 reference.step(event["samples"])
                 for key in ("loss", "grad_norm", "lr"):
                     right = reference.steps[-1][key]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from nonuniform.errors import InputError
-from nonuniform.state.optimizer import Owned
+from nonuniform.state.optimizer import Owned, in_whole_vectors
 from nonuniform.state.sharded import ShardedTensor
 from nonuniform.torch_private import divide_all
 
@@ -56,6 +56,12 @@ class ClientOptimizer:
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         if rows:
             divide_all([owned.gradient for owned in rows], divisor)
+        with in_whole_vectors(rows) as pieces:
+            self._step_on(pieces)
+        self.updates += 1
+        self._after(step)
+
+    def _step_on(self, rows: Sequence[Owned]) -> None:
         groups: list[_Group] = [group | {"params": []} for group in self.optimizer.param_groups]
         state = {}
         for tensor, weight, gradient, moments in rows:
@@ -64,8 +70,6 @@ class ClientOptimizer:
                 state[parameter] = self._state(self.moments, moments, self.updates)
         with _replaced(self.optimizer, {"param_groups": groups, "state": state}):
             self.optimizer.step()
-        self.updates += 1
-        self._after(step)
 
     def list_parameters(self) -> None:
         """Make the optimizer's groups show the experts that this rank has now."""

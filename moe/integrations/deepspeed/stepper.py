@@ -85,7 +85,7 @@ class Stepper:
         """Make sure that a step of the usual loop is open."""
         if not self.driver.is_open:
             self._invite()
-            self.driver.open(fingerprints(self.record()))
+            self.driver.open(fingerprints(self.record()), repeatable=False)
 
     def speeds(self) -> Floats:
         """[world], in the open step. Any will do in one that is interrupted."""

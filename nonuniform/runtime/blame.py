@@ -1,0 +1,59 @@
+"""From signs of wrong numbers to the ranks that made them."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nonuniform.partition.layout import Ints, Layout, Mask, Scope
+from nonuniform.state.audit import Damage
+
+_MOST_NAMED = 8
+
+
+class Finding(NamedTuple):
+    rank: int | None
+    """None if it cannot be traced to one."""
+    what: str
+
+
+def trace(layout: Layout, ranks: Ints, signs: dict[str, Mask], how: str) -> Iterator[Finding]:
+    """`signs` says which of `ranks` have each value wrong, in the order in which a pass makes those values.
+
+    A wrong value spreads within an EP group as the pass goes on. So only each group's earliest sign counts, and it
+    names a rank only if no other there has it.
+    """
+    groups = layout.scopes[Scope.GROUP].group_of[ranks]
+    for group in np.unique(groups[np.any(list(signs.values()), axis=0)]):
+        value, wrong = next(
+            (v, some) for v, sign in signs.items() if (some := ranks[sign & (groups == group)].tolist())
+        )
+        if len(wrong) == 1:
+            yield Finding(wrong[0], f"its {value} {how}")
+        else:
+            yield Finding(None, f"the {value} of {name_ranks(wrong)}, which exchange tokens, {how}")
+
+
+def explain(damage: Sequence[Damage]) -> list[Finding]:
+    """One finding for each rank that has odd copies, and one for all the units that cannot be repaired."""
+    lost = [each for each in damage if not each.repairable]
+    mend = "" if lost else "; it was repaired from the other copies"
+    findings = []
+    for rank in sorted({rank for each in damage if each.repairable for rank in each.ranks}):
+        own = [each for each in damage if each.repairable and rank in each.ranks]
+        fault = "differs from the others" if own[0].finite else "is not finite"
+        findings.append(Finding(rank, f"its copy of {_name_units(own)} {fault}{mend}"))
+    if lost:
+        fault = "differ, and none has a majority" if lost[0].finite else "are not finite"
+        findings.append(Finding(None, f"the copies of {_name_units(lost)} on {name_ranks(lost[0].ranks)} {fault}"))
+    return findings
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
+
+
+def _name_units(damage: Sequence[Damage]) -> str:
+    more = f" (and of {len(damage) - 1} more units)" if len(damage) > 1 else ""
+    return f"unit {damage[0].unit} of {damage[0].name}{more}"
