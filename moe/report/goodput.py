@@ -80,7 +80,7 @@ class CheckpointCommitter:
             self._charge_migrations()
         elif isinstance(event, Rewind):
             self._undo(event.step)
-        if event.event in ("failure", "rollback", "left"):
+        if event.event in ("failure", "rollback", "left", "corruption", "skipped", "coordinator"):
             self._stall = self._stall or "recovery"
         self._time = event.time
 

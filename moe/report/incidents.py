@@ -3,7 +3,21 @@
 from collections import deque
 from dataclasses import dataclass
 
-from moe.report.log import End, Event, Migration, Note, Power, RankEvent, Rewind, Start, Step
+from moe.report.log import (
+    Coordinator,
+    Corruption,
+    End,
+    Event,
+    Migration,
+    Note,
+    Power,
+    RankEvent,
+    Retired,
+    Rewind,
+    Skipped,
+    Start,
+    Step,
+)
 
 MAX_INCIDENTS = 200  # of each kind
 MAX_TEXT = 4000
@@ -41,7 +55,7 @@ class Incidents:
         if isinstance(event, Start):
             self._stepped = False
         text = _describe(event)
-        if text is None or (event.event == "worker" and not self._stepped):  # the launch says as much
+        if text is None or (event.event in ("worker", "coordinator") and not self._stepped):  # the launch says as much
             return
         step = event.last_step if isinstance(event, Migration) else getattr(event, "step", None)
         incident = Incident(self.count, event.time, event.event, step, getattr(event, "rank", None), text[:MAX_TEXT])
@@ -70,7 +84,13 @@ def _describe(event: Event) -> str | None:
             )
         case Power(status=status, factor=factor, message=message):
             return f"{factor:.2f}x power, {status.replace('_', ' ')}: {message}"
-        case RankEvent(event="worker", host=host):
+        case Corruption(what=what):
+            return what
+        case Skipped(first_sample=first, samples=samples):
+            return f"left out the samples at positions {first:,} to {first + samples - 1:,}, which were not finite"
+        case Retired():
+            return "its device keeps failing, so it gets no more replacements"
+        case Coordinator(host=host) | RankEvent(event="worker", host=host):
             return f"started on {host}" if host else "started"
         case RankEvent(event="fault", action=action, phase=phase):
             return f"injected {action}" + (f" in {phase}" if phase and action != "rejoin" else "")

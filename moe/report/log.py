@@ -151,6 +151,32 @@ class Power(Event):
     message: str = ""
 
 
+class Corruption(Event):
+    event: Literal["corruption"]
+    rank: int | None = None
+    step: Count | None = None
+    what: str = ""
+
+
+class Skipped(Event):
+    event: Literal["skipped"]
+    step: Count
+    first_sample: Count
+    samples: Count
+
+
+class Coordinator(Event):
+    event: Literal["coordinator"]
+    host: str | None = None
+    epoch: Count | None = None
+
+
+class Retired(Event):
+    event: Literal["retired"]
+    rank: int
+    step: Count | None = None
+
+
 class Note(Event):
     event: Literal["checkpoint", "warning"]
     step: Count | None = None
@@ -159,7 +185,21 @@ class Note(Event):
 
 _EVENT: TypeAdapter[Event] = TypeAdapter(
     Annotated[
-        Start | End | Step | Validation | Layout | Load | Migration | Rewind | RankEvent | Power | Note,
+        Start
+        | End
+        | Step
+        | Validation
+        | Layout
+        | Load
+        | Migration
+        | Rewind
+        | RankEvent
+        | Power
+        | Corruption
+        | Skipped
+        | Coordinator
+        | Retired
+        | Note,
         Field(discriminator="event"),
     ]
 )
@@ -180,6 +220,8 @@ class Log:
     def __iter__(self) -> Iterator[Event]:
         now, previous = 0.0, None  # the latest start, step or end
         for event in self._parse():
+            if event.event == "coordinator" and previous in (None, "end"):
+                continue  # It belongs to the launch that is about to start.
             if event.time < now:
                 event.time = now
             now = event.time

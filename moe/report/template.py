@@ -28,7 +28,7 @@ details td { white-space: nowrap }
 details th, details td { padding: 2px 7px; vertical-align: bottom }
 .wide { overflow-x: auto }
 .changed { background: #fdf3dc }
-.failure, .error { color: #b42c2c }
+.failure, .corruption, .error { color: #b42c2c }
 .bar { width: 50%; vertical-align: middle }
 .bar div { height: 10px; background: #cf3f3f }
 .bar .useful { background: #7fbf9b }

@@ -126,7 +126,9 @@ class Job:
         self._inspector = Inspector(
             self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
         )
-        self._free_again = self._save_owed = self._was_set_aside = False
+        self._free_again = self._was_set_aside = False
+        self._unsaved: int | None = None
+        """A step whose checkpoint has not begun, because a failure cut short the audit before it."""
         self._last_step: Callable[[], Step | None] = lambda: None
         self.recover()
 
@@ -345,8 +347,6 @@ class Job:
         self._step_planner.observe(planned, totals)
         inspector.accept(planned)
         if totals.save_owed or (reply.save and self._verify_every):
-            # If a failure comes between the audit and the save, the next step makes up for it.
-            self._save_owed = True
             self._audit_and_start_save()
         elif reply.save:
             manager.start_save()
@@ -359,7 +359,7 @@ class Job:
         squares = step.sums.new_zeros(()) if sync is None else sync.finish()
         fill_order = (0, 0) if sync is None else sync.fill_order()
         refined = self._manager.rebalancer.has_refinement
-        save_owed = sync is not None and (self._save_owed or self._saver.met_damage)
+        save_owed = sync is not None and (self._unsaved == self.completed or self._saver.met_damage)
         return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed)
 
     def _check_arrivals(self, transfer: Transfer) -> None:
@@ -375,11 +375,13 @@ class Job:
         raise Interrupted
 
     def _audit_and_start_save(self) -> None:
+        """If a failure comes in between, the next step makes up for the checkpoint."""
+        self._unsaved = self.completed
         try:
             self._auditor.audit()
         except Interrupted:
             return self._manager.abort()
-        self._save_owed = False
+        self._unsaved = None
         self._manager.start_save()
 
     def _save_soundly(self, folder: Path | None) -> None:

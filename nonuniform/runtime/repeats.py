@@ -51,7 +51,7 @@ class Repeats:
         allowed = max(self._rounding, _MARGIN * self.noise)
         distances = np.array([_distances(result, latest) for result in earlier]).reshape(-1, 2)
         confirmed = bool((distances <= allowed).all(axis=1).any())
-        odd_loss, odd_gradient = (confirmed & (distances > _MARGIN * allowed).any(axis=0)).tolist()
+        odd_loss, odd_gradient = (confirmed and bool((each > _MARGIN * allowed).any()) for each in distances.T)
         return Comparison(confirmed, odd_loss, odd_gradient)
 
 

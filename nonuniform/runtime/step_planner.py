@@ -89,6 +89,7 @@ class StepPlanner:
         self._bucket_bytes = settings.parallel.bucket_mb * 1e6
         self._fills_differ = False
         """Whether a step has shown that gradients cannot be summed during backward; see `GradientSync`."""
+        self._set_aside: StepPlan | None = None
         self.restart()
 
     def abandon(self) -> None:
@@ -125,7 +126,7 @@ class StepPlanner:
         self._buffer_copies: list[tuple[Tensor, Tensor]] = []
         self._reported: Plan | None = None
         self._last: Plan | None = None
-        self._set_aside: StepPlan | None = None
+        self._set_aside = None
         self._boost.restart()
         self._model.clear_gradients()
 

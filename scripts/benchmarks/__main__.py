@@ -12,6 +12,7 @@ BENCHMARKS = {
     for function in (
         healthy.deepspeed,
         healthy.supervision,
+        healthy.verification,
         healthy.scaling,
         coordinator.coordinator,
         large.planning,

@@ -100,6 +100,23 @@ def supervision(bench: Bench) -> None:
     print(f"  all three, as if none overlapped: {spread(sum(parts.values()) / run.step_seconds(), '.2%')} of a step")
 
 
+def verification(bench: Bench) -> None:
+    """the cost of `verify_every: 100`, from verified and ordinary steps of the same runs"""
+    every = 5  # Often, so that a short run has many. A verified step costs the same however rare it is.
+    options = [*MIXTRAL, bench.random_tokens, "train.lr=1e-6", "migration.rebalance_every=0", "train.steps=42"]
+    for name, layout in (("two replicas", "parallel={dp: 2, tp: 1}"), ("one EP group", ONE_GROUP)):
+        extra, ordinary = [], []
+        for _ in range(bench.rounds):
+            seconds = bench.train(*options, layout, f"resilience.verify_every={every}").step_seconds()
+            # Each verified step with the two steps on either side, whose mean has any cost that it leaves behind.
+            windows = seconds.reshape(-1, every)
+            usual = np.delete(windows, 2, axis=1).mean(axis=1)
+            extra += list(windows[:, 2] / usual - 1)
+            ordinary += list(usual)
+        print(f"  {name}: a step takes {spread(ordinary)} s, and a verified one {spread(extra, '.2f')} steps more")
+        print(f"    so verify_every: 100 costs {np.mean(extra) / 100:.2%} (the mean of {len(extra)})", flush=True)
+
+
 def scaling(bench: Bench) -> None:
     """time and memory at 10 times the tokens, experts or data"""
     usual = [*MIXTRAL, ONE_GROUP, "model.num_hidden_layers=2", "train.global_batch=4", "train.steps=5"]

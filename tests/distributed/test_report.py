@@ -121,6 +121,24 @@ def test_a_rollback_costs_the_steps_since_the_checkpoint(script):
     assert script.run().loss.points()[0].tolist() == list(range(1, 17))
 
 
+def test_wrong_numbers_are_listed_and_their_repeats_are_stalls(script):
+    script.log("coordinator", pid=1, host="here", epoch=1).launch().steps(5)
+    script.log("skipped", 2, step=5, first_sample=40, samples=8).steps(2)
+    script.log("corruption", 1, rank=None, step=8, what="copies differ").log("rollback", step=7).steps(2)
+    script.log("broken", reason="a link").log("spare", host="there").log("retired", rank=3, step=10)
+    run = Run(script.log("coordinator", 4, pid=2, host="there", epoch=2).steps(2).log("end").save())
+    listed = [(incident.kind, incident.rank) for incident in run.incidents.latest()][1:-1]
+    assert listed == [
+        ("skipped", None),
+        ("corruption", None),
+        ("rollback", None),
+        ("retired", 3),
+        ("coordinator", None),
+    ]
+    assert run.goodput.lost["recovery"] == pytest.approx(7) and not run.unreadable and len(run.launches) == 1
+    assert "positions 40 to 47" in write_report(script.folder).read_text()
+
+
 def test_a_step_can_be_undone_twice(script):
     script.launch().steps(10).log("rollback", step=6).steps(3).log("rollback", step=4).steps(8)
     script.check(12, redone=4 + 5)

@@ -78,6 +78,21 @@ def test_the_usual_loop_with_its_own_data_goes_on(ds):
     assert len(run.warnings("all_reduce now covers 3 ranks")) == 1
 
 
+def test_train_batch_repeats_steps_with_wrong_numbers(ds):
+    faults = [fault(2, 1, "corrupt"), fault(3, 2, "nan"), fault(4, 3, "nan", "backward")]
+    run = ds.train(4, stage=1, ours={"resilience": {"verify_every": 2}}, faults=faults)
+    assert [(event["step"], event["rank"]) for event in run.events("corruption")] == [(2, 1), (3, 2), (4, 3)]
+    run.assert_matches(ds.one_process())
+
+
+@pytest.mark.slow
+def test_the_usual_loop_cannot_repeat_a_step(ds):
+    run = ds.train(2, loop="usual", ours={"resilience": {"verify_every": 100}}, status="refused")
+    assert "use engine.train_batch" in run.outcome.message and not run.events("step")
+    run = ds.train(2, loop="usual", faults=[fault(2, 1, "nan")], status="error")
+    assert "step 2 has loss nan" in run.outcome.message and "on rank 1" in run.outcome.message
+
+
 def test_autoep_survives(ds):
     """5 experts, which stock could not share out. The reference is transformers' own model."""
     options = {"family": "mixtral", "experts": 5, "steps": 4}
