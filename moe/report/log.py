@@ -183,26 +183,9 @@ class Note(Event):
     message: str | None = None
 
 
-_EVENT: TypeAdapter[Event] = TypeAdapter(
-    Annotated[
-        Start
-        | End
-        | Step
-        | Validation
-        | Layout
-        | Load
-        | Migration
-        | Rewind
-        | RankEvent
-        | Power
-        | Corruption
-        | Skipped
-        | Coordinator
-        | Retired
-        | Note,
-        Field(discriminator="event"),
-    ]
-)
+_Routine = Start | End | Step | Validation | Layout | Load | Migration | Power | Note
+_Trouble = Rewind | RankEvent | Corruption | Skipped | Coordinator | Retired
+_EVENT: TypeAdapter[Event] = TypeAdapter(Annotated[_Routine | _Trouble, Field(discriminator="event")])
 
 # In a log without `start` events: what shows, after each of these, that the job was launched again.
 _RELAUNCH = {"start": (), "step": ("resume",), "end": ("resume", "worker", "step")}

@@ -1,6 +1,6 @@
 """From signs of wrong numbers to the ranks that made them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,21 +17,24 @@ class Finding(NamedTuple):
     what: str
 
 
-def trace(layout: Layout, ranks: Ints, signs: dict[str, Mask], how: str) -> Iterator[Finding]:
+def trace(layout: Layout, ranks: Ints, signs: dict[str, Mask], how: str) -> list[Finding]:
     """`signs` says which of `ranks` have each value wrong, in the order in which a pass makes those values.
 
     A wrong value spreads within an EP group as the pass goes on. So only each group's earliest sign counts, and it
-    names a rank only if no other there has it.
+    names a rank only if no other there has it. If that would name most ranks, the cause is not their hardware.
     """
-    groups = layout.scopes[Scope.GROUP].group_of[ranks]
+    groups, findings = layout.scopes[Scope.GROUP].group_of[ranks], []
     for group in np.unique(groups[np.any(list(signs.values()), axis=0)]):
-        value, wrong = next(
-            (v, some) for v, sign in signs.items() if (some := ranks[sign & (groups == group)].tolist())
-        )
+        in_group = {value: ranks[sign & (groups == group)].tolist() for value, sign in signs.items()}
+        value, wrong = next((value, wrong) for value, wrong in in_group.items() if wrong)
         if len(wrong) == 1:
-            yield Finding(wrong[0], f"its {value} {how}")
+            findings.append(Finding(wrong[0], f"its {value} {how}"))
         else:
-            yield Finding(None, f"the {value} of {name_ranks(wrong)}, which exchange tokens, {how}")
+            findings.append(Finding(None, f"the {value} of {name_ranks(wrong)}, which exchange tokens, {how}"))
+    named = [finding.rank for finding in findings if finding.rank is not None]
+    if len(named) > max(len(ranks) // 2, 1):
+        return [Finding(None, f"the loss or gradient of {name_ranks(named)} {how}")]
+    return findings
 
 
 def explain(damage: Sequence[Damage]) -> list[Finding]:

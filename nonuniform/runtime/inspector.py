@@ -184,7 +184,7 @@ class Inspector:
 
     def _trace(self, signs: dict[str, Mask], how: str) -> list[Finding]:
         mesh = self._manager.mesh
-        return list(trace(mesh.layout, mesh.world.ranks, signs, how))
+        return trace(mesh.layout, mesh.world.ranks, signs, how)
 
 
 def _locate(planned: StepPlan, ranks: Ints) -> str:

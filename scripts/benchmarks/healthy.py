@@ -108,7 +108,7 @@ def verification(bench: Bench) -> None:
         extra, ordinary = [], []
         for _ in range(bench.rounds):
             seconds = bench.train(*options, layout, f"resilience.verify_every={every}").step_seconds()
-            # Each verified step with the two steps on either side, whose mean has any cost that it leaves behind.
+            # Each verified step is compared with the two on either side of it, which met the same load.
             windows = seconds.reshape(-1, every)
             usual = np.delete(windows, 2, axis=1).mean(axis=1)
             extra += list(windows[:, 2] / usual - 1)

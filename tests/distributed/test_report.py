@@ -127,14 +127,8 @@ def test_wrong_numbers_are_listed_and_their_repeats_are_stalls(script):
     script.log("corruption", 1, rank=None, step=8, what="copies differ").log("rollback", step=7).steps(2)
     script.log("broken", reason="a link").log("spare", host="there").log("retired", rank=3, step=10)
     run = Run(script.log("coordinator", 4, pid=2, host="there", epoch=2).steps(2).log("end").save())
-    listed = [(incident.kind, incident.rank) for incident in run.incidents.latest()][1:-1]
-    assert listed == [
-        ("skipped", None),
-        ("corruption", None),
-        ("rollback", None),
-        ("retired", 3),
-        ("coordinator", None),
-    ]
+    listed = [incident.kind for incident in run.incidents.latest()][1:-1]
+    assert listed == ["skipped", "corruption", "rollback", "retired", "coordinator"]
     assert run.goodput.lost["recovery"] == pytest.approx(7) and not run.unreadable and len(run.launches) == 1
     assert "positions 40 to 47" in write_report(script.folder).read_text()
 

@@ -38,13 +38,14 @@ def losses(run):
 
 @pytest.mark.slow
 def test_the_script_survives_a_kill_and_takes_the_steps_of_nonuniform_train(tmp_path):
-    faults = [fault(3, 1, phase="backward")]
+    faults = [fault(3, 1, phase="backward"), fault(2, 2, "nan"), fault(5, 3, "corrupt")]
     run = Run(configure(tmp_path))  # Its reference starts from the weights of `nonuniform train`.
-    arguments = words(tmp_path, "train.recompute=true", faults=faults)
+    arguments = words(tmp_path, "train.recompute=true", "resilience.verify_every=5", faults=faults)
     done = subprocess.run([*SCRIPT, *arguments], capture_output=True, text=True, env=environment(), timeout=200)
     assert done.returncode == 0, done.stderr
     assert "Warning" not in done.stderr and "MLP" not in done.stderr and "DEPRECATED" not in done.stderr
     assert [event["rank"] for event in run.events("failure")] == [1] and run.degrees() == [[2, 2], [1, 2]]
+    assert [(event["step"], event["rank"]) for event in run.events("corruption")] == [(2, 2), (5, 3)]
     run.assert_exact()
 
 

@@ -1,5 +1,7 @@
 """The parts of the checks for wrong numbers that need no second process."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -67,8 +69,10 @@ def test_most_of_the_finite_copies_must_agree(marks, wrong, repairable):
 def test_only_the_earliest_sign_in_each_group_names_a_rank():
     ranks = np.arange(1, 8)
     signs = {"loss": np.isin(ranks, [1, 4, 5]), "gradient": np.isin(ranks, [1, 4, 5, 7])}
-    found = list(trace(Layout.build(4, 2), ranks, signs, "was wrong"))
+    found = trace(Layout.build(4, 2), ranks, signs, "was wrong")
     assert [finding.rank for finding in found] == [1, None, 7] and "ranks 4, 5" in found[1].what
+    found = trace(Layout.build(3, 1), np.arange(3), {"loss": np.array([True, False, True])}, "was wrong")
+    assert [finding.rank for finding in found] == [None], "most ranks do not go wrong at once"
 
 
 def test_noisy_kernels_cost_a_third_pass_once_and_hide_no_large_error():
@@ -124,11 +128,12 @@ def test_a_loop_of_retries_gets_through_a_verified_step():
 
 def test_a_job_stops_if_it_would_skip_or_repeat_for_ever(tmp_path):
     model = regression(seed=0)[0]
+    powers = itertools.count()
     job = Job(model, AdamW(), Batching(2, 2, nonfinite="skip"), {"output": tmp_path, "resilience": {"verify_every": 3}})
     with pytest.raises(JobError, match=r"step 2 has loss nan.*after 50 batches in a row were skipped"):
         run(job, model, 2, lambda step: torch.nan if step.number == 2 else 1)
     with pytest.raises(JobError, match="step 3 gave rank 0 another gradient in each of 5 repeats"):
-        run(job, model, 3, lambda _, factors=iter(range(1, 99)): 2 ** next(factors))
+        run(job, model, 3, lambda _: 2 ** next(powers))
     job.close()
     assert len(list(read_events(tmp_path, "skipped"))) == 50
     assert [event["step"] for event in read_events(tmp_path, "checkpoint")] == [1, 2]
