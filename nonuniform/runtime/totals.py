@@ -64,7 +64,7 @@ def total_up(
     loss, count, squared, ready, owed = scalars.tolist()
     terms = count or 1.0
     alike = _alike(mesh, Scope.REPLICA, in_tp_group) and _alike(mesh, Scope.GROUP, in_ep_group)
-    norm = float(np.sqrt(squared) / terms)
+    norm = math.sqrt(squared) / terms if squared >= 0 else math.nan  # Junk may be negative.
     return Totals(count, loss / terms, norm, ready > 0, owed > 0, alike, seconds, work, counted)
 
 

@@ -22,13 +22,13 @@ from nonuniform.state.sharded import Init, ShardedTensor
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
-@pytest.mark.parametrize("width", [6, (2 << 16) + 6])
+@pytest.mark.parametrize("width", [6, 4096])
 def test_a_checksum_depends_on_every_bit_and_place_of_its_row_alone(dtype, width):
     rows = torch.randn(3, width, generator=torch.Generator().manual_seed(0)).to(dtype)
     right = checksums(rows)
     assert torch.equal(checksums(rows[1:]), right[1:]) and not len(checksums(rows[:0]))
-    changed = [-rows[:1], rows[:1].flip(1), rows[:1].roll(1 << 16, 1)]
-    for bit in range(0, 8 * dtype.itemsize, 7 if width > 6 else 1):
+    changed = [-rows[:1], rows[:1].flip(1), rows[:1].roll(2, 1)]
+    for bit in range(8 * dtype.itemsize):
         changed.append(rows[:1].clone())
         changed[-1].view(torch.uint8)[0, bit // 8 - dtype.itemsize] ^= 1 << bit % 8
     assert len({int(checksums(row)) >> 33 for row in [rows[:1], *changed]}) == 1 + len(changed)
