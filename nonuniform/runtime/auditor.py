@@ -1,15 +1,17 @@
-"""The transaction that checks the committed state, and what follows if that is damaged."""
+"""Checking the state that a job holds, moves and saves, and what follows if that is damaged."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from nonuniform.checkpoint.format import list_checkpoints
 from nonuniform.checkpoint.save import Saver
-from nonuniform.coordinator.protocol import Commit, Report, Vote
+from nonuniform.coordinator.protocol import Commit, Corrupted, Report, Vote
 from nonuniform.errors import Interrupted, JobError
 from nonuniform.runtime.blame import explain
 from nonuniform.runtime.manager import Manager
 from nonuniform.state.audit import Damage, find_damage, repair
 from nonuniform.state.model import ModelState
+from nonuniform.state.transfer import Transfer
 
 _MOST_ROLLBACKS = 2
 """For damage that comes back before the job has got past it."""
@@ -18,15 +20,22 @@ _MOST_ROLLBACKS = 2
 class Auditor:
     """Odd copies are repaired from the majority. Where there is none, the job goes back to a checkpoint."""
 
-    def __init__(self, manager: Manager, state: ModelState, saver: Saver) -> None:
+    def __init__(
+        self, manager: Manager, state: ModelState, saver: Saver, tell: Callable[[Corrupted], None], verifying: bool
+    ) -> None:
+        """In a job that is `verifying`, each checkpoint follows an audit."""
         self._manager, self._state, self._saver = manager, state, saver
+        self._tell, self._verifying = tell, verifying
+        self._unsaved: int | None = None
+        """A step whose checkpoint has not begun, because a failure cut short the audit before it."""
         self._passed: Commit | None = None
+        """The reply to the last audit's vote."""
         self._rollbacks = self._furthest_damage = 0
 
     @property
-    def is_fresh(self) -> bool:
-        """Whether the last transaction was an audit."""
-        return self._passed is self._manager.reply and self._manager.has_committed
+    def owes_save(self) -> bool:
+        """Whether this rank knows of a checkpoint that the next step should make up for, with `start_save`."""
+        return self._unsaved == self._manager.progress.step or self._saver.met_damage
 
     def audit(self, if_sound: Report | None = None) -> bool:
         """Compare all copies, and vote. Returns whether they were sound, as they are now in any case.
@@ -57,6 +66,43 @@ class Auditor:
         self._passed = manager.reply
         return not damage
 
+    def start_save(self) -> None:
+        """Audit, and begin a checkpoint of the run's own series. After a failure, it leaves the rank to regroup."""
+        self._unsaved = self._manager.progress.step
+        try:
+            self.audit()
+        except Interrupted:
+            return self._manager.abort()
+        self._unsaved = None
+        self._manager.start_save()
+
+    def save(self, folder: Path | None) -> None:
+        """Save to `folder`, or else to the run's own series if that lacks this step. Damaged state is mended first."""
+        manager = self._manager
+        if self._verifying and self._passed is not manager.reply:
+            self.audit()
+        if folder is None and (manager.output is None or manager.reply.saved):
+            return
+        try:
+            manager.save(folder)
+        except JobError:
+            if self.audit():  # So the cause was not a copy that is not finite.
+                raise
+            manager.save(folder)
+
+    def check_arrivals(self, transfer: Transfer) -> None:
+        """Abort if state has changed on its way to this rank. Its sender still has it, and the redo sends it again."""
+        if not (senders := transfer.garbled()):
+            return
+        manager, rank = self._manager, self._manager.mesh.rank
+        if manager.mesh.results_are_real():
+            # Either end may be at fault. But a newcomer has nothing that the job would lose with it.
+            blamed = None if manager.plan.uses(rank) else rank
+            what = f"state from rank {senders[0]} has arrived at rank {rank} with a wrong checksum"
+            self._tell(Corrupted(blamed, manager.progress.step + 1, what))
+        manager.generation.fail(f"rank {rank} has received state with a wrong checksum")
+        raise Interrupted
+
     def _repair(self, damage: list[Damage], vote: Callable[[], None]) -> None:
         manager, mesh = self._manager, self._manager.mesh
         try:
@@ -64,8 +110,7 @@ class Auditor:
                 transfer = repair(self._state, manager.plan, mesh, damage)
                 transfer.start()
                 transfer.finish()
-                if transfer.garbled():
-                    raise Interrupted
+                self.check_arrivals(transfer)
             vote()
         except Interrupted:
             if any(mesh.rank in each.ranks for each in damage):

@@ -22,7 +22,6 @@ from nonuniform.coordinator.embedded import EmbeddedClient
 from nonuniform.coordinator.protocol import (
     Answer,
     Commit,
-    Corrupted,
     FaultFired,
     Join,
     Joining,
@@ -50,7 +49,7 @@ from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import Optimizer, apply_update
 from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import Shard
-from nonuniform.state.transfer import Transfer, to_all_members
+from nonuniform.state.transfer import to_all_members
 
 T = TypeVar("T")
 _CANNOT_REPEAT = (
@@ -122,13 +121,11 @@ class Job:
         boost = Boost(self._manager.planner, settings.power, client.rank, limit)
         self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
         self._verify_every = settings.resilience.verify_every
-        self._auditor = Auditor(self._manager, state, self._saver)
+        self._auditor = Auditor(self._manager, state, self._saver, client.send, verifying=self._verify_every > 0)
         self._inspector = Inspector(
             self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
         )
         self._free_again = self._was_set_aside = False
-        self._unsaved: int | None = None
-        """A step whose checkpoint has not begun, because a failure cut short the audit before it."""
         self._last_step: Callable[[], Step | None] = lambda: None
         self.recover()
 
@@ -194,7 +191,7 @@ class Job:
         def attempt() -> bool:
             if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
                 return False
-            self._save_soundly(None)
+            self._auditor.save(None)
             if with_model:
                 self._make_model_current()
             return True
@@ -277,7 +274,7 @@ class Job:
         self._refuse_inside_step("save")
         check_replaceable(Path(folder))
         manager = self._manager
-        manager.retry(partial(self._save_soundly, Path(folder).resolve()), at_once=manager.has_committed)
+        manager.retry(partial(self._auditor.save, Path(folder).resolve()), at_once=manager.has_committed)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, whatever layout wrote it. All ranks call this together.
@@ -322,7 +319,7 @@ class Job:
             mesh.reach("gradient")
             totals = self._sum(planned, step) if not verified or inspector.confirm(step.sums) else None
             planned.transfer.finish()
-            self._check_arrivals(planned.transfer)
+            self._auditor.check_arrivals(planned.transfer)
         if totals is None or not totals.are_finite:
             self._step_planner.set_aside(planned)
             inspector.set_aside(planned, totals, step.sums)
@@ -347,7 +344,7 @@ class Job:
         self._step_planner.observe(planned, totals)
         inspector.accept(planned)
         if totals.save_owed or (reply.save and self._verify_every):
-            self._audit_and_start_save()
+            self._auditor.start_save()
         elif reply.save:
             manager.start_save()
 
@@ -359,44 +356,8 @@ class Job:
         squares = step.sums.new_zeros(()) if sync is None else sync.finish()
         fill_order = (0, 0) if sync is None else sync.fill_order()
         refined = self._manager.rebalancer.has_refinement
-        save_owed = sync is not None and (self._unsaved == self.completed or self._saver.met_damage)
+        save_owed = sync is not None and self._auditor.owes_save
         return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed)
-
-    def _check_arrivals(self, transfer: Transfer) -> None:
-        """Abort if state has changed on its way to this rank. Its sender still has it, and the redo sends it again."""
-        if not (senders := transfer.garbled()):
-            return
-        if self.mesh.results_are_real():
-            # Either end may be at fault. But a newcomer has nothing that the job would lose with it.
-            blamed = None if self._manager.plan.uses(self.rank) else self.rank
-            what = f"state from rank {senders[0]} has arrived at rank {self.rank} with a wrong checksum"
-            self._client.send(Corrupted(blamed, self.completed + 1, what))
-        self._manager.generation.fail(f"rank {self.rank} has received state with a wrong checksum")
-        raise Interrupted
-
-    def _audit_and_start_save(self) -> None:
-        """If a failure comes in between, the next step makes up for the checkpoint."""
-        self._unsaved = self.completed
-        try:
-            self._auditor.audit()
-        except Interrupted:
-            return self._manager.abort()
-        self._unsaved = None
-        self._manager.start_save()
-
-    def _save_soundly(self, folder: Path | None) -> None:
-        """Save to `folder`, or else to the run's own series if that lacks this step. Damaged state is mended first."""
-        manager = self._manager
-        if self._verify_every and not self._auditor.is_fresh:
-            self._auditor.audit()
-        if folder is None and (manager.output is None or manager.reply.saved):
-            return
-        try:
-            manager.save(folder)
-        except JobError:
-            if self._auditor.audit():  # So the cause was not a copy that is not finite.
-                raise
-            manager.save(folder)
 
     def _make_model_current(self) -> None:
         """Bring each rank the weights that the next step would have."""
@@ -409,7 +370,7 @@ class Job:
             with mesh.excusing_junk():
                 transfer.start()
                 transfer.finish()
-                self._check_arrivals(transfer)
+                self._auditor.check_arrivals(transfer)
             manager.vote(Vote(manager.generation.number, digest=0), Report("interlude", self.completed))
 
     def _refuse_inside_step(self, call: str) -> None:

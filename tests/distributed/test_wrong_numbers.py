@@ -172,23 +172,27 @@ def test_state_that_changes_on_its_way_is_sent_again_and_a_savers_device_error_e
 
 def keep_the_model(folder):
     model, data = regression(seed=0)
-    # Rank 3 is drained so late that it has given up its tensors, but has not left yet.
-    settings = {"parallel": {"dp": 4, "shard_optimizer": True}, "faults": [fault(50, 3, "drain")], "output": folder}
+    settings = {"parallel": {"dp": 4, "shard_optimizer": True}, "output": folder, "migration": {"budget_mb": 1e-6}}
+    settings["faults"] = [fault(49, 3), fault(50, 3, "rejoin")]  # Too late to get all its weights behind a step.
     job = Job(model, AdamW(lr=0.01), Batching(8, 2), settings)
-    for until in (20, 50):
+    for until in (20, 50) if job.completed < 20 else (50,):
         for step in job.steps(until):
             with step:
                 for batch in step.micro_batches():
                     step.backward(squared_errors(model, data[list(batch.samples)]).sum(), len(batch.samples))
+            while job.completed == 49 and job.mesh.world.size < 4:
+                job.transact(lambda _: time.sleep(0.05))
+                job.recover()
         torch.save(model.state_dict(), f"{folder}/{job.rank}-{until}.pt")
 
 
 def test_after_the_steps_every_ranks_model_is_current(fork_server, tmp_path):
-    run_ranks(fork_server, keep_the_model, 4, str(tmp_path))
+    _, events = run_ranks(fork_server, keep_the_model, 4, str(tmp_path))
+    assert len(of_kind(events, "fault")) == len(of_kind(events, "checkpoint")) == 2
     for folder in list_checkpoints(tmp_path):
         saved = CheckpointReader(folder, read_manifest(folder))
         paths = list(tmp_path.glob(f"*-{checkpoint_step(folder)}.pt"))
-        assert len(paths) >= 3
+        assert len(paths) == 4
         for name, weight in (item for path in paths for item in torch.load(path).items()):
             assert torch.equal(weight.flatten(), saved.units(name).flatten()), name
     for name, weight in one_process().state_dict().items():
