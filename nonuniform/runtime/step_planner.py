@@ -139,8 +139,9 @@ class StepPlanner:
         mesh.world.check()
         if self._set_aside is not None:
             plan, transfer, self._set_aside = self._set_aside.plan, self._set_aside.transfer, None
-        elif size == 0 and (plan := self._last) is manager.plan:
+        elif size == 0 and self.is_settled:
             # With no work to hide behind, optional moves wait for the next step.
+            plan = manager.plan
             transfer = self._steady or Transfer(model, plan, plan, mesh, self._staging_bytes)
         else:
             plan, transfer = self._next_plan(manager.reply.leaving)

@@ -108,6 +108,7 @@ def tied_copies(setup):
     return damaging(setup, (4, 1, QUERY, "weight", flip))
 
 
+@pytest.mark.slow
 def test_copies_with_no_majority_send_the_job_back_to_a_verified_checkpoint(fork_server, tmp_path):
     options = ["resilience.verify_every=3", "checkpoint={every: 2, keep: 1}", "parallel.shard_optimizer=true"]
     faults = [fault(3, 2, "corrupt"), fault(6, 0, phase="sync")]
@@ -160,6 +161,7 @@ def garbling(setup):
     return recipe
 
 
+@pytest.mark.slow
 def test_state_that_changes_on_its_way_is_sent_again_and_a_savers_device_error_evicts(fork_server, tmp_path):
     faults = [fault(2, 1, "device_error", "checkpoint"), fault(2, 1, "rejoin")]
     options = ["train.steps=16", "checkpoint.every=2"]
