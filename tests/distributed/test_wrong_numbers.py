@@ -4,6 +4,7 @@ import time
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from harness import distance, fault, first_of, of_kind, run_ranks, train
 from test_step_api import one_process, regression, squared_errors
