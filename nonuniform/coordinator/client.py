@@ -81,7 +81,7 @@ class Generation:
 
     def give_up(self, reason: str) -> None:
         if not self._client.finished:
-            self._client.give_up(reason, Failure.HARDWARE)
+            self._client.give_up(reason)
 
     def end(self) -> None:
         self.broken.set()
@@ -194,7 +194,7 @@ class Client:
             self._changed.wait_for(lambda: self.finished)
         self.at_finish.close()
 
-    def give_up(self, reason: str, failure: Failure = Failure.UNFIT) -> NoReturn:
+    def give_up(self, reason: str, failure: Failure = Failure.HARDWARE) -> NoReturn:
         """Have this rank evicted, and end its process."""
         self.send(protocol.Unfit(reason, failure.name))
         while True:

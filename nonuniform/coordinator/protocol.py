@@ -225,7 +225,7 @@ class Unfit(Message):
     """The worker asks to be evicted."""
 
     message: str
-    failure: str = "UNFIT"
+    failure: str
     """The name of a `policy.Failure`."""
 
 

@@ -11,7 +11,6 @@ from nonuniform.comm.backend import Backend
 from nonuniform.config.schema import Parallel, Resilience
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
-from nonuniform.coordinator.policy import Failure
 from nonuniform.coordinator.protocol import AskDevice, Device
 from nonuniform.errors import InputError
 
@@ -29,7 +28,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     try:
         visible = [] if kind == "cpu" else gpu.visible()
     except RuntimeError as error:
-        client.give_up(f"its GPUs cannot be listed: {error}", Failure.HARDWARE)
+        client.give_up(f"its GPUs cannot be listed: {error}")
     if not visible and (kind == "cuda" or backend == "nccl"):
         setting = "device is cuda" if kind == "cuda" else "backend is nccl"
         raise InputError(f"parallel.{setting}, but torch sees no GPU; set it to auto")
@@ -41,7 +40,7 @@ def _claim(client: Client, kind: str, backend: str) -> torch.device:
     try:
         device = gpu.take(visible.index(uuid))
     except RuntimeError as error:
-        client.give_up(f"its GPU failed a test ({uuid}): {error}", Failure.HARDWARE)
+        client.give_up(f"its GPU failed a test ({uuid}): {error}")
     if backend != "gloo":
         from nonuniform.comm import nccl
 

@@ -14,6 +14,7 @@ import torch
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.coordinator.client import Client
+from nonuniform.coordinator.policy import Failure
 from nonuniform.coordinator.protocol import Answer, Failed, Warn
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.runtime.job import Job
@@ -179,7 +180,7 @@ class LoopDriver:
             elif told[own] != told[eldest]:
                 if told[eldest][0] == _END:
                     raise SystemExit(0)  # A newcomer that counts its steps from 0 has more to go than the job.
-                self._client.give_up(_disagreement(ranks, told, eldest, own, list(same)))
+                self._client.give_up(_disagreement(ranks, told, eldest, own, list(same)), Failure.UNFIT)
 
 
 def _disagreement(ranks: list[int], told: list[list[object]], one: int, other: int, complaints: list[str]) -> str:

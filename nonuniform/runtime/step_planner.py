@@ -180,7 +180,8 @@ class StepPlanner:
             report.fields["lr"] = learning_rate(step.number)
             report.fields |= {"tokens": round(totals.count), "samples": len(step.samples)}
             if step.number % _LOAD_EVENT_STEPS == 0 and (loads := self._loads(totals)):
-                report.loads = [load.astype(np.int64).tolist() for load in loads.values()]
+                with np.errstate(invalid="ignore"):  # After an abort they may be junk, which is never logged.
+                    report.loads = [load.astype(np.int64).tolist() for load in loads.values()]
         if not manager.is_leader or plan is reported:
             return report
         target = manager.rebalancer.target.placements
