@@ -68,11 +68,19 @@ class Referee:
 
     def corrupted(self, number: int | None, step: int, what: str) -> None:
         """Wrong numbers have been traced to the rank `number`, or to no one rank."""
-        self._job.log.emit("corruption", rank=number, step=step, what=what)
-        if number is not None and (rank := self._job.members.get(number)) is not None:
-            rank.corruptions += 1
-            if rank.corruptions >= policy.MOST_CORRUPTIONS:
-                self.evict(rank, f"it has produced wrong numbers again ({what})", Failure.HARDWARE)
+        job = self._job
+        job.log.emit("corruption", rank=number, step=step, what=what)
+        if number is None or (rank := job.members.get(number)) is None:
+            return
+        rank.corruptions += 1
+        if rank.corruptions < policy.MOST_CORRUPTIONS:
+            return
+        cause = f"it has produced wrong numbers again ({what})"
+        replicas = {member // job.settings.parallel.tp for member in job.members}
+        if len(job.members) == 1 or (len(replicas) == 1 and job.checkpoints.newest is None):
+            job.halt("error", f"the job cannot go on without rank {number}, but {cause}")
+        else:
+            self.evict(rank, cause, Failure.HARDWARE)
 
     def out_of_memory(self, rank: Rank) -> None:
         """Park the rank's replica, if that has lost ranks and another can go on. That ends the generation."""

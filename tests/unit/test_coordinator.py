@@ -199,6 +199,15 @@ def test_only_failures_that_follow_the_samples_point_to_a_bug(make, samples, ste
     assert ["positions 6 to 7" in message for _, message in cluster.ends[:1]] == [True] * ends
 
 
+@pytest.mark.parametrize("world", [1, 2])
+def test_wrong_numbers_evict_a_rank_the_second_time_unless_the_job_needs_it(make, world):
+    cluster = make(world=world)
+    cluster.referee.corrupted(0, 3, "odd")
+    assert not cluster.ends and not cluster.logged("failure", "rank")
+    cluster.referee.corrupted(0, 4, "odd")
+    assert (len(cluster.ends), cluster.logged("failure", "rank")) == ((1, []) if world == 1 else (0, [0]))
+
+
 class LibraryError(Exception):
     pass
 
