@@ -26,6 +26,6 @@ def run(args: argparse.Namespace) -> int:
         return await supervisor.run()
 
     with Display() as display, closing(CoordinatorForker()) as forker:
-        first = first_coordinator(shared=True, watch=True)
+        first = first_coordinator(shared=True, alone=True)
         outcome = asyncio.run(serve(Supervisor(forker, (args.host, args.port), first, display)))
     return conclude(outcome)

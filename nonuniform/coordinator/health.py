@@ -1,6 +1,6 @@
 """What the coordinator knows of each rank, and the rules by which it finds one frozen or stuck."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -107,12 +107,12 @@ def progress_deadline(limits: Resilience, longest_step: float) -> float:
 
 
 def stuck(
-    members: Collection[Rank], deadline: float, limits: Resilience, now: float, leeway: float
+    members: Collection[Rank], deadline: float, limits: Resilience, now: float, leeway: Callable[[Rank], float]
 ) -> list[Rank] | None:
     """The members that have made no progress past the deadline, if they keep a peer waiting or no member has made any.
 
     An empty list means that all of them wait for each other. None means that all is well.
-    `leeway` is how long all members together may stay in a script's own code.
+    `leeway` is how long a member may compute without progress if nobody waits for it.
     """
     idle = [rank for rank in members if now - rank.progressed > deadline]
     waiting = [rank for rank in idle if rank.activity in _WAITING and not rank.behind]
@@ -122,14 +122,14 @@ def stuck(
     def patience(rank: Rank) -> float:
         if rank.activity == "storage":
             return limits.storage_seconds
-        # A first step may compile kernels. The first commit is the regroup before it.
-        return deadline if rank.commits > 1 or rank.activity in _WAITING else limits.startup_seconds
+        # A worker's first steps may compile kernels.
+        return deadline if rank.has_worked or rank.activity in _WAITING else limits.startup_seconds
 
     waiting += [rank for rank in idle if rank.activity == "verdict"]
     excused = set(waiting)
     culprits = [rank for rank in idle if rank not in excused and now - rank.progressed > patience(rank)]
     if waiting:
         return culprits or None
-    in_script = (rank for rank in culprits if not rank.stepping and rank.activity == "compute")
-    stalled = len(culprits) == len(members) and all(now - rank.progressed > leeway for rank in in_script)
+    computing = (rank for rank in culprits if rank.activity == "compute")
+    stalled = len(culprits) == len(members) and all(now - rank.progressed > leeway(rank) for rank in computing)
     return culprits if culprits and stalled else None

@@ -475,6 +475,8 @@ class Serve(Message):
     """Whether it may hand the secret to hosts that have no other way to get it."""
     watch: bool = False
     """Whether the supervisor wants the events."""
+    enrols_first: bool = False
+    """Whether the job's first agent is among those hosts, because it is not the supervisor."""
     epoch: int = 1
     successor: bool = False
     """Whether the job has begun under an earlier coordinator."""
@@ -487,10 +489,6 @@ class Serve(Message):
 
 class Serving(Message):
     pid: int
-
-
-class Closing(Message):
-    """The job has ended, and the coordinator is finishing its files. That may take long."""
 
 
 class Stop(Message):

@@ -32,7 +32,7 @@ class Referee:
         if record.own_group and not job.generation:
             return job.end("error", f"{job.last_loss}, while the script's own process group was in use")
         if rank.status == "member":
-            if failure in policy.MAY_FOLLOW_THE_WORK and job.has_regrouped:
+            if failure in policy.MAY_FOLLOW_THE_WORK and job.has_regrouped and not self._is_newcomer(rank):
                 job.trail.add(job.step + 1, job.generation, job.last_loss, rank.samples)
             job.regroup_soon(job.last_loss)
         rank.device_errors += failure in policy.OF_THE_DEVICE
@@ -52,7 +52,13 @@ class Referee:
         elif code > 0:
             self.failed(rank, Failed("error", f"rank {rank.number} exited with status {code}"))
         else:
-            self._job.finish(rank)
+            self.returned(rank)
+
+    def returned(self, rank: Rank) -> None:
+        """A worker's program has returned, or has left the job."""
+        if rank.status != "member" and self._job.members and not self._job.record.finishing:
+            return self.evict(rank, "its program ended before it had joined", Failure.UNFIT)
+        self._job.finish(rank)
 
     def failed(self, rank: Rank, report: Failed) -> None:
         """A worker's program has raised an error."""
@@ -148,8 +154,7 @@ class Referee:
                 return job.halt("error", message)
         if not self._supervised:
             return
-        leeway = 0 if job.record.ending else limits.startup_seconds if job.record.stopping else math.inf
-        culprits = stuck(job.members.values(), deadline, limits, now, leeway)
+        culprits = stuck(job.members.values(), deadline, limits, now, self._leeway)
         if culprits == [] and job.purpose != "probe":
             job.report_broken(job.generation, f"all ranks waited for each other for {deadline:g} s")
         company = "while its peers waited" if len(culprits or ()) < len(job.members) else "and no rank made any"
@@ -157,6 +162,15 @@ class Referee:
             self.evict(
                 rank, f"no progress in {rank.activity} for {now - rank.progressed:.0f} s {company}", Failure.STUCK
             )
+
+    def _leeway(self, rank: Rank) -> float:
+        """A script's own code may take long. It runs between steps, and under a plug-in also inside them."""
+        record, limits = self._job.record, self._job.settings.resilience
+        if record.ending:
+            return 0
+        if not rank.stepping:
+            return limits.startup_seconds if record.stopping else math.inf
+        return limits.startup_seconds if record.by_invitation and limits.progress_seconds is None else 0
 
     def _after_break(self, reason: str) -> None:
         """A generation has broken, and no rank was lost."""

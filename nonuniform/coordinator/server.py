@@ -18,7 +18,7 @@ from nonuniform.coordinator.hosts import Hosts
 from nonuniform.coordinator.listener import Listener, Peer
 from nonuniform.coordinator.membership import BURST_SECONDS, Membership
 from nonuniform.coordinator.operator import answer_operator
-from nonuniform.coordinator.protocol import End, Json, Launch, Serve, beat_seconds, coordinator_patience
+from nonuniform.coordinator.protocol import End, Json, Launch, Serve, beat_seconds, coordinator_patience, lease_seconds
 from nonuniform.coordinator.referee import Referee
 from nonuniform.coordinator.run_folder import RunFolder
 from nonuniform.coordinator.secret import Gate
@@ -29,6 +29,8 @@ from nonuniform.message import Message, encode
 from nonuniform.metrics.events import Event, EventLog
 
 _TICK_SECONDS, _FAREWELL_SECONDS = 0.2, 2
+_LONGEST_PAUSE = 0.6
+"""As a share of the silence after which a worker connects again. That may begin two beats before the pause."""
 DEPOSED = "deposed"
 """The status with which a coordinator ends if another host's may be in office."""
 
@@ -66,7 +68,7 @@ class Coordinator:
         self._election: Election | None = None
         self._folder: RunFolder | None = None
         self._launch: Launch | None = None
-        self._enrolled, self._agents = 0, 1
+        self._enrolled, self._agents = 0, int(serve.enrols_first and not serve.successor)
         self._opening: list[Event] = []
         """The events from before anyone could watch."""
         self._watchers: set[Peer] = set()
@@ -141,7 +143,7 @@ class Coordinator:
     async def _close(self, outcome: Outcome) -> None:
         self.end(*outcome)
         self._listener.stop_accepting()
-        self._tell(protocol.Closing())
+        showing_life = asyncio.create_task(self._keep_showing_life())
         if self._parts is not None:
             job = self._parts.job
             await job.checkpoints.close()
@@ -149,11 +151,11 @@ class Coordinator:
             if outcome.status == "done":
                 job.faults.warn_of_pending()
             self._log.emit("end", **outcome._asdict())
-            if self._election is not None:
-                self._election.resign(End(*outcome), 2 * job.settings.resilience.startup_seconds)
-        self._log.close()
-        if self._folder is not None:
-            self._folder.close()
+        if self._launch is None:
+            self._let_go(outcome)  # Inside another program, which may be exiting and can then start no thread.
+        else:
+            await asyncio.to_thread(self._let_go, outcome)
+        showing_life.cancel()
         self._tell(End(*outcome))
         for peer in self._listener.peers:
             peer.send(End(*outcome))
@@ -162,6 +164,19 @@ class Coordinator:
         while self._listener.peers and time.monotonic() < deadline:
             await asyncio.sleep(0.005)
         self._listener.close()
+
+    def _let_go(self, outcome: Outcome) -> None:
+        """Of the key in etcd, the log and the run folder. A slow disk can hold this up."""
+        if self._election is not None and self._parts is not None:
+            self._election.resign(End(*outcome), 2 * self._parts.job.settings.resilience.startup_seconds)
+        self._log.close()
+        if self._folder is not None:
+            self._folder.close()
+
+    async def _keep_showing_life(self) -> None:
+        while True:
+            self._show_life()
+            await asyncio.sleep(beat_seconds(self._serve.heartbeat_seconds))
 
     def _forward(self, event: Event) -> None:
         if self._serve.watch:
@@ -178,7 +193,7 @@ class Coordinator:
             if peer.quiet or peer in agents:
                 peer.send_encoded(data)
             peer.quiet = True
-        if self._folder is not None:
+        if self._folder is not None and self._outcome is None:
             self._folder.lock()
 
     def _may_enrol(self) -> bool:
@@ -199,9 +214,9 @@ class Coordinator:
             return
         if self._election is not None and self._election.has_lapsed:
             self._leave_office("the coordinator could not renew its lease in etcd")
-        paused = time.monotonic() - self._ticked
-        if self._serve.successor and paused > 0.8 * coordinator_patience(self._serve.heartbeat_seconds):
-            os._exit(1)  # Its host was paused. Only a successor takes members back.
+        patience = (lease_seconds if self._election else coordinator_patience)(self._serve.heartbeat_seconds)
+        if self._serve.successor and time.monotonic() - self._ticked > _LONGEST_PAUSE * patience:
+            os._exit(1)  # It was paused or blocked. Only a successor takes members back.
 
     def _leave_office(self, message: str) -> NoReturn:
         """Exit without another word to the job or its folder."""
@@ -288,7 +303,7 @@ class Coordinator:
             return self.end("error", str(error))
         self._log_coordinator()
         takeover.rebuild(parts.job, parts.referee, parts.workers)
-        self._takeover, self._agents = None, 0
+        self._takeover = None
         hellos = [*takeover.agents.items(), *takeover.workers.items()]
         for peer, message in [*hellos, *takeover.held]:
             peer.handle(message)
@@ -331,7 +346,7 @@ class Coordinator:
                 self._claim(serve.etcd)
             except NoEtcdError as error:
                 raise InputError(f"resilience.etcd: no etcd answers at {serve.etcd} ({error})") from None
-            job.epoch = serve.epoch
+            job.epoch, self._ticked = serve.epoch, time.monotonic()
         if settings.output is not None:
             self._folder = RunFolder(settings.output, self._address, serve.run, serve.secret)
         self._log.open(settings.output)

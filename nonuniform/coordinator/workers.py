@@ -95,7 +95,7 @@ class Workers:
             case protocol.Failed():
                 referee.failed(rank, message)
             case protocol.Done():
-                job.finish(rank)
+                referee.returned(rank)
 
     def _deliver(self, sender: Rank, post: protocol.Post) -> None:
         job, data = self._job, encode(protocol.Mail(post.key, post.value))

@@ -151,7 +151,8 @@ class Agent:
             self._supervisor.end(outcome)
             await asyncio.wait([self._tasks["supervising"]])
         else:
-            await asyncio.wait([self._tasks["supervising"]], timeout=_HANDOVER_SECONDS)
+            stopping = self._remembered is not None and self._remembered.record.stopping
+            await asyncio.wait([self._tasks["supervising"]], timeout=None if stopping else _HANDOVER_SECONDS)
 
     def _on_sigterm(self) -> None:
         outlive_parent()  # torchrun may kill it before the save or the handover is over.
@@ -251,7 +252,7 @@ class Agent:
                 self._address = address
                 self._disconnect()
                 self._start("talking", self._stay_connected())
-            elif found is None and self._supervisor is None and self._secret and not self._terminating:
+            elif found is None and self._supervisor is None and self._secret:
                 serve = Serve(run, self._secret, enrols=False, successor=True, elected=True, etcd=etcd)
                 serve.hosts, serve.heartbeat_seconds = self._launch.hosts, self._heartbeat
                 self._supervise((self._host, 0), serve)

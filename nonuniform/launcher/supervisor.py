@@ -23,13 +23,16 @@ from nonuniform.processes import PYTHON, python_environment
 _MOST_DEATHS, _WITHIN_SECONDS = 20, 10
 """A coordinator that dies so often in so short a time cannot start."""
 _START_SECONDS = 120
-"""For its imports, and at the end for its last files."""
+"""For its imports."""
 
 
-def first_coordinator(shared: bool, watch: bool = False) -> Serve:
-    """What starts a new run's coordinator. It is `shared` if hosts that this process does not start will come to it."""
+def first_coordinator(shared: bool, alone: bool = False) -> Serve:
+    """What starts a new run's coordinator.
+
+    It is `shared` if hosts that this process does not start will come to it, and `alone` if this process is no agent.
+    """
     given = given_secret()
-    return Serve(uuid.uuid4().hex, given or new_token().hex(), enrols=shared and given is None, watch=watch)
+    return Serve(uuid.uuid4().hex, given or new_token().hex(), shared and given is None, alone, enrols_first=alone)
 
 
 class CoordinatorForker:
@@ -132,8 +135,6 @@ class Supervisor:
                 match message:
                     case protocol.Serving():
                         pid = message.pid
-                    case protocol.Closing():
-                        patience = _START_SECONDS
                     case protocol.Alive(heartbeat_seconds=seconds) | Serve(heartbeat_seconds=seconds):
                         patience = coordinator_patience(seconds) / 2  # The workers must not give up on it first.
                         self.serve = message if isinstance(message, Serve) else self.serve

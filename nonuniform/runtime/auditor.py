@@ -76,17 +76,20 @@ class Auditor:
         self._unsaved = None
         self._manager.start_save()
 
-    def save(self, folder: Path | None) -> None:
-        """Save to `folder`, or else to the run's own series if that lacks this step. Damaged state is mended first."""
+    def save(self, folder: Path | None, all_call: Callable[[], bool] = lambda: True) -> None:
+        """Save to `folder`, or else to the run's own series if that lacks this step. Damaged state is mended first.
+
+        That takes collectives, so it is left out unless `all_call` says that every member is in this call.
+        """
         manager = self._manager
-        if self._verifying and self._passed is not manager.reply:
+        if self._verifying and self._passed is not manager.reply and all_call():
             self.audit()
         if folder is None and (manager.output is None or manager.reply.saved):
             return
         try:
             manager.save(folder)
         except JobError:
-            if self.audit():  # So the cause was not a copy that is not finite.
+            if not all_call() or self.audit():  # If it passes, the cause was not a copy that is not finite.
                 raise
             manager.save(folder)
 

@@ -98,7 +98,7 @@ class Job:
         """
         client, settings = _connect(settings, model, batching)
         self._client, self.rank = client, client.rank
-        self._optimizer, self._batching = optimizer, batching
+        self._optimizer, self._batching, self._by_invitation = optimizer, batching, by_invitation
         self.device = claim_device(client, settings.parallel)
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
@@ -273,8 +273,13 @@ class Job:
         """
         self._refuse_inside_step("save")
         check_replaceable(Path(folder))
-        manager = self._manager
-        manager.retry(partial(self._auditor.save, Path(folder).resolve()), at_once=manager.has_committed)
+        manager, generation = self._manager, self._manager.generation
+
+        def all_call() -> bool:
+            """A newcomer of a later generation starts at the top of its loop."""
+            return self._by_invitation or (manager.generation is generation and manager.state is State.READY)
+
+        manager.retry(partial(self._auditor.save, Path(folder).resolve(), all_call), at_once=manager.has_committed)
 
     def load(self, folder: str | os.PathLike[str]) -> None:
         """Go on from a checkpoint, whatever layout wrote it. All ranks call this together.

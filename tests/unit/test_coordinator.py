@@ -54,7 +54,9 @@ class Cluster:
         self.job.ready(rank)
 
     def vote(self, rank, **changes):
-        vote = Vote(self.job.generation, 1, Report("step", self.job.step + 1), seconds=0.1, cpu_seconds=rank)
+        vote = Vote(
+            self.job.generation, 1, Report("step", self.job.step + 1), seconds=0.1, cpu_seconds=rank, has_worked=True
+        )
         self.job.vote(self.job.ranks[rank], replace(vote, **changes))
 
     def step(self, **changes):
@@ -161,6 +163,35 @@ def test_the_rank_that_others_wait_for_is_evicted_but_a_long_step_is_not(make):
     assert cluster.members() == [0, 1, 2]
     cluster.wait(1, rank0="communication", rank1="compute", rank2="communication")
     assert cluster.logged("failure", "rank") == [1]
+
+
+@pytest.mark.parametrize(("has_worked", "plug_in", "evicted"), [(True, False, 3), (False, False, 0), (True, True, 0)])
+def test_all_ranks_may_pause_in_a_first_step_or_a_plug_ins_but_not_in_another(make, has_worked, plug_in, evicted):
+    cluster = make()
+    cluster.job.record.by_invitation = plug_in
+    cluster.step(has_worked=has_worked)
+    cluster.clock.now += 100
+    for rank in cluster.job.ranks:
+        rank.stepping, rank.heard = True, cluster.clock.now
+    cluster.referee.tick()
+    assert len(cluster.logged("failure", "rank")) == evicted
+
+
+def test_newcomers_that_crash_or_return_at_once_do_not_end_the_job(make):
+    cluster = make(max_restarts=9)
+    for _ in range(5):
+        cluster.lose(1, Failure.KILLED)
+        cluster.arrive(1)
+        for _ in range(2):
+            cluster.step(report=Report("regroup", 2), has_worked=False)
+        cluster.job.ranks[1].samples = range(4)
+    cluster.lose(1, Failure.KILLED)
+    cluster.referee.exited(cluster.job.ranks[1], 0)
+    assert not cluster.ends and len(cluster.logged("failure", "rank")) == 7
+    for rank in (1, 0, 2):
+        cluster.job.ranks[rank].restarts = 9
+        cluster.lose(rank)
+    assert cluster.ends[0][0] == "error"
 
 
 def test_a_broken_generation_blames_nobody_until_rebuilding_has_not_helped(make):
