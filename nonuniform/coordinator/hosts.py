@@ -49,11 +49,14 @@ class Hosts:
                 job.repair(rank)
             elif rank.status == "wanted":
                 job.start(rank)
-        if hello.launch.hosts == 1 and 0 in hello.ranks:  # A job on one host grows on that host.
-            for rank in job.ranks[hello.launch.world :]:
-                rank.agent = rank.agent or agent
+        self.plan_growth(hello.launch)
         for exited in hello.exits:
             self._on_message(agent, exited)
+
+    def plan_growth(self, launch: protocol.Launch) -> None:
+        """A job on one host grows on that host."""
+        for rank in self._job.ranks[launch.world :] if launch.hosts == 1 else ():
+            rank.agent = rank.agent or self._job.ranks[0].agent
 
     def lose(self, agent: Peer) -> None:
         job = self._job

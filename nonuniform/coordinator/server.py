@@ -352,5 +352,7 @@ class Coordinator:
         self._log.open(settings.output)
         job.configure(settings)
         job.record.settings = values
+        if self._launch is not None:
+            self._parts.hosts.plan_growth(self._launch)
         self._parts.hosts.share_record()
         self._tell(serve)
