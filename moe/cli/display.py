@@ -83,6 +83,8 @@ class Display:
             case "failure":
                 self._failed_at = self._failed_at or event["time"]
                 self._say(f"step {step}: rank {rank} failed: {event['cause']}", "bold red")
+            case "broken" if not self._failed_at:
+                self._say(f"step {step}: rebuilding the communicators: {event['reason']}", "red")
             case "fault":
                 where = "" if event["action"] == "rejoin" else f" in {event['phase']}"
                 self._say(f"step {step}: injecting {event['action']} of rank {rank}{where}", "yellow")

@@ -281,7 +281,9 @@ class Client:
             case protocol.Commit() if generation is not None:
                 past.commits += past.report is not None and past.report.kind != "interlude"
                 past.commit, past.vote = message, None
-                self._drain_was_seen |= self.rank in message.leaving
+                if self._drain_was_seen and self.rank not in message.leaving:  # Refused, so a later signal counts.
+                    self.draining = self._told_draining = False
+                self._drain_was_seen = self.rank in message.leaving
                 generation.commit = message
             case Verdict():
                 self._verdicts = dict([*list(self._verdicts.items())[-7:], (message.staging, message)])

@@ -43,6 +43,8 @@ class Rank:
     """Of its current pass, in a step that is watched."""
     refusal: str | None = None
     """Why its last drain was refused."""
+    refused_after: int = 0
+    """The step that had committed by then."""
     cut: bool = False
     """Whether the injected fault `cut` keeps it from connecting to its peers."""
     launched: float = 0.0

@@ -137,7 +137,10 @@ class Membership:
 
     def drain(self, rank: Rank) -> None:
         """Have a rank hand over its units and leave. If nobody would stay, the job saves and stops."""
-        if rank.status == "member" and not rank.leaving:
+        if rank.status == "member" and rank.refusal is not None and 0 <= self.step - rank.refused_after < 2:
+            # The leader plans only when the list of leaving ranks changes, and has yet to see it without this one.
+            self._warn_of_refusal(rank)
+        elif rank.status == "member" and not rank.leaving:
             rank.leaving, rank.refusal = True, None
             rank.tell_agent()
             self.log.emit("drain", rank=rank.number, step=self.step + 1)
@@ -148,8 +151,9 @@ class Membership:
     def refuse_drain(self, rank: Rank, reason: str) -> None:
         if rank.status == "member" and rank.leaving:
             rank.leaving, rank.refusal = False, reason
+            rank.refused_after = self.step
             rank.tell_agent()
-            self.log.emit("warning", message=f"the drain of rank {rank.number} is refused: {reason}")
+            self._warn_of_refusal(rank)
 
     def stop(self) -> None:
         self.record.stopping = True
@@ -292,6 +296,9 @@ class Membership:
             )
         )
         self.checkpoints.review()
+
+    def _warn_of_refusal(self, rank: Rank) -> None:
+        self.log.emit("warning", message=f"the drain of rank {rank.number} is refused: {rank.refusal}")
 
     def _advance(self, report: Report, votes: Mapping[int, Vote]) -> None:
         self.commits, self.has_regrouped = self.commits + 1, True

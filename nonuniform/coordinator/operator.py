@@ -1,17 +1,18 @@
 """An operator's requests to a live job, found through its run folder, and the coordinator's answers."""
 
+import time
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from nonuniform.coordinator import protocol
 from nonuniform.coordinator.connection import Address, Connection
 from nonuniform.coordinator.membership import Membership
-from nonuniform.coordinator.run_folder import read_address, read_secret
+from nonuniform.coordinator.run_folder import is_held, read_address, read_secret
 from nonuniform.errors import InputError, JobError
 from nonuniform.message import Message
 from nonuniform.metrics.events import EVENTS
 
-_TIMEOUT_SECONDS = 10
+_TIMEOUT_SECONDS, _RETRY_SECONDS = 10, 0.2
 A = TypeVar("A", bound=protocol.Answer)
 
 
@@ -46,8 +47,24 @@ class LiveJob(NamedTuple):
         return launch
 
     def _ask(self, request: Message, answer: type[A]) -> A:
+        """While the job is between two coordinators, this waits for the next."""
+        address, deadline = self.address, time.monotonic() + _TIMEOUT_SECONDS
+        while True:
+            try:
+                return self._ask_at(address, request, answer)
+            except NotRunningError:
+                if not is_held(self.run_dir):
+                    raise
+            if time.monotonic() > deadline:
+                raise JobError(
+                    f"the job in {self.run_dir} lives, but has no coordinator now; if it uses etcd, check that"
+                )
+            time.sleep(_RETRY_SECONDS)
+            address = (read_address(self.run_dir) or (address,))[0]
+
+    def _ask_at(self, address: Address, request: Message, answer: type[A]) -> A:
         try:
-            connection = Connection.to(self.address, self.secret, _TIMEOUT_SECONDS)
+            connection = Connection.to(address, self.secret, _TIMEOUT_SECONDS)
             with connection.socket:
                 connection.send(request)
                 while True:
@@ -63,7 +80,7 @@ class LiveJob(NamedTuple):
                 raise
             raise NotRunningError(f"no job is running in {self.run_dir}") from None
         except OSError as error:
-            raise JobError(f"the coordinator at {self.address[0]}:{self.address[1]} does not answer: {error}") from None
+            raise JobError(f"the coordinator at {address[0]}:{address[1]} does not answer: {error}") from None
 
 
 class NotRunningError(InputError):

@@ -5,6 +5,7 @@ import fcntl
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from nonuniform.coordinator.connection import Address
@@ -31,6 +32,27 @@ def read_secret(folder: Path) -> str | None:
         return None
 
 
+@contextlib.contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """An agent's sign that its job lives, for the times when that has no coordinator.
+
+    It locks the secret, which the job's end removes. So an agent that outlasts its job keeps no later one out.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # This host may not have the folder.
+            fcntl.flock(stack.enter_context((folder / SECRET_FILE).open("rb")), fcntl.LOCK_SH)
+        yield
+
+
+def is_held(folder: Path) -> bool:
+    try:
+        with (folder / SECRET_FILE).open("rb+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 class RunFolder:
     """Holds the folder for one job."""
 
@@ -41,7 +63,7 @@ class RunFolder:
             self._lock = os.open(path / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
             self._locked = False
             # An earlier coordinator of this run may have the lock still, if its host was cut off.
-            if not self.lock() and (read_address(path) or (None, None))[1] != run:
+            if (not self.lock() or is_held(path)) and (read_address(path) or (None, None))[1] != run:
                 os.close(self._lock)
                 raise InputError(f"another job is using {path}; stop it, or choose another output")
             self._replace(SECRET_FILE, secret, 0o600)

@@ -15,6 +15,7 @@ from nonuniform.coordinator.connection import Address
 from nonuniform.coordinator.election import Election, Leader, NoEtcdError, check_client
 from nonuniform.coordinator.protocol import MOST_DIRECT_RANKS, Launch, Serve, beat_seconds, coordinator_patience
 from nonuniform.coordinator.relay import Relay
+from nonuniform.coordinator.run_folder import held
 from nonuniform.coordinator.secret import VARIABLE, WrongSecretError
 from nonuniform.coordinator.server import DEPOSED, Outcome
 from nonuniform.errors import InputError
@@ -79,11 +80,8 @@ class Agent:
         """Work for the coordinator at `address`. With `listen`, start that here first."""
         self._address = self._first_address = address
         self._secret = secret
-        with (
-            contextlib.nullcontext(fork_server)
-            if fork_server
-            else ForkServer(self._launch.preload) as self._fork_server
-        ):
+        with contextlib.ExitStack() as self._until_end:
+            self._fork_server = fork_server or self._until_end.enter_context(ForkServer(self._launch.preload))
             return asyncio.run(self._main(listen))
 
     async def _main(self, listen: Address | None) -> Outcome:
@@ -238,6 +236,7 @@ class Agent:
         """While the coordinator is silent, ask etcd who is in office. If nobody is, stand for it."""
         election = Election(etcd, run, self._heartbeat)
         self._fork_server.coordinators.prepare("etcd3gw")
+        warned_after = None
         while True:
             await asyncio.sleep(max(_RETRY_SECONDS, self._launch.hosts / _LOOKS_A_SECOND))
             if self._coordinator is not None and time.monotonic() - self._heard < 0.6 * self._heartbeat:
@@ -245,6 +244,9 @@ class Agent:
             try:
                 found = await asyncio.to_thread(election.look)
             except NoEtcdError:
+                if self._on_event is not None and warned_after != self._heard:
+                    warned_after, text = self._heard, f"the job waits for etcd at {etcd}, since it has no coordinator"
+                    self._on_event({"event": "warning", "time": time.time(), "message": text})
                 continue
             if isinstance(found, protocol.End):
                 return self._end(found.status, found.message)
@@ -297,5 +299,7 @@ class Agent:
             return
         self._settings = parse(Settings, message.record.settings)  # A script's come late.
         self._heartbeat = self._settings.resilience.heartbeat_seconds
+        if self._settings.output is not None:
+            self._until_end.enter_context(held(self._settings.output))
         if (etcd := self._settings.resilience.etcd) is not None:
             self._start("following", self._follow(etcd, self._run))

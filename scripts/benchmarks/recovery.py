@@ -61,7 +61,7 @@ def _lose_host(bench: Bench, index: int) -> float:
     run = harness.Run(harness.configure(folder / "run", *options, hosts=2))
     with ExitStack() as stack:
         enter = Namespace(stack).enter
-        address = stack.enter_context(hosts.etcd(folder, prefix=enter))
+        address = stack.enter_context(hosts.etcd(folder, prefix=enter)).address
         arguments = ["train", *harness.words(folder / "run", *options, f"resilience.etcd={address}")]
         first, _ = (stack.enter_context(hosts.on_host(host, *arguments, hosts=2, prefix=enter)) for host in range(2))
         run.wait_for_steps(20 + index)

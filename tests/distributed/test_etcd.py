@@ -5,7 +5,7 @@ import signal
 from contextlib import ExitStack
 
 import pytest
-from harness import Run, alive, command, configure, wait_for, words
+from harness import Run, alive, command, configure, started, wait_for, words
 from hosts import etcd, free_ports, lose_host, on_host
 from namespaces import HEAD, Namespace, network_of
 
@@ -35,7 +35,7 @@ def test_the_coordinators_host_is_lost_and_a_spare_replaces_it(tmp_path):
     with ExitStack() as stack:
         # A coordinator for several hosts listens on every interface, so this one has a namespace to itself.
         head = Namespace(stack)
-        address = stack.enter_context(etcd(tmp_path, prefix=head.enter))
+        address = stack.enter_context(etcd(tmp_path, prefix=head.enter)).address
         arguments = ["train", *words(output, *OPTIONS, f"resilience.etcd=127.0.0.1:1,{address}")]
         where = {"hosts": 2, "prefix": head.enter}
         agents = [stack.enter_context(on_host(index, *arguments, **where)) for index in range(2)]
@@ -55,7 +55,7 @@ def test_a_coordinator_that_is_cut_off_is_fenced_and_its_host_can_return(tmp_pat
     run = Run(configure(output, *OPTIONS, hosts=2))
     with ExitStack() as stack:
         head, hosts = stack.enter_context(network_of(2))
-        address = stack.enter_context(etcd(tmp_path, HEAD, head.enter))
+        address = stack.enter_context(etcd(tmp_path, HEAD, head.enter)).address
         arguments = ["train", *words(output, *OPTIONS, f"resilience.etcd={address}")]
         agents = [
             stack.enter_context(on_host(index, *arguments, hosts=2, master="10.77.0.10", prefix=host.enter))
@@ -73,6 +73,26 @@ def test_a_coordinator_that_is_cut_off_is_fenced_and_its_host_can_return(tmp_pat
         with on_host(0, "join", output, 0, 1, prefix=hosts[0].enter):
             await_layout(run, [2, 2])
             stop(run, agents)
+
+
+@pytest.mark.slow
+def test_a_job_waits_for_etcd_keeps_its_folder_and_then_obeys_a_stop(tmp_path):
+    output = tmp_path / "run"
+    run = Run(configure(output, *OPTIONS))
+    with (
+        etcd(tmp_path) as server,
+        started("train", *words(output, *OPTIONS, f"resilience.etcd={server.address}")) as job,
+    ):
+        run.wait_for_steps()
+        server.send_signal(signal.SIGSTOP)
+        wait_for(lambda: "waits for etcd" in job.log())
+        second = command("train", *words(output, *OPTIONS))
+        assert second.returncode == 2 and "another job is using" in second.stderr
+        job.terminate()
+        server.send_signal(signal.SIGCONT)
+        assert job.wait(60) == 0, job.log()
+    assert not run.events("failure")
+    run.assert_exact(steps=run.events("step")[-1]["step"])
 
 
 def test_an_etcd_that_does_not_answer_is_named(tmp_path):

@@ -131,9 +131,9 @@ def test_a_job_in_which_every_rank_stalls_ends_with_their_stacks(fork_server, tm
 
 @pytest.mark.slow
 def test_a_drain_that_would_not_fit_is_refused(fork_server, tmp_path):
-    options = ["parallel={dp: 1, tp: 2}", "resilience.memory_limit_gb=0.0003", "train.steps=8"]
-    run = train(fork_server, tmp_path, *options, faults=[fault(2, 0, "drain")])
-    assert "the drain of rank 0 is refused" in run.events("warning")[0]["message"]
+    options = ["parallel={dp: 1, tp: 2}", "resilience.memory_limit_gb=0.0003", "train.steps=10"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 0, "drain"), fault(6, 0, "drain")])
+    assert ["the drain of rank 0 is refused" in event["message"] for event in run.events("warning")] == [True] * 2
     assert run.degrees() == [[2]] and not run.events("left")
     run.assert_exact()
 

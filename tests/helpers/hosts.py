@@ -19,7 +19,7 @@ def free_ports(count):
 
 @contextmanager
 def etcd(folder, host="127.0.0.1", prefix=()):
-    """Yields its `HOST:PORT`."""
+    """Yields its process, which has its `address`."""
     if shutil.which("etcd") is None:
         pytest.skip("etcd is not installed; Debian's package is etcd-server")
     port, peer_port = free_ports(2)
@@ -30,7 +30,8 @@ def etcd(folder, host="127.0.0.1", prefix=()):
     with log.open("w") as file, subprocess.Popen([*prefix, "etcd", *options], stderr=file) as process:
         try:
             wait_for(lambda: "serving client traffic" in log.read_text())
-            yield f"{host}:{port}"
+            process.address = f"{host}:{port}"
+            yield process
         finally:
             process.kill()
 
