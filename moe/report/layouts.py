@@ -21,6 +21,7 @@ LABELS = {
     "mlp.experts": "Experts",
     "head.rows": "Output blocks",
 }
+_WHEN = {"step", "time"}
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Layouts:
     def add(self, layout: Layout) -> None:
         if self._last is None:
             self._first = layout
+        elif layout.shards and layout.model_dump(exclude=_WHEN) == self._last.model_dump(exclude=_WHEN):
+            return  # Each launch and each new coordinator logs the layout again.
         else:
             self._kept[self._last.tp != layout.tp].append((self.count, self._last, layout))
         self._last = layout
