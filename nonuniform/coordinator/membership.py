@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Literal
 
 from nonuniform.checkpoint.commit import CheckpointCommitter, Verdict, Written
@@ -80,11 +80,17 @@ class Membership:
         self.ranks += [Rank(number, time.monotonic(), "empty") for number in later]
 
     def current_record(self) -> Record:
-        record, longest = self.record, max(self.step_seconds)
-        record.generation, record.stepped, record.choice = self.generation, self.step > 0, self.devices.choice
-        record.newest, record.fired = self.checkpoints.newest, self.faults.fired
-        record.longest_step = 1 << (math.ceil(longest) - 1).bit_length() if longest > 1 else 0
-        return record
+        """A copy, since a successor has yet to read the figures that it was handed in `record`."""
+        longest = max(self.step_seconds)
+        return replace(
+            self.record,
+            generation=self.generation,
+            stepped=self.step > 0,
+            choice=self.devices.choice,
+            newest=self.checkpoints.newest,
+            fired=self.faults.fired,
+            longest_step=1 << (math.ceil(longest) - 1).bit_length() if longest > 1 else 0,
+        )
 
     @property
     def is_regrouping(self) -> bool:

@@ -29,8 +29,11 @@ import harness
 import hosts
 import stand_in
 
+from moe.training.launch import launch
+from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.config.schema import Phase
 from nonuniform.coordinator.operator import LiveJob
+from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
 
@@ -55,6 +58,7 @@ CAUSES = {
 class Result(NamedTuple):
     faults: Counter[str]
     rollbacks: int
+    relaunches: int
     compared: int
     """The processes that saw enough steps with all ranks for their growth to be judged."""
     growth: dict[str, float]
@@ -148,7 +152,12 @@ def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) 
         os.environ.update(stand_in.environment(records))
     # One clean step first, so that there is a checkpoint to roll back to.
     harness.train(fork_server, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
-    run = harness.train(fork_server, folder, *options, on_event=(usage := Usage()), unfired=steps)
+    run, usage = harness.Run(harness.configure(folder, *options)), Usage()
+    while (outcome := launch(run.setup, Cluster(), usage, fork_server)).status != "done":
+        # Faults that wait for a rare phase fire together, and can leave no rank that is neither lost nor draining.
+        assert outcome.status == "stopped" or outcome.message.startswith("no rank is left; the last"), outcome.message
+        if newest_checkpoint(folder, checksums=False)[1].progress.step == steps:
+            break
     run.assert_exact()
     assert not stand_in.is_on() or stand_in.check(records)
     assert not harness.alive(event["pid"] for event in run.events("worker"))
@@ -156,7 +165,7 @@ def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) 
     check_blame(run.events())
     growth = usage.growth()
     assert all(growth[key] <= most for key, most in ALLOWED_GROWTH.items()), growth
-    return Result(faults, len(run.events("rollback")), usage.compared, growth)
+    return Result(faults, len(run.events("rollback")), len(run.events("start")) - 2, usage.compared, growth)
 
 
 def endure(fork_server: ForkServer, folder: Path, kills: int) -> Result:
@@ -227,7 +236,10 @@ def main() -> None:
                 failed.append(seed)
                 print(f"seed {seed} FAILED, in {folder}: {error!r}", flush=True)
                 continue
-            print(f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks", flush=True)
+            print(
+                f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks, {result.relaunches} relaunches",
+                flush=True,
+            )
             shutil.rmtree(folder)
         if args.kills:
             folder = Path(tempfile.mkdtemp(prefix="soak-"))

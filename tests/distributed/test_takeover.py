@@ -32,6 +32,14 @@ def test_a_coordinator_that_dies_having_told_none_some_or_nearly_all_ranks_of_a_
     assert_taken_over(train(fork_server, tmp_path, "checkpoint.every=3", faults=faults), times=4)
 
 
+def test_a_successor_knows_the_newest_checkpoint(fork_server, tmp_path):
+    """Without one, a job of one replica would stop instead of evicting the rank that is named twice."""
+    faults = [fault(7, 0, "kill_coordinator"), fault(8, 1, "nan", "backward"), fault(9, 1, "nan", "backward")]
+    run = train(fork_server, tmp_path, "parallel.dp=1", "train.steps=10", "checkpoint.every=5", faults=faults)
+    assert [event["step"] for event in run.events("rollback")] == [5] and not run.events("warning")
+    run.assert_exact()
+
+
 @pytest.mark.slow
 def test_a_coordinator_that_dies_in_every_other_phase(fork_server, tmp_path):
     phases = ("forward", "dispatch", "backward", "sync", "checkpoint")
