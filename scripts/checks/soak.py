@@ -33,6 +33,7 @@ from moe.training.launch import launch
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.config.schema import Phase
 from nonuniform.coordinator.operator import LiveJob
+from nonuniform.coordinator.server import Outcome
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
@@ -145,6 +146,13 @@ def check_blame(events: list[Event]) -> None:
             assert hits[event["rank"]] & {"nan", "corrupt"}, f"a healthy rank was named: {event}"
 
 
+def had_to_end(outcome: Outcome, faults: list[Event]) -> bool:
+    """Faults that wait for a rare phase fire together. They can take or drain every rank, or hit a step's redo too."""
+    if (redone := re.match(r"step (\d+) has .* also when it was redone", outcome.message)) is not None:
+        return sum(fault["action"] == "nan" and fault["step"] == int(redone[1]) for fault in faults) >= 2
+    return outcome.status == "stopped" or outcome.message.startswith("no rank is left; the last")
+
+
 def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) -> Result:
     """Raises if the job fails, takes a wrong step, leaves a process behind or grows."""
     if stand_in.is_on():
@@ -154,8 +162,7 @@ def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) 
     harness.train(fork_server, folder, *options, "train.steps=1", "random_faults=null", "faults=null")
     run, usage = harness.Run(harness.configure(folder, *options)), Usage()
     while (outcome := launch(run.setup, Cluster(), usage, fork_server)).status != "done":
-        # Faults that wait for a rare phase fire together, and can leave no rank that is neither lost nor draining.
-        assert outcome.status == "stopped" or outcome.message.startswith("no rank is left; the last"), outcome.message
+        assert had_to_end(outcome, run.events("fault")), outcome.message
         if newest_checkpoint(folder, checksums=False)[1].progress.step == steps:
             break
     run.assert_exact()
