@@ -259,7 +259,7 @@ def test_overflow_is_that_of_the_worst_set_of_ranks(seed):
 
 def test_frequent_rebalancing_does_not_chase_the_noise_of_steady_loads():
     planner = Planner(Layout.build(1, 2), [UnitSet("experts", 16, Scope.GROUP, policy=ExpertPolicy(1, 0))])
-    rebalancer = Rebalancer(planner, Settings(migration={"rebalance_every": 2}), drain=None)
+    rebalancer = Rebalancer(planner, Settings(migration={"rebalance_every": 2}), tell=None)
     random, placed, moved = np.random.default_rng(0), planner.home, []
     shares = random.dirichlet(np.where(placed["experts"][:, 0], 4, 2))
     for step in range(1, 121):
