@@ -262,6 +262,7 @@ def main() -> None:
         shutil.rmtree(folder)
     faults = sum((result.faults for result in results), Counter[str]())
     rejoins, rollbacks = faults.pop("rejoin", 0), sum(result.rollbacks for result in results)
+    del faults["slow"]  # The end of a slowdown is logged as one too, and would count as a fault.
     print(
         f"{len(results)} seeds exact: {faults.total()} faults {dict(faults)}, {rejoins} rejoins, {rollbacks} rollbacks"
     )
