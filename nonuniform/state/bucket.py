@@ -27,6 +27,7 @@ class Homes(NamedTuple):
     """Those of them that this rank holds."""
     others: Ints
     """The other units that it holds. Another DP group sums them, or they have no second holder."""
+    other_row_of: Ints
     folds: Route | None
     """None if no rank of the job folds. A holder that does not compute with a unit has only zeros, and sends none."""
     unfolds: Route | None
@@ -46,7 +47,8 @@ class Homes(NamedTuple):
             for moves in (away.select(computing[away.units, away.sources]), away.reverse())
         )
         own, others = np.flatnonzero(held & here), np.flatnonzero(held & ~here)
-        return cls(summed, row_lookup(summed, shard.count), own, others, folds, unfolds)
+        row_of, other_row_of = row_lookup(summed, shard.count), row_lookup(others, shard.count)
+        return cls(summed, row_of, own, others, other_row_of, folds, unfolds)
 
 
 class Bucket:
@@ -71,7 +73,12 @@ class _Part:
             gradient.read_into(homes.own, self.summed.values)
         # Where few units are summed here, as with spare copies of busy experts, the rest are not copied.
         self._in_place = len(homes.own) <= len(homes.others)
-        self.others = gradient if self._in_place else gradient.rearranged(homes.others)
+        if self._in_place:
+            self.others = gradient
+        else:
+            self.others = Rows(space.new_empty(len(homes.others), *tensor.unit_shape), homes.other_row_of)
+            if len(homes.others):
+                gradient.read_into(homes.others, self.others.values)
         tensor.gradient = None
 
     def give_back(self) -> None:
