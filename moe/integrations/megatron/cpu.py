@@ -1,5 +1,6 @@
 """Shims for running *stock* Megatron without a GPU, to check or convert weights. Our model needs none."""
 
+import inspect
 import os
 import sys
 import tempfile
@@ -45,7 +46,9 @@ def _one_process_groups() -> Iterator[None]:
         if not dist.is_initialized():
             stack.enter_context(patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo" if sys.platform == "linux" else "lo0"))
             folder = stack.enter_context(tempfile.TemporaryDirectory())
-            dist.init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
+            # `nonuniform run` wraps this function, and would give a group of the job's size.
+            init_process_group = inspect.unwrap(dist.init_process_group)
+            init_process_group("gloo", f"file://{folder}/store", rank=0, world_size=1)
             stack.callback(dist.destroy_process_group)
         if not parallel_state.is_initialized():
             parallel_state.initialize_model_parallel()
