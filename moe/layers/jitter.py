@@ -1,4 +1,6 @@
-"""The router's noise. Each sample has a stream of NumPy's PCG64, so it depends on neither the layout nor the device.
+"""Draws for the router's noise and for dropout.
+
+Each sample has a stream of NumPy's PCG64, so they depend on neither the layout nor the device.
 
 A GPU draws all values at once, by jumping ahead. The generator's state steps as `s -> A * s + c`, so after n steps it
 is `s + G(n) * d`, where `G(n) = 1 + A + ... + A^(n-1)` and `d` is the first step's difference.
@@ -24,11 +26,16 @@ _A, _MODULUS = 0x2360ED051FC65DA44385DF649FCCF645, 1 << 128
 
 def noise(key: Key, samples: range, seq_len: int, mine: slice, jitter: float, like: Tensor) -> Tensor:
     """Values from [1 - jitter, 1 + jitter] for the tokens `mine` of `samples`, as `like` is: [my tokens, hidden]."""
+    return uniform(key, samples, seq_len, mine, (1 - jitter, 1 + jitter), like)
+
+
+def uniform(key: Key, samples: range, seq_len: int, mine: slice, bounds: tuple[float, float], like: Tensor) -> Tensor:
+    """Values between `bounds` for the tokens `mine` of `samples`, with the width, type and device of `like`."""
     first, last = mine.start // seq_len, -(-mine.stop // seq_len)
     generators = [keyed_generator(*key, sample) for sample in samples[first:last]]
     tokens = slice(mine.start - first * seq_len, mine.stop - first * seq_len)
     draw = draw_by_jumping if like.is_cuda else draw_in_order
-    return draw(generators, seq_len, tokens, (1 - jitter, 1 + jitter), like)
+    return draw(generators, seq_len, tokens, bounds, like)
 
 
 def draw_in_order(

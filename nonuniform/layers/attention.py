@@ -15,6 +15,7 @@ from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import ColumnParallel, RowParallel, product
 from nonuniform.layers.rotary import Pooling, normalise_and_rotate, rotate
+from nonuniform.partition.layout import Ints
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
 
@@ -77,7 +78,7 @@ class Attention(Fusing):
         tokens.count_work(sum(tokens.rows) * self.head_dim * width)
         query_key, value = heads.split([queries + keys, keys], dim=2)
         query, key = self.position(query_key, tokens).split([queries, keys], dim=2)
-        mixed = self._attend(query, key, self._clipped(value))
+        mixed = self._attend(query, key, self._clipped(value), tokens)
         return tokens.reduce_scatter(product(mixed.flatten(2).flatten(0, 1), RowParallel(self.heads, "output")))
 
     def project(self, everyone: Tensor) -> Tensor:
@@ -127,12 +128,17 @@ class Attention(Fusing):
         on_device = to_device(both, device)
         return Pooling(on_device[0], on_device[1], group)
 
-    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """All [samples, seq_len, this rank's heads, head_dim]."""
+    def _key_of(self) -> Ints:
+        """For each of this rank's query heads, the place of its key/value head among this rank's."""
+        heads, kv_heads = self.heads, self.kv_heads
+        return row_lookup(kv_heads.ids, kv_heads.count)[heads.ids // (heads.count // kv_heads.count)]
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, tokens: TokenSlice) -> Tensor:
+        """All [samples, seq_len, this rank's heads, head_dim]. `tokens` is for a subclass that draws by sample."""
         if query.numel() == 0:
             return query + key.sum() + value.sum()  # The kernels refuse this, yet backward must reach the gather.
         heads, kv_heads = self.heads, self.kv_heads
-        key_of = row_lookup(kv_heads.ids, kv_heads.count)[heads.ids // (heads.count // kv_heads.count)]
+        key_of = self._key_of()
         if not np.array_equal(key_of, np.arange(len(kv_heads.ids)).repeat(len(heads.ids) // len(kv_heads.ids))):
             index = to_device(key_of, key.device)
             key, value = key.index_select(2, index), value.index_select(2, index)
