@@ -24,7 +24,8 @@ class MoELayer(Fusing):
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
         choices = self.router(hidden, tokens)
-        dispatch = Dispatch(choices.experts, self.experts, tokens.batch, dropless=True, in_halves=True)
+        served = choices.experts if choices.dropped is None else choices.experts.masked_fill(choices.dropped, -1)
+        dispatch = Dispatch(served, self.experts, tokens.batch, dropless=choices.dropped is None, in_halves=True)
         arrivals = [trip.send(hidden) for trip in dispatch.trips]
         _note_transfer(dispatch, tokens)
         returns = []

@@ -24,6 +24,8 @@ class Choices(NamedTuple):
     logits: Tensor
     """[tokens, experts]"""
     probabilities: Tensor
+    dropped: Tensor | None = None
+    """[tokens, k]: the choices that are beyond their expert's capacity, if it has one."""
 
 
 class Router(Fusing):
@@ -79,14 +81,18 @@ class Router(Fusing):
             like = precise(self.weight.detach()[:0]).to(device)
             noise(self.key, range(1), WARM_UP_TOKENS, slice(0, WARM_UP_TOKENS), self.routing.jitter, like)
 
-    def _balance(self, choices: Choices, tokens: TokenSlice) -> Tensor:
-        """E * sum(f_e * P_e) for each sequence, times its length. Only `f` needs the rest of the replica."""
+    def _balance(self, choices: Choices, tokens: TokenSlice, together: int = 1) -> Tensor:
+        """E * sum(f_e * P_e) for each sequence, times its length. Only `f` needs the rest of the replica.
+
+        Each run of `together` samples counts as one sequence.
+        """
+        length, sequences = together * tokens.seq_len, len(tokens.batch.samples) // together
         experts, device = len(self.bias), self.bias.device
-        sequence = torch.arange(tokens.mine.start, tokens.mine.stop, device=device) // tokens.seq_len
+        sequence = torch.arange(tokens.mine.start, tokens.mine.stop, device=device) // length
         cells = (sequence[:, None] * experts + choices.experts).flatten()
-        counts = cells.new_zeros(len(tokens.batch.samples) * experts).scatter_add_(0, cells, torch.ones_like(cells))
+        counts = cells.new_zeros(sequences * experts).scatter_add_(0, cells, torch.ones_like(cells))
         counts = tokens.mesh.tp.all_reduce(counts).view(-1, experts).to(choices.probabilities.dtype)
-        return (counts[sequence] * choices.probabilities).sum() * (experts / (self.top_k * tokens.seq_len))
+        return (counts[sequence] * choices.probabilities).sum() * (experts / (self.top_k * length))
 
     def _jittered(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         if not (self.routing.jitter and tokens.batch.training):
