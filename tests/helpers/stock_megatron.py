@@ -1,5 +1,8 @@
 """The reference for the Megatron tests: Megatron's own `GPTModel`, with none of this project's layers."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +12,9 @@ pytest.importorskip("megatron.core")
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias
+
+from nonuniform.state.seeded import keyed_generator
 
 SEQ_LEN, VOCAB = 10, 101
 # On 3 ranks nothing divides evenly: 8 heads in 2 groups, 20 columns, 7 or 8 experts, 101 words, 50 tokens.
@@ -75,10 +81,15 @@ def described(name, **changes):
     } | arguments
 
 
-def stock_model(config, arguments):
+def block_spec(config):
+    return get_gpt_decoder_block_spec(
+        config, use_transformer_engine=False, normalization=config.normalization, pp_rank=0
+    )
+
+
+def stock_model(config, arguments, spec=None):
     """With every weight random, so that no norm or bias can be misplaced unseen. Call it inside `stock_on_cpu`."""
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization=config.normalization)
-    model, random = GPTModel(config, spec, **arguments), torch.Generator().manual_seed(0)
+    model, random = GPTModel(config, spec or block_spec(config), **arguments), torch.Generator().manual_seed(0)
     for name, tensor in weights_of(model).items():
         tensor.normal_(float("layernorm.weight" in name), 0.2, generator=random)
     for name, module in model.named_modules():
@@ -102,3 +113,35 @@ def stock_logits(model, ids):
 def stock_loss(model, samples):
     """Of [samples, seq_len + 1]. Megatron adds its router losses in backward."""
     return F.cross_entropy(stock_logits(model, samples[:, :-1]), samples[:, 1:].flatten())
+
+
+def update_expert_bias(model):
+    for router in (module for module in model.modules() if getattr(module, "expert_bias", None) is not None):
+        rate = model.config.moe_router_bias_update_rate
+        router.expert_bias.copy_(get_updated_expert_bias(router.local_tokens_per_expert, router.expert_bias, rate))
+        router.local_tokens_per_expert.zero_()
+
+
+@contextmanager
+def our_masks(config, samples):
+    """Stock Megatron drops where it always does and at its own rates, but by the values that the job draws."""
+    places = [("embedding",)]
+    places += [(layer, place) for layer in range(config.num_layers) for place in ("heads", "attention", "mlp")]
+
+    def draw(*key, shape):
+        drawn = [torch.from_numpy(keyed_generator(0, "dropout", *key, sample).random(shape)) for sample in samples]
+        return torch.stack(drawn)
+
+    def dropout(values, p, training, inplace=False):
+        place = places.pop(0)
+        if not training:
+            return values
+        if place[-1] == "heads":  # [samples, heads, queries, keys]
+            drawn = torch.stack([draw(*place, head, shape=values.shape[2:]) for head in range(values.shape[1])], 1)
+        else:  # [seq_len, samples, hidden]
+            drawn = draw(*place, shape=(SEQ_LEN, config.hidden_size)).transpose(0, 1)
+        return values * (drawn >= p) / (1 - p)
+
+    with patch.object(F, "dropout", dropout):
+        yield
+    assert not places

@@ -9,7 +9,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import ROOT, distance, fault, run_ranks
-from stock_megatron import MODELS, SEQ_LEN, VOCAB, described, stock_logits, stock_loss, stock_model, weights_of
+from stock_megatron import (
+    MODELS,
+    SEQ_LEN,
+    SIGMOID,
+    VOCAB,
+    described,
+    stock_logits,
+    stock_loss,
+    stock_model,
+    update_expert_bias,
+    weights_of,
+)
 
 from moe.integrations.megatron import MegatronWeights, NonuniformGPTModel, stock_state_dict
 from nonuniform import AdamW, Batching, InputError, Job, SeededWeights
@@ -107,15 +118,6 @@ def test_resharding_from_4_to_3_to_1_then_exporting_agrees_with_megatron(megatro
         assert distance(weights_of(exported)[key], tensor) <= TOLERANCE, key
 
 
-def update_expert_bias(model):
-    from megatron.core.transformer.moe.moe_utils import get_updated_expert_bias
-
-    for router in (module for module in model.modules() if getattr(module, "expert_bias", None) is not None):
-        rate = model.config.moe_router_bias_update_rate
-        router.expert_bias.copy_(get_updated_expert_bias(router.local_tokens_per_expert, router.expert_bias, rate))
-        router.local_tokens_per_expert.zero_()
-
-
 def test_it_is_megatrons_model_and_holds_no_whole_weight():
     from megatron.core.models.gpt import GPTModel
     from megatron.core.transformer.transformer_layer import TransformerLayer
@@ -146,10 +148,10 @@ def test_seeded_weights_follow_the_configs_distributions():
 @pytest.mark.parametrize(
     "change",
     [
-        {"hidden_dropout": 0.1},
-        {"attention_dropout": 0.1},
-        {"moe_expert_capacity_factor": 1.25},
-        {"moe_router_load_balancing_type": "aux_loss"},
+        {"hidden_dropout": 1.0},
+        {"attention_dropout": -0.1},
+        {"moe_token_drop_policy": "random"},
+        {"moe_pad_expert_input_to_capacity": True, "moe_expert_capacity_factor": 1.0} | SIGMOID,
         {"moe_router_load_balancing_type": "sinkhorn", "moe_aux_loss_coeff": 0},
         {"moe_router_load_balancing_type": ["seq_aux_loss", "global_aux_loss"], "moe_aux_loss_coeff": [0.1, 0.1]},
         {"pipeline_model_parallel_size": 2, "pipeline_dtype": torch.float32},

@@ -2,11 +2,14 @@
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
+from moe.integrations.megatron.dropout import Dropout
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.versions import TransformerConfig
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import Attention, RMSNorm
+from nonuniform.layers.norm import precise
 from nonuniform.layers.rotary import rotate
 from nonuniform.state.sharded import Init
 
@@ -20,11 +23,12 @@ def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
 class SelfAttention(Attention):
     """The first `rotated` features of each head get the rotary embedding."""
 
-    def __init__(self, config: TransformerConfig, rotary_base: float, rotated: int) -> None:
+    def __init__(self, config: TransformerConfig, rotary_base: float, rotated: int, dropout: Dropout) -> None:
         hidden, size, dtype = config.hidden_size, config.kv_channels, config.params_dtype
         heads, groups = config.num_attention_heads, config.num_query_groups
         super().__init__(hidden, heads, groups, size, dtype=dtype, rope_theta=rotary_base, eps=config.layernorm_epsilon)
         self.rotated, self.interleaved, self.scale = rotated, config.rotary_interleaved, config.softmax_scale
+        self.dropout = dropout
         for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
             shard.tensors[name].init = init_of(config.init_method)
             if config.add_bias_linear or config.add_qkv_bias:
@@ -59,6 +63,27 @@ class SelfAttention(Attention):
             query = query * (self.scale * self.head_dim**0.5)  # The kernel divides by the root.
         query_key = torch.cat([query, key], dim=2)
         return self._rotate(query_key) if self.rotated else query_key
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor, tokens: TokenSlice) -> Tensor:
+        if query.numel() == 0 or not self.dropout.is_on(tokens):
+            return super()._attend(query, key, value, tokens)
+        # The fused kernels draw their own masks, which would follow the rank. Here backward computes each head
+        # again, so that only one head's scores are in memory at a time.
+        keys, values = key.unbind(2), value.unbind(2)
+        mixed = []
+        for head, one_query, row in zip(self.heads.ids.tolist(), query.unbind(2), self._key_of().tolist(), strict=True):
+            arguments = (one_query, keys[row], values[row], head, tokens.batch.samples)
+            mixed.append(
+                checkpoint(self._attend_with_dropout, *arguments, use_reentrant=False, preserve_rng_state=False)
+            )
+        return torch.stack(mixed, dim=2)
+
+    def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, head: int, samples: range) -> Tensor:
+        """All [samples, seq_len, head_dim], of one head."""
+        scores = precise(query @ key.mT) * self.head_dim**-0.5
+        future = torch.ones(scores.shape[1:], dtype=torch.bool, device=scores.device).triu(1)
+        probabilities = scores.masked_fill(future, -torch.inf).softmax(2)
+        return self.dropout.of_head(probabilities, head, samples).to(value.dtype) @ value
 
     def _rotate(self, heads: Tensor) -> Tensor:
         turned, rest = heads.split([self.rotated, self.head_dim - self.rotated], dim=3)

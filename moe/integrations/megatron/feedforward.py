@@ -59,6 +59,8 @@ class _GeneralMLP(GatedMLP):
         dtype, biased = config.params_dtype, config.add_bias_linear
         super().__init__(config.hidden_size, width, dtype=dtype)
         self.activation, self.inputs = config.activation_func, ("gate", "up") if config.gated_linear_unit else ("up",)
+        if config.bias_activation_fusion and config.activation_func is F.gelu:
+            self.activation = partial(F.gelu, approximate="tanh")  # Megatron's fused GELU is this approximation.
         if not config.gated_linear_unit:
             del self.columns.tensors["gate"]
         for name in self.inputs if biased else ():

@@ -1,8 +1,9 @@
 """A `GPTModel` whose spec puts nonuniform layers inside Megatron's own block and transformer layers."""
 
 import inspect
+import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, Literal
 
 import torch
@@ -11,9 +12,12 @@ from torch.utils.checkpoint import checkpoint
 
 from moe.architecture import Routing
 from moe.integrations.megatron.attention import SelfAttention, norm
+from moe.integrations.megatron.cautions import warn_of_routing
+from moe.integrations.megatron.dropout import Dropout
 from moe.integrations.megatron.feedforward import dense, mixture
 from moe.integrations.megatron.options import has_experts, init_of, is_recomputed, routing_of, supported_part
 from moe.integrations.megatron.router import TopKRouter
+from moe.integrations.megatron.specs import expert_pattern
 from moe.integrations.megatron.versions import (
     GPTModel,
     ModuleSpec,
@@ -31,31 +35,54 @@ from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.errors import InputError
 from nonuniform.layers import Vocabulary
 
+_MASKED_LABELS = (
+    "some labels are masked, and calculate_per_token_loss is False. Megatron would then average each micro-batch by "
+    "itself, but a job divides all losses by the step's count, as Megatron does with calculate_per_token_loss=True; "
+    "set that, and leave the masked labels out of the count"
+)
+
+
+def _spec_may_come_second(init: Callable[..., None]) -> Callable[..., None]:
+    """Accept `GPTModel`'s order of arguments too, in which the layer spec follows the config."""
+
+    @wraps(init)
+    def either(self: Any, *arguments: Any, **keywords: Any) -> None:
+        if len(arguments) > 1 and isinstance(arguments[1], ModuleSpec | TransformerBlockSubmodules):
+            config, spec, *rest = arguments
+            init(self, config, *rest, transformer_layer_spec=spec, **keywords)
+        else:
+            init(self, *arguments, **keywords)
+
+    return either
+
 
 class NonuniformGPTModel(GPTModel):
-    """A `GPTModel` that needs no layer spec. A `Job` gives each rank its share of the weights.
+    """A `GPTModel` whose layer spec is optional. A `Job` gives each rank its share of the weights.
 
     Args:
         config: As for `GPTModel`.
         vocab_size: As for `GPTModel`.
         max_sequence_length: As for `GPTModel`.
+        transformer_layer_spec: A stock spec, which says which layers have experts. It may also follow `config`.
         position_embedding_type: As for `GPTModel`.
         rotary_base: As for `GPTModel`.
         rotary_percent: As for `GPTModel`.
         share_embeddings_and_output_weights: As for `GPTModel`.
-        seed: Of the routers' weights and noise.
+        seed: Of the routers' weights and noise, and of dropout.
         policy: Places the experts.
-        routing: Replaces the config's router losses (still summed over the layers), bias update rate and jitter.
+        routing: Replaces the config's `seq_aux_loss` and z-loss (still summed over the layers), bias rate and jitter.
         expert_backend: The library that computes the experts' products.
         others: `GPTModel`'s other arguments, which are refused unless they have their defaults.
     """
 
+    @_spec_may_come_second
     def __init__(
         self,
         config: TransformerConfig,
         vocab_size: int,
         max_sequence_length: int,
         *,
+        transformer_layer_spec: ModuleSpec | TransformerBlockSubmodules | None = None,
         position_embedding_type: Literal["learned_absolute", "rope", "none"] = "learned_absolute",
         rotary_base: float = 10000,
         rotary_percent: float = 1.0,
@@ -68,6 +95,8 @@ class NonuniformGPTModel(GPTModel):
     ) -> None:
         _refuse_arguments(others)
         stated, config = config, supported_part(config)
+        if transformer_layer_spec is not None:
+            config.moe_layer_freq = expert_pattern(transformer_layer_spec, config)
         rotated = _rotated_features(config, position_embedding_type, rotary_percent)
         widths = {"hidden_size": config.hidden_size, "moe_ffn_hidden_size": config.moe_ffn_hidden_size or 0}
         check_backend(expert_backend, str(config.params_dtype).removeprefix("torch."), widths)
@@ -79,8 +108,19 @@ class NonuniformGPTModel(GPTModel):
             router = TopKRouter(config, routing or routing_of(config), (seed, "router", layer))
             return mixture(config, router, policy or ExpertPolicy(copies=2, spare=1), linear)
 
-        attention = partial(SelfAttention, config, rotary_base, rotated)
-        layers = [_layer_spec(attention, partial(mlp, i), is_recomputed(stated, i)) for i in range(config.num_layers)]
+        def dropout(rate: float, *place: int | str) -> Dropout:
+            return Dropout(rate, (seed, "dropout", *place), config.hidden_size)
+
+        def layer_spec(layer: int) -> ModuleSpec:
+            of_heads = dropout(config.attention_dropout, layer, "heads")
+            attention = partial(SelfAttention, config, rotary_base, rotated, of_heads)
+            return _layer_spec(
+                _sublayer_spec(attention, dropout(config.hidden_dropout, layer, "attention")),
+                _sublayer_spec(partial(mlp, layer), dropout(config.hidden_dropout, layer, "mlp")),
+                is_recomputed(stated, layer),
+            )
+
+        layers = [layer_spec(layer) for layer in range(config.num_layers)]
         with quietly():
             # Built as a middle stage: the spec does not reach the two ends, and Megatron would allocate them whole.
             super().__init__(
@@ -98,9 +138,12 @@ class NonuniformGPTModel(GPTModel):
         self.embedding = _table(config, vocab_size, config.embedding_init_method)
         learned = position_embedding_type == "learned_absolute"
         self.positions = _table(config, max_sequence_length, config.embedding_init_method) if learned else None
+        self.embedding_dropout = dropout(config.hidden_dropout, "embedding")
         self.decoder = decoder
         tied = share_embeddings_and_output_weights
         self.output_layer = self.embedding if tied else _table(config, vocab_size, config.init_method)
+        self.warns_of_masked_labels = not stated.calculate_per_token_loss
+        warn_of_routing(config, stated.calculate_per_token_loss)
 
     def forward(self, input_ids: Tensor, batch: MicroBatch, labels: Tensor | None = None) -> Tensor:
         """[samples, seq_len] -> the logits [my tokens, vocab_size] or, given `labels`, the losses [my tokens].
@@ -110,6 +153,8 @@ class NonuniformGPTModel(GPTModel):
         if not isinstance(batch, MicroBatch):
             raise InputError("call model(input_ids, batch, labels) with a step's micro-batch, and no positions or mask")
         tokens = batch.tokens(seq_len := input_ids.shape[1])
+        if labels is not None and tokens.mesh.tp.index == 0:
+            self._warn_of_masks(labels)  # It waits for the device, so it comes before the pass is queued there.
         hidden = self.embedding.embed(input_ids, tokens)
         if self.positions is not None:
             if seq_len > self.max_sequence_length:
@@ -118,6 +163,7 @@ class NonuniformGPTModel(GPTModel):
                 )
             positions = torch.arange(seq_len, device=input_ids.device).expand_as(input_ids)
             hidden = hidden + self.positions.embed(positions, tokens)
+        hidden = self.embedding_dropout(hidden, tokens)
         # Attention is always causal, which frees the mask's seat: it is what Megatron hands to every layer.
         hidden = super().forward(input_ids, None, attention_mask=tokens, decoder_input=hidden)
         if labels is None:
@@ -129,12 +175,17 @@ class NonuniformGPTModel(GPTModel):
             "Megatron cannot save uneven shards; call job.save(folder), then stock_state_dict(model, folder)"
         )
 
+    def _warn_of_masks(self, labels: Tensor) -> None:
+        if self.warns_of_masked_labels and (labels < 0).any():
+            self.warns_of_masked_labels = False
+            warnings.warn(_MASKED_LABELS, stacklevel=1)
+
 
 class _Layer(TransformerLayer):
     """Megatron's layer, which also tells its sublayers whose tokens these are."""
 
     def __init__(self, recompute: bool, **arguments: Any) -> None:
-        super().__init__(**arguments)
+        super().__init__(**arguments, hidden_dropout=0.0)  # Its masks would follow the rank, so `_Sublayer` drops.
         self.recompute = recompute
 
     def forward(self, hidden_states: Tensor, attention_mask: TokenSlice, **_: Any) -> tuple[Tensor, None]:
@@ -155,21 +206,26 @@ class _Sublayer(nn.Module):
 
     tokens: TokenSlice
 
-    def __init__(self, build: Callable[[], nn.Module], **_: Any) -> None:
+    def __init__(self, build: Callable[[], nn.Module], dropout: Dropout, **_: Any) -> None:
         super().__init__()
         self.inner = build()
+        self.dropout = dropout
 
     def forward(self, hidden: Tensor, **_: Any) -> tuple[Tensor, None]:
-        return self.inner(hidden, self.tokens), None
+        return self.dropout(self.inner(hidden, self.tokens), self.tokens), None
 
 
-def _layer_spec(attention: Callable[[], nn.Module], mlp: Callable[[], nn.Module], recompute: bool) -> ModuleSpec:
+def _sublayer_spec(build: Callable[[], nn.Module], dropout: Dropout) -> ModuleSpec:
+    return ModuleSpec(_Sublayer, {"build": build, "dropout": dropout})
+
+
+def _layer_spec(attention: ModuleSpec, mlp: ModuleSpec, recompute: bool) -> ModuleSpec:
     submodules = TransformerLayerSubmodules(
         input_layernorm=_Norm,
-        self_attention=ModuleSpec(_Sublayer, {"build": attention}),
+        self_attention=attention,
         self_attn_bda=get_bias_dropout_add,
         pre_mlp_layernorm=_Norm,
-        mlp=ModuleSpec(_Sublayer, {"build": mlp}),
+        mlp=mlp,
         mlp_bda=get_bias_dropout_add,
     )
     return ModuleSpec(_Layer, {"recompute": recompute}, submodules)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from moe.architecture import Routing
-from moe.integrations.megatron.options import init_of
-from moe.integrations.megatron.versions import TransformerConfig
+from moe.integrations.megatron.options import balance_losses, init_of
+from moe.integrations.megatron.versions import TransformerConfig, apply_router_token_dropping
 from moe.layers.router import Choices, Router, precise_linear
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.state.seeded import keyed_generator
@@ -28,6 +28,9 @@ class TopKRouter(Router):
         self.weight.data += init.mean
         self.sigmoid, self.scale = sigmoid, config.moe_router_topk_scaling_factor or 1.0
         self.groups, self.kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
+        self.pass_loss_coef = balance_losses(config).get("aux_loss", 0.0)
+        """Of Megatron's `aux_loss`, which balances a whole pass where `seq_aux_loss` balances each sequence."""
+        self.capacity_factor, self.drop_policy = config.moe_expert_capacity_factor, config.moe_token_drop_policy
         self.precision = torch.promote_types(
             dtype, torch.float64 if config.moe_router_dtype == "fp64" else torch.float32
         )
@@ -45,13 +48,34 @@ class TopKRouter(Router):
         experts = self._choose(logits.detach(), scores.detach())
         weights = scores.gather(1, experts)
         weights = _shares(weights) if self.normalise else weights
-        return Choices(experts, weights * self.scale, logits, _shares(scores) if self.sigmoid else scores)
+        weights = weights * self.scale
+        dropped = None if self.capacity_factor is None else self._beyond_capacity(experts, weights.detach(), tokens)
+        return Choices(experts, weights, logits, _shares(scores) if self.sigmoid else scores, dropped)
 
     def loss(self, choices: Choices, tokens: TokenSlice) -> Tensor:
-        if self.routing.aux_loss_coef and (self.sigmoid or self.kept_groups):
+        if not self.training:
+            return choices.logits.new_zeros(())
+        if (self.routing.aux_loss_coef or self.pass_loss_coef) and (self.sigmoid or self.kept_groups):
             # Megatron balances the choices that would be made without the bias and the groups.
             choices = choices._replace(experts=choices.probabilities.topk(self.top_k, sorted=False).indices)
-        return super().loss(choices, tokens)
+        total = super().loss(choices, tokens)
+        if self.pass_loss_coef:
+            total = total + self.pass_loss_coef * self._balance(choices, tokens, len(tokens.batch.samples) or 1)
+        return total
+
+    def _beyond_capacity(self, experts: Tensor, weights: Tensor, tokens: TokenSlice) -> Tensor:
+        """Both [my tokens, k] -> [my tokens, k]: the choices that Megatron would drop from this pass in one process."""
+        samples = len(tokens.batch.samples)
+        # No indices travel, since junk among them after a failure would be fatal on a GPU.
+        mine = weights.new_full((len(weights), len(self.bias)), -torch.inf).scatter_(1, experts, weights)
+        # Megatron orders its tokens by position and then by sample, which decides among equals.
+        by_position = tokens.gather(mine).unflatten(0, (samples, tokens.seq_len)).transpose(0, 1).flatten(0, 1)
+        chosen = by_position > -torch.inf
+        _, kept = apply_router_token_dropping(
+            by_position.masked_fill(~chosen, 0), chosen, self.top_k, self.capacity_factor, self.drop_policy
+        )
+        by_sample = kept.unflatten(0, (tokens.seq_len, samples)).transpose(0, 1).flatten(0, 1)
+        return ~by_sample[tokens.mine].gather(1, experts)
 
     def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
         """Both [tokens, experts] -> [tokens, k]"""
