@@ -14,7 +14,7 @@ from test_megatron_weights import save
 from moe.cli import main
 from moe.data import Samples
 from moe.integrations.megatron import load_run, stock_state_dict
-from moe.integrations.megatron.run import TrainedModel, model_arguments, transformer_config
+from moe.integrations.megatron.run import TrainedModel, model_arguments, model_for_weights, transformer_config
 from moe.training.config import Config
 from moe.training.prepare import prepare
 from moe.training.setup import MEGATRON
@@ -30,6 +30,8 @@ EXOTIC = [
     "megatron.moe_router_group_topk=2",
     "model.num_experts=8",
 ]
+DROPOUT = ["megatron.hidden_dropout=0.2", "megatron.attention_dropout=0.3"]
+BY_PASS = ["megatron.moe_router_load_balancing_type=aux_loss", "megatron.moe_expert_capacity_factor=0.8"]
 
 
 def losses(run):
@@ -49,6 +51,15 @@ def test_the_script_survives_a_kill_and_takes_the_steps_of_nonuniform_train(tmp_
     run.assert_exact()
 
 
+def assert_same_run(run, reference):
+    print(f"losses differ by {np.abs(np.divide(losses(run), losses(reference)) - 1).max():.1e}")
+    assert losses(run) == pytest.approx(losses(reference), rel=EXACT, abs=0)
+    model = model_for_weights(run.setup.config)
+    for field in ("weight", "exp_avg", "exp_avg_sq"):
+        ours, theirs = (stock_state_dict(model, each.setup.config.output, field) for each in (run, reference))
+        assert max(distance(ours[name], theirs[name]) for name in theirs) <= EXACT, field
+
+
 @pytest.mark.slow
 def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_fork_server, tmp_path):
     # Mixtral has no key norm. Without rotation its bias would have a gradient of zero, which is only rounding.
@@ -58,17 +69,26 @@ def test_a_kill_mid_step_at_2_by_2_gives_the_unbroken_run(megatron_fork_server, 
     broken = train(megatron_fork_server, tmp_path / "broken", *options, faults=faults, recipe=MEGATRON)
     assert [event["rank"] for event in broken.events("failure")] == [0] and not broken.events("rollback")
     assert broken.degrees() == [[2, 2], [1, 2], [2, 2]]
-    print(f"losses differ by {np.abs(np.divide(losses(broken), losses(unbroken)) - 1).max():.1e}")
-    assert losses(broken) == pytest.approx(losses(unbroken), rel=EXACT, abs=0)
-    model = TrainedModel(broken.setup.config)
-    for field in ("weight", "exp_avg", "exp_avg_sq"):
-        ours, theirs = (stock_state_dict(model, run.setup.config.output, field) for run in (broken, unbroken))
-        assert max(distance(ours[name], theirs[name]) for name in theirs) <= EXACT, field
+    assert_same_run(broken, unbroken)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", [[], [*BY_PASS, "train.micro_batch=1"]], ids=["alone", "with passes of one sample"])
+def test_dropout_through_a_kill_and_a_drain_gives_the_run_of_one_process(megatron_fork_server, tmp_path, more):
+    options = [*DROPOUT, *more, "train.steps=8"]
+    alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
+    faults = [fault(2, 0, phase="backward"), fault(4, 3, "drain")]
+    options.append("train.recompute=true")
+    broken = train(megatron_fork_server, tmp_path / "broken", *options, faults=faults, recipe=MEGATRON)
+    assert [event["rank"] for event in broken.events("failure")] == [0] and not broken.events("rollback")
+    assert broken.degrees() == [[2, 2], [1, 2], [1, 1]]
+    assert_same_run(broken, alone)
+    assert sum("depend on the layout" in event["message"] for event in broken.events("warning")) == bool(more)
 
 
 def test_ranks_without_heads_tokens_or_samples(megatron_fork_server, tmp_path):
     options = [*EXOTIC, "model.num_attention_heads=2", "train.global_batch=1", "data.seq_len=2", "train.steps=2"]
-    options += ["model.intermediate_size=2", "validation={every: 1, samples: 1}"]
+    options += ["model.intermediate_size=2", "validation={every: 1, samples: 1}", *DROPOUT, *BY_PASS]
     alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
     spread = train(
         megatron_fork_server, tmp_path / "spread", *options, "parallel.tp=3", "parallel.ep=6", recipe=MEGATRON
@@ -145,6 +165,7 @@ def test_megatrons_own_data_sets_are_read(tmp_path, dtype):
         (["model.num_experts_per_tok=1", "model.norm_topk_prob=true"], "model.norm_topk_prob"),
         (["megatron.moe_router_num_group=2"], "did you mean 'moe_router_num_groups'"),
         (["megatron.moe_router_group_topk=2"], "moe_router_num_groups must be specified"),
+        (["megatron.moe_token_drop_policy=position"], "needs megatron.moe_expert_capacity_factor"),
         (["megatron.checkpoint=nowhere"], "cannot read nowhere"),
     ],
 )
@@ -162,4 +183,4 @@ def test_nonuniform_train_refuses_the_megatron_section(tmp_path):
 @pytest.mark.parametrize("file", sorted((ROOT / "configs/megatron").glob("*.yaml")), ids=lambda file: file.name)
 def test_the_example_configs_build(tmp_path, file):
     config = prepare(load_config(Config, file, [f"output={tmp_path}"]), recipe=MEGATRON).config
-    assert len(TrainedModel(config).gpt.decoder.layers) == config.model.num_hidden_layers
+    assert len(model_for_weights(config).gpt.decoder.layers) == config.model.num_hidden_layers

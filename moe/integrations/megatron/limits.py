@@ -18,5 +18,7 @@ def check_limits(config: Config) -> None:
             "model.num_experts_per_tok is 1, and Megatron refuses to normalise a single weight; "
             "unset model.norm_topk_prob (Mixtral implies it)"
         )
+    if section is not None and section.moe_token_drop_policy != "probs" and section.moe_expert_capacity_factor is None:
+        raise InputError("megatron.moe_token_drop_policy needs megatron.moe_expert_capacity_factor; set or unset both")
     if section is not None and model.pretrained is not None:
         raise InputError("model.pretrained gives the whole model; remove it or the megatron section")

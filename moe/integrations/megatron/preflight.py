@@ -14,9 +14,9 @@ def check_megatron_run(config: Config, resuming: bool) -> None:
     if (section := config.megatron) is None:
         return
 
-    from moe.integrations.megatron.run import TrainedModel
+    from moe.integrations.megatron.run import model_for_weights
     from moe.integrations.megatron.weights import MegatronWeights
 
-    built = TrainedModel(config)
+    built = model_for_weights(config)
     if section.checkpoint is not None and not resuming:
         MegatronWeights(built.gpt, section.checkpoint)

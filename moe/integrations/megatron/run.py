@@ -45,9 +45,8 @@ def load_run(run_dir: str | os.PathLike[str]) -> StockModel:
     if setup.recipe not in (NATIVE, MEGATRON):
         raise InputError(f"{run_dir} was trained by {setup.recipe}; use stock_state_dict with its model")
     check_limits(config := setup.config)
-    return StockModel(
-        transformer_config(config), model_arguments(config), stock_state_dict(TrainedModel(config), run_dir)
-    )
+    weights = stock_state_dict(model_for_weights(config), run_dir)
+    return StockModel(transformer_config(config), model_arguments(config), weights)
 
 
 class TrainedModel(nn.Module):
@@ -67,6 +66,7 @@ class TrainedModel(nn.Module):
             routing=routing_of(stock).model_copy(update={"bias_update_rate": config.router.bias_update_rate}),
             expert_backend=backend,
         )
+        gpt.warns_of_masked_labels = False  # The trainer has none, so the model need not look for them.
         gpt.embedding.padding_id = config.model.pad_token_id
         self.embedding, self.positions = gpt.embedding, gpt.positions
         self.layers = nn.ModuleList(
@@ -86,6 +86,12 @@ class TrainedModel(nn.Module):
     def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
         return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:])
+
+
+def model_for_weights(config: Config) -> TrainedModel:
+    """For checking and converting weights, without the warnings that concern training."""
+    with warnings.catch_warnings(action="ignore"):
+        return TrainedModel(config)
 
 
 def transformer_config(config: Config) -> TransformerConfig:
@@ -109,8 +115,6 @@ def transformer_config(config: Config) -> TransformerConfig:
                 ffn_hidden_size=model.intermediate_size,
                 layernorm_epsilon=model.rms_norm_eps,
                 qk_layernorm=model.model_type == "qwen3_moe",
-                hidden_dropout=0.0,
-                attention_dropout=0.0,
                 params_dtype=getattr(torch, config.train.dtype),
                 bf16=config.train.dtype == "bfloat16",
                 use_cpu_initialization=True,
@@ -123,7 +127,6 @@ def transformer_config(config: Config) -> TransformerConfig:
                 moe_shared_expert_intermediate_size=model.shared_expert_intermediate_size or None,
                 moe_router_topk=model.num_experts_per_tok,
                 moe_router_pre_softmax=not (model.norm_topk_prob or model.model_type == "mixtral"),
-                moe_router_load_balancing_type="seq_aux_loss",
                 # The config's losses are means over the layers, and Megatron's are sums.
                 moe_aux_loss_coeff=router.aux_loss_coef / max(sum(pattern), 1),
                 moe_z_loss_coeff=router.z_loss_coef / max(sum(pattern), 1) or None,

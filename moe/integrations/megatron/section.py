@@ -24,6 +24,10 @@ class Megatron(Section):
     """Adds biases to the query, key and value projections."""
     softmax_scale: PositiveFloat | None = None
     """The factor on attention scores. Null means one over the square root of a head's width."""
+    hidden_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The rate of dropout after the embedding, each attention and each MLP."""
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    """The rate of dropout on attention probabilities. Above 0, training does not use the fused attention kernels."""
     position_embedding_type: Literal["rope", "learned_absolute", "none"] = "rope"
     """How positions are encoded. `learned_absolute` has as many positions as `data.seq_len`."""
     rotary_percent: float = Field(default=1.0, gt=0, le=1)
@@ -40,5 +44,11 @@ class Megatron(Section):
     """For group-limited routing, the number of those sets from which a token's experts may come."""
     moe_router_enable_expert_bias: bool = False
     """Adds a bias to each expert's score when experts are chosen. A `router.bias_update_rate` turns it on too."""
+    moe_router_load_balancing_type: Literal["seq_aux_loss", "aux_loss"] = "seq_aux_loss"
+    """Whether `router.aux_loss_coef` balances each sequence, or each micro-batch, which depends on the layout."""
+    moe_expert_capacity_factor: PositiveFloat | None = None
+    """An expert takes at most this many times an even share of a micro-batch. The drops depend on the layout."""
+    moe_token_drop_policy: Literal["probs", "position"] = "probs"
+    """Whether an expert that is over its capacity drops tokens by their weights or by their positions."""
     moe_shared_expert_gate: bool = False
     """Scales the shared expert's output by a learned sigmoid gate."""
