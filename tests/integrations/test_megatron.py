@@ -1,14 +1,13 @@
 """Our `GPTModel` against Megatron's own, in one process with the same weights."""
 
 import json
-import os
 import re
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ROOT, distance, fault, run_ranks
+from harness import ROOT, command, distance, fault, run_ranks, slow
 from stock_megatron import (
     MODELS,
     SEQ_LEN,
@@ -24,6 +23,7 @@ from stock_megatron import (
 
 from moe.integrations.megatron import MegatronWeights, NonuniformGPTModel, stock_state_dict
 from nonuniform import AdamW, Batching, InputError, Job, SeededWeights
+from nonuniform.metrics.events import read_events
 from nonuniform.state.model import find_shards
 
 pytestmark = pytest.mark.usefixtures("megatron_on_cpu")
@@ -199,11 +199,16 @@ def test_a_config_tuned_for_stock_megatron_is_taken_with_a_word_on_its_layout():
     assert config.sequence_parallel and config.activation_func is F.silu  # The caller's config is left alone.
 
 
-def run_example(folder):
-    os.chdir(folder)
-    exec("".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL)), {})
-
-
-def test_the_documented_example_runs(megatron_fork_server, tmp_path):
-    _, events = run_ranks(megatron_fork_server, run_example, 3, str(tmp_path))
-    assert len(of_kind(events, "step")) == 10 and len(of_kind(events, "layout")[0]["experts"]) == 2
+@pytest.mark.parametrize("faults", [[], *slow([fault(2, 0, "drain")])], ids=["unbroken", "without rank 0"])
+def test_the_documented_example_counts_only_its_labels_and_converts_once(tmp_path, faults):
+    code = "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/megatron.md").read_text(), re.DOTALL))
+    (tmp_path / "train.py").write_text(
+        code.replace('"output": "runs/gpt"', f'"output": "runs/gpt", "faults": {faults}')
+    )
+    result = command("run", "--nproc", 3, "train.py", cwd=tmp_path, timeout=240)
+    assert result.returncode == 0, result.stderr
+    events = list(read_events(tmp_path / "runs/gpt"))
+    assert [event["tokens"] for event in of_kind(events, "step")] == [8 * (16 - 4)] * 10
+    assert len(of_kind(events, "layout")[0]["experts"]) == 2
+    assert [event["rank"] for event in of_kind(events, "left")] == [each["rank"] for each in faults]
+    assert result.stdout.count("stock logits: [2, 16, 101]") == 1
