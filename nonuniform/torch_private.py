@@ -94,6 +94,19 @@ def divide_all(tensors: Sequence[Tensor], divisor: float) -> None:
     torch._foreach_div_(list(tensors), divisor)
 
 
+def watch_loaders(taken: Callable[[Any, int], None]) -> None:
+    """Call `taken` whenever a `DataLoader` yields, with its sampler and its number of batches in this epoch so far."""
+    iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
+    real = iterator.__next__
+
+    def watched(self: Any) -> Any:
+        batch = real(self)
+        taken(getattr(self._index_sampler, "sampler", self._index_sampler), self._num_yielded)
+        return batch
+
+    iterator.__next__ = watched
+
+
 def set_last_rates(scheduler: Any, rates: list[float]) -> None:
     """Set what a scheduler's `get_last_lr` returns, if it keeps that as torch's do."""
     if hasattr(scheduler, "_last_lr"):

@@ -20,13 +20,23 @@ from nonuniform.partition.planner import Placements
 from nonuniform.state.checksums import are_sound
 from nonuniform.state.model import ModelState
 from nonuniform.state.rows import Rows
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
+from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
 _IDS = "ids"
 
 
 def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
-    return {t.name: TensorRecord(units=shard.name, shape=[t.count, *t.unit_shape]) for shard, t in state.tensors()}
+    records = {}
+    for shard, tensor in state.tensors():
+        shape = [tensor.count, *tensor.unit_shape]
+        records[tensor.name] = TensorRecord(
+            units=shard.name,
+            shape=shape,
+            own_shape=list(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else shape,
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            aliases=tensor.aliases,
+        )
+    return records
 
 
 def snapshot(state: ModelState, owners: Placements) -> tuple[dict[str, Tensor], Callable[[], None]]:
@@ -115,8 +125,9 @@ class CheckpointReader:
     def check_fits(self, state: ModelState) -> None:
         expected = tensor_records(state)
         for name in sorted(expected.keys() | self._records.keys()):
-            if expected.get(name) != self._records.get(name):
-                ours, theirs = (r[name].shape if name in r else "missing" for r in (expected, self._records))
+            here, there = expected.get(name), self._records.get(name)
+            if here is None or there is None or (here.units, here.shape) != (there.units, there.shape):
+                ours, theirs = ("missing" if record is None else record.shape for record in (here, there))
                 raise InputError(
                     f"{self._folder} holds another model: {name} is {theirs} there and {ours} here; "
                     "choose another output"

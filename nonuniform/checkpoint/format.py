@@ -51,6 +51,12 @@ class TensorRecord(BaseModel):
     """The name of its set of units."""
     shape: list[int]
     """[units, *unit_shape]"""
+    own_shape: list[int] | None = None
+    """Its shape in the model. Earlier releases wrote neither this nor the next two."""
+    dtype: str | None = None
+    """Its type in the model, which may be narrower than in the files."""
+    aliases: list[str] = []
+    """Its other names in the model, if it is tied."""
 
 
 class Manifest(BaseModel):

@@ -111,7 +111,7 @@ class Client:
 
     def __init__(self, route: Route, run: str, rank: int, incarnation: int, world: int, hosts: int) -> None:
         """Raises `ConnectionRefusedError` if there is no coordinator."""
-        self._route, self._run = route, run
+        self._route, self.run = route, run
         self.rank, self.incarnation, self.world, self.hosts = rank, incarnation, world, hosts
         self.local_world = world // hosts
         self.draining = self.finished = self.stepping = self.has_worked = False
@@ -217,7 +217,7 @@ class Client:
         return generation
 
     def _hello(self, past: protocol.Past | None) -> protocol.WorkerHello:
-        return protocol.WorkerHello(self._run, self.rank, self.incarnation, os.getpid(), socket.gethostname(), past)
+        return protocol.WorkerHello(self.run, self.rank, self.incarnation, os.getpid(), socket.gethostname(), past)
 
     def _listen(self) -> None:
         try:

@@ -1,4 +1,4 @@
-"""Which part of a job this agent runs, as torchrun or Slurm tells it."""
+"""Which part of a job this agent runs, as torchrun, Slurm or the `deepspeed` launcher tells it."""
 
 import os
 from collections.abc import Mapping
@@ -29,6 +29,8 @@ class Cluster:
             master = (env["MASTER_ADDR"], _number(env, "MASTER_PORT") if "MASTER_PORT" in env else 29500)
         if "TORCHELASTIC_RUN_ID" in env:
             names = ("RANK", "WORLD_SIZE", "GROUP_WORLD_SIZE")
+        elif started_by_deepspeed(env):
+            names = ("RANK", "WORLD_SIZE", "CROSS_SIZE")
         elif "SLURM_STEP_NUM_TASKS" in env and not _in_interactive_shell(env):
             # Set by srun, not in the batch script around it.
             names = ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_NODES")
@@ -68,6 +70,11 @@ class Cluster:
         address = (self.master[0] if self.hosts > 1 else "127.0.0.1", self.master[1] + 1)
         listen = ("0.0.0.0" if self.hosts > 1 else "127.0.0.1", address[1])
         return address, listen if self.index == 0 else None
+
+
+def started_by_deepspeed(env: Mapping[str, str] = os.environ) -> bool:
+    """Whether the `deepspeed` launcher started this process."""
+    return all(name in env for name in ("CROSS_SIZE", "LOCAL_SIZE", "RANK"))
 
 
 def _number(env: Mapping[str, str], name: str) -> int:

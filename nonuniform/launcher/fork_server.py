@@ -19,6 +19,8 @@ from nonuniform.launcher.supervisor import CoordinatorForker
 from nonuniform.processes import PYTHON, STACKS_SIGNAL, die_with_parent, python_environment
 
 _PRELOADED = ("torch", "torch._dynamo", "nonuniform.runtime.job", "nonuniform.launcher.worker")
+_NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
+"""That cache keeps the scraps between aligned tensors, so that freed ones never merge and a worker's heap grows."""
 _STACKS_SECONDS = 0.5
 _HAS_ENDED = os.WEXITED | os.WSTOPPED | os.WNOHANG | os.WNOWAIT
 
@@ -33,7 +35,7 @@ class ForkServer:
                 [*PYTHON, __name__, str(theirs.fileno()), *_PRELOADED, *preload],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env={"TORCH_CPP_LOG_LEVEL": "ERROR", **python_environment()},
+                env={"TORCH_CPP_LOG_LEVEL": "ERROR", "GLIBC_TUNABLES": _NO_THREAD_CACHE, **python_environment()},
                 start_new_session=True,  # A terminal's Ctrl-C goes to the agent alone.
             )
         self.connection = Connection(ours)

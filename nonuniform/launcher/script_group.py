@@ -7,8 +7,9 @@ gives way to a `ScriptGroup`. A newcomer has one from the start, and acts alone 
 import functools
 import inspect
 import os
+import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -17,13 +18,25 @@ from torch.distributed import distributed_c10d as c10d
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.coordinator.client import Client
-from nonuniform.coordinator.protocol import AskOwnGroup, OwnGroup
+from nonuniform.coordinator.protocol import AskOwnGroup, OwnGroup, Warn
 from nonuniform.errors import InputError, JobError
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.torch_private import ALL_GATHER_SINGLE, TENSOR_TO_OBJECT, finished_work
 
 _BACKEND = "nonuniform"
 _real_init = dist.init_process_group
+_SHORT_SUM = (
+    "the script's own {what} now covers {live} ranks, and get_world_size() is still {world}; "
+    "for a mean use ReduceOp.AVG"
+)
+_GAPS = (
+    "the script's own {what} has results from {live} of {world} ranks, and zeros or None for the others; "
+    "keep only the entries of engine.live_ranks, or a metric made of them will be wrong"
+)
+_UNPROTECTED = (
+    "this script calls stock deepspeed.initialize, so it is NOT protected: any failure ends it, and so does "
+    "--startup-seconds. Use moe.integrations.deepspeed.initialize, or moe.integrations.huggingface.Trainer"
+)
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "SUM": lambda parts: parts.sum(0),
     "AVG": lambda parts: parts.mean(0),
@@ -37,7 +50,7 @@ class ScriptGroup(dist.ProcessGroup):
     """Ranks keep their numbers and the world its size. Every collective has finished when it returns."""
 
     driver: LoopDriver | None = None
-    _warned = False
+    _warned: ClassVar[set[str]] = set()
 
     def __init__(self, rank: int, size: int) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
@@ -50,7 +63,7 @@ class ScriptGroup(dist.ProcessGroup):
         return _BACKEND
 
     def barrier(self, *_: Any, **__: Any) -> Any:
-        self._parts("barrier", torch.zeros(1), warn=False)
+        self._parts("barrier", torch.zeros(1))
         return finished_work([])
 
     def allreduce(self, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
@@ -61,7 +74,7 @@ class ScriptGroup(dist.ProcessGroup):
 
     def broadcast(self, tensors: Any, options: Any) -> Any:  # type: ignore[override]
         (tensor,), root = tensors, options.rootRank
-        parts = self._parts("broadcast", tensor, source=root, warn=False)
+        parts = self._parts("broadcast", tensor, source=root)
         if root in parts:
             tensor.detach().copy_(parts[root])
         elif not self.alone():
@@ -69,13 +82,13 @@ class ScriptGroup(dist.ProcessGroup):
         return finished_work(tensors)
 
     def allgather(self, outputs: Any, tensors: Any, options: Any = None) -> Any:  # type: ignore[override]
-        return _fill(outputs[0], self._parts("all_gather", tensors[0]))
+        return _fill(outputs[0], self._parts("all_gather", tensors[0], warning=_GAPS))
 
     def all_gather_single(self, output: Tensor, tensor: Tensor, options: Any = None) -> Any:
-        return _fill(list(output.view(self.size(), *tensor.shape)), self._parts("all_gather", tensor))
+        return _fill(list(output.view(self.size(), *tensor.shape)), self._parts("all_gather", tensor, warning=_GAPS))
 
     def gather(self, outputs: Any, tensors: Any, options: Any) -> Any:  # type: ignore[override]
-        return _fill(outputs[0] if outputs else [], self._parts("gather", tensors[0]))
+        return _fill(outputs[0] if outputs else [], self._parts("gather", tensors[0], warning=_GAPS))
 
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise InputError(
@@ -90,13 +103,15 @@ class ScriptGroup(dist.ProcessGroup):
         name = "SUM" if options is None else options.reduceOp.op.name
         if name not in _REDUCTIONS:
             raise InputError(f"ReduceOp.{name} is not supported after initialize; use one of {', '.join(_REDUCTIONS)}")
-        parts = self._parts(what, tensors[0], warn=name == "SUM")
+        parts = self._parts(what, tensors[0], warning=_SHORT_SUM if name == "SUM" else None)
         if keep:
             tensors[0].detach().copy_(_REDUCTIONS[name](torch.stack(list(parts.values()))))
         return finished_work(tensors)
 
-    def _parts(self, what: str, tensor: Tensor, source: int | None = None, warn: bool = True) -> dict[int, Tensor]:
-        """The `tensor` of each live rank, or only that of `source`."""
+    def _parts(
+        self, what: str, tensor: Tensor, source: int | None = None, warning: str | None = None
+    ) -> dict[int, Tensor]:
+        """The `tensor` of each live rank, or only that of `source`. `warning` is given once, if a rank is missing."""
         if self.size() != int(os.environ["WORLD_SIZE"]) and self.size() > 1:
             raise InputError("a process group of some of the ranks cannot follow the membership; use the whole world")
         if (driver := self.driver) is None or self.alone() or self.size() == 1:
@@ -112,13 +127,9 @@ class ScriptGroup(dist.ProcessGroup):
             return {rank: torch.tensor(row).view(tensor.dtype).view(tensor.shape) for rank, row in rows.items()}
 
         parts = driver.together(f"{what} of {tensor.nbytes} bytes", exchange)
-        if warn and len(parts) < self.size() and not ScriptGroup._warned:
-            ScriptGroup._warned = True
-            if driver.job.is_leader:
-                driver.warn(
-                    f"the script's own {what} now covers {len(parts)} ranks, and get_world_size() is still "
-                    f"{self.size()}; for a mean use ReduceOp.AVG"
-                )
+        if warning is not None and len(parts) < self.size() and warning not in self._warned:
+            self._warned.add(warning)
+            driver.warn_once(warning.format(what=what, live=len(parts), world=self.size()), leader_only=True)
         return parts
 
 
@@ -178,7 +189,16 @@ def _init_process_group(real: Callable[..., None], *args: Any, **kwargs: Any) ->
 
 def _new_group(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     given = inspect.signature(real).bind(*args, **kwargs).arguments
+    callers = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
+    if ("deepspeed", "initialize") in callers:  # Every stock engine makes a group.
+        _warn_once(_UNPROTECTED)
     return real(ranks=given.get("ranks")) if _in_charge() else real(**given)
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    if (client := Client.current()).rank == 0:
+        client.send(Warn(message))
 
 
 def _broadcast_object_list(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -105,15 +105,20 @@ class Inspector:
         self._case.unconfirmed, self._case.some_repeat = world.ranks[~confirmed].tolist(), (confirmed & works).any()
         return bool(confirmed.all())
 
-    def set_aside(self, planned: StepPlan, totals: Totals | None, sums: Tensor) -> None:
-        """Vote to end an attempt with no update: it is not confirmed, or its `totals` are not finite."""
+    def set_aside(self, planned: StepPlan, totals: Totals | None, sums: Tensor, may_overflow: bool) -> bool:
+        """Vote to end an attempt with no update: it is not confirmed, or its `totals` are not finite.
+
+        Returns whether its batch is skipped.
+        """
         self._case.set_aside_in = self._manager.generation.number
         if totals is not None:
-            self._reject(planned, totals, sums)
-        elif not self._auditor.audit():
+            self._case.repeatable &= not may_overflow
+            return self._reject(planned, totals, sums)
+        if not self._auditor.audit():
             self._start_over()
         elif len(self._repeats.results) >= _MOST_PASSES:
             self._give_up()
+        return False
 
     def accept(self, planned: StepPlan) -> None:
         """An attempt has committed, which shows that the earlier ones were wrong."""
@@ -124,8 +129,8 @@ class Inspector:
         if planned.sync is not None:
             self._skips = 0
 
-    def _reject(self, planned: StepPlan, totals: Totals, sums: Tensor) -> None:
-        """An attempt that is not finite is redone once. Then its batch is skipped, or the job stops."""
+    def _reject(self, planned: StepPlan, totals: Totals, sums: Tensor) -> bool:
+        """An attempt that is not finite is redone once. Then the job stops, or skips the batch and returns True."""
         manager, world, case = self._manager, self._manager.mesh.world, self._case
         if not manager.mesh.results_are_real():
             raise Interrupted
@@ -141,6 +146,7 @@ class Inspector:
         elif skip:
             manager.record_skip(planned.samples.stop)
             self._skips += 1
+            return True
         elif final:
             again = ", also when it was redone" if case.repeatable else ""
             before = f", after {_MOST_SKIPS} batches in a row were skipped" if weary.any() else ""
@@ -153,6 +159,7 @@ class Inspector:
             case.not_finite = True
             found = self._trace({"loss": loss, "gradient": gradient}, _PASSED)
             case.findings += found or [Finding(None, f"a sum over ranks {_PASSED}")]
+        return False
 
     def _start_over(self) -> None:
         """The attempts so far prove nothing, since they may have used state that has been repaired since."""

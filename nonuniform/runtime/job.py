@@ -13,7 +13,7 @@ import torch
 from msgspec.structs import asdict
 from torch import nn
 
-from nonuniform.checkpoint.format import check_replaceable
+from nonuniform.checkpoint.format import check_replaceable, checkpoint_folder
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
 from nonuniform.config.schema import Fault, Settings, parse
@@ -153,6 +153,27 @@ class Job:
     def state(self) -> ModelState:
         """This rank's shards of the model and the optimizer."""
         return self._state
+
+    @property
+    def plan(self) -> Plan:
+        """The committed plan."""
+        return self._manager.plan
+
+    @property
+    def idle_ranks(self) -> list[int]:
+        """The members that take no samples as their weights are on the move: newcomers, and those that are leaving."""
+        manager = self._manager
+        arriving = (manager.rebalancer.target.speeds > 0) & (manager.plan.speeds == 0)
+        return arriving.nonzero()[0].tolist() + manager.reply.leaving
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The folder in which the committed step was saved, if it was: in the run's own series, or else by `save`."""
+        manager = self._manager
+        if manager.output is not None and (own := checkpoint_folder(manager.output, self.completed)).is_dir():
+            return own
+        step, folder = manager.progress.fallback or (None, "")
+        return Path(folder) if step == self.completed and os.path.isdir(folder) else None
 
     @property
     def reply(self) -> Commit | None:
@@ -327,7 +348,9 @@ class Job:
             self._auditor.check_arrivals(planned.transfer)
         if totals is None or not totals.are_finite:
             self._step_planner.set_aside(planned)
-            inspector.set_aside(planned, totals, step.sums)
+            step.skipped = inspector.set_aside(planned, totals, step.sums, step.may_overflow)
+            if step.skipped and totals is not None:
+                step.loss, step.grad_norm = totals.loss, totals.grad_norm
             step.set_aside = self._was_set_aside = True
             return
 
@@ -340,7 +363,8 @@ class Job:
         step.committed, step.loss, step.grad_norm = True, totals.loss, totals.grad_norm
         if training:
             with self._meter.doing("optimizer"):
-                apply_update(state, self._optimizer, step.number, totals.count or 1.0, totals.grad_norm)
+                divisor = (totals.count or 1.0) * step.gradient_scale
+                apply_update(state, self._optimizer, step.number, divisor, totals.grad_norm)
                 state.commit_tallies(totals.tallies)
                 state.clear_gradients()
             manager.record_step(planned.plan, step.number, step.samples.stop, totals.filled_alike)
@@ -358,7 +382,7 @@ class Job:
         if sync is not None:
             sync.launch_rest()
         planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
-        squares = step.sums.new_zeros(()) if sync is None else sync.finish()
+        squares = step.sums.new_zeros(()) if sync is None else sync.finish() / step.gradient_scale**2
         fill_order = (0, 0) if sync is None else sync.fill_order()
         refined = self._manager.rebalancer.has_refinement
         save_owed = sync is not None and self._auditor.owes_save

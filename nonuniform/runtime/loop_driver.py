@@ -7,8 +7,10 @@ newcomers are let in only where a step begins.
 
 import contextlib
 import json
+import shlex
 from collections.abc import Callable, Iterator, Mapping
-from typing import TypeVar
+from pathlib import Path
+from typing import NoReturn, TypeVar
 
 import torch
 
@@ -23,6 +25,8 @@ from nonuniform.runtime.step import Step
 T = TypeVar("T")
 _HEADER_BYTES = 128
 _END = "the end of the script"
+_FINAL_FOLDERS = Path("runs")
+_RANK_0_LOST = "rank 0 did not reach the end of the script, so what only it does there, such as saving, was NOT done"
 
 
 class _Alone(Exception):
@@ -51,7 +55,11 @@ class LoopDriver:
         self.unwinding = False
         """Whether the caller can take `Interrupted`, because it will abandon the open step."""
         self.ended = False
+        self._cut_short = False
+        """Whether this rank's script was ended because the others' were."""
+        self._final_folder = _FINAL_FOLDERS.resolve() / f"final-{self._client.run}"
         self._step: Step | None = None
+        self._warned: set[str] = set()
 
     @property
     def step(self) -> Step | None:
@@ -60,6 +68,16 @@ class LoopDriver:
 
     def warn(self, message: str) -> None:
         self._client.send(Warn(message))
+
+    def warn_once(self, message: str, leader_only: bool = False) -> None:
+        """With `leader_only`, all ranks call it."""
+        if message not in self._warned and (self.job.is_leader or not leader_only):
+            self.warn(message)
+        self._warned.add(message)
+
+    def leave(self, reason: str) -> NoReturn:
+        """Have this rank evicted, as a newcomer that cannot take its place."""
+        self._client.give_up(reason, Failure.UNFIT)
 
     def invite(self) -> None:
         """Let in the ranks that are waiting. Call it before `open`; like any regrouping, it may roll back."""
@@ -98,13 +116,17 @@ class LoopDriver:
         finally:
             self.unwinding = False
 
+    def stands(self, what: str) -> bool:
+        """Whether the open step has got to this point, which `what` names, on all ranks. All get the same answer."""
+        return self.together(what, lambda mesh: self._step is not None and self._step.mesh is mesh)
+
     def commit(self) -> Step | None:
-        """Close the open step. Either every survivor gets it back, committed, or none does.
+        """Close the open step. Either every survivor gets it back, committed or skipped, or none does.
 
         After None, call `invite` or `interlude` next.
         """
         step, self._step, self.is_open = self.step, None, False
-        return step if step is not None and step.commit() else None
+        return step if step is not None and (step.commit() or step.skipped) else None
 
     def discard(self) -> None:
         """Close the open step, if there is one, without an update."""
@@ -146,6 +168,11 @@ class LoopDriver:
 
         return self.job.retry(attempt)
 
+    def move(self) -> None:
+        """Between steps, move as many weights as would move behind one."""
+        self.arriving = False
+        self.interlude("a training step or an evaluation", lambda _: None, moving=True)
+
     def end(self) -> None:
         """Wait for the other ranks' scripts to end, and write the last checkpoint."""
         if self.ended or self.arriving:
@@ -154,13 +181,38 @@ class LoopDriver:
         # Not booked as waiting for a peer, since one rank may have long work of its own to finish.
         with contextlib.suppress(_Alone), self.job.mesh.meter.doing("storage"):
             try:
-                self.together(_END, lambda _: None)
+                whole = self.together(_END, self._ran_to_end)
             except JobError as error:
                 return self.warn(f"after the script had ended, {error}")
             try:
                 self.job.conclude(self.job.completed, with_model=False)
             except JobError as error:  # `atexit` would only print it.
                 self._client.ask(Failed("error", str(error)), Answer)  # The answer ends the process.
+            self._leave_final_checkpoint(rank_0_ended=0 in whole)
+
+    def _ran_to_end(self, mesh: Mesh) -> list[int]:
+        """The ranks whose scripts have run to their last line."""
+        flags = mesh.world.stack_bytes(bytes([self._cut_short]))
+        return [rank for rank, flag in zip(mesh.world.ranks.tolist(), flags, strict=True) if not flag[0]]
+
+    def _leave_final_checkpoint(self, rank_0_ended: bool) -> None:
+        """Save the last step unless it is saved, as with `output`. Say what a lost rank 0 may have left undone."""
+        job, lines = self.job, []
+
+        def is_saved(mesh: Mesh) -> bool:
+            return b"\0" not in mesh.world.stack_bytes(bytes([job.checkpoint is not None]))
+
+        try:
+            if job.completed and not job.transact(is_saved):
+                job.save(self._final_folder)
+        except (JobError, InputError) as error:
+            lines.append(f"the job has left no final checkpoint: {error}")
+        if not rank_0_ended:
+            lines.append(_RANK_0_LOST)
+        if not rank_0_ended and (folder := job.checkpoint) is not None:
+            lines.append(f"to get the final model, run: nonuniform export {shlex.quote(str(folder))} OUT_DIR")
+        for line in lines if job.is_leader else ():
+            self.warn(line)
 
     def _compare(self, mesh: Mesh, what: str, same: Mapping[str, int]) -> None:
         text = json.dumps([what[:64], *same.values()]).encode().ljust(_HEADER_BYTES)
@@ -179,8 +231,9 @@ class LoopDriver:
                     raise InputError(_disagreement(ranks, told, eldest, dissent, list(same)))
             elif told[own] != told[eldest]:
                 if told[eldest][0] == _END:
+                    self._cut_short = True
                     raise SystemExit(0)  # A newcomer that counts its steps from 0 has more to go than the job.
-                self._client.give_up(_disagreement(ranks, told, eldest, own, list(same)), Failure.UNFIT)
+                self.leave(_disagreement(ranks, told, eldest, own, list(same)))
 
 
 def _disagreement(ranks: list[int], told: list[list[object]], one: int, other: int, complaints: list[str]) -> str:

@@ -31,10 +31,16 @@ class Step:
         self.committed = False
         self.set_aside = False
         """Whether it has ended with no failure and no update: to be repeated as a check, or as it was not finite."""
+        self.skipped = False
+        """Whether it was set aside as not finite, and the job goes on with the next batch."""
+        self.gradient_scale = 1.0
+        """The factor by which backward scales the gradient of the summed loss. The update divides by it."""
+        self.may_overflow = False
+        """Set it under loss scaling. An attempt that is not finite is then not redone, and no rank is blamed."""
         self.is_running = False
         """Whether the caller is inside its `with` block."""
         self.loss = self.grad_norm = float("nan")
-        """The global mean loss, and its gradient's norm before clipping, once committed."""
+        """The global mean loss, and its gradient's norm before clipping, once committed or skipped."""
         self.batch, self.plan, self.transfer, self.mesh = planned.batch, planned.plan, planned.transfer, mesh
         self.sums = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         """This rank's loss so far, and its number of terms."""
@@ -81,7 +87,25 @@ class Step:
             if self._last:
                 self._sync.expect_last_backward()
             if loss.requires_grad:
-                loss.backward()
+                (loss if self.gradient_scale == 1 else loss * self.gradient_scale).backward()
+
+    @property
+    def arrivals(self) -> int:
+        """How often backward has given a weight a gradient in this attempt."""
+        return 0 if self._sync is None else self._sync.arrivals
+
+    def sum_gradients(self) -> None:
+        """Sum the gradients over the ranks now, and not as the step commits. All ranks call this together."""
+        assert self._sync is not None
+        self.mesh.reach("gradient")
+        self._sync.launch_rest()
+        self.transfer.finish()
+        self._sync.wait()
+
+    def undo_sum(self) -> None:
+        """Call it after `sum_gradients`, before the gradients are added to or summed again."""
+        assert self._sync is not None
+        self._sync.undo()
 
     def commit(self) -> bool:
         """Finish the attempt, as leaving the `with` block does. Returns False if it was aborted or set aside."""

@@ -128,7 +128,7 @@ class StepPlanner:
         self._last: Plan | None = None
         self._set_aside = None
         self._boost.restart()
-        self._model.clear_gradients()
+        self._model.free_gradients()
 
     def plan(self, training: bool, size: int | None, overlap: bool) -> StepPlan:
         """Plan an attempt on `size` samples, or on the usual number, and start the moves behind it.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.copies import to_device
 from nonuniform.errors import JobError
 from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.moves import one_holder
@@ -24,7 +25,7 @@ class GradientSync:
     """
 
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
-        self._mesh = mesh
+        self._mesh, self._state, self._plan = mesh, state, plan
         self._buckets: list[Bucket] = []
         self._counted: list[tuple[ShardedTensor, Ints]] = []
         filling: dict[tuple[Scope, torch.dtype], Bucket] = {}
@@ -59,7 +60,8 @@ class GradientSync:
         self._sums: list[BucketSum] = []
         self._awaited: list[set[ShardedTensor]] | None = None
         self._own_norms: list[Tensor] = []
-        self._arrivals = 0
+        self.arrivals = 0
+        self._is_summed = False
         self._filled_at: list[tuple[int, int]] = []
         """For each full bucket, how many collectives the replica and the EP group had started by then."""
 
@@ -67,6 +69,8 @@ class GradientSync:
         self._awaited = [{tensor for tensor, _ in bucket.members} for bucket in self._buckets]
 
     def launch_rest(self) -> None:
+        if self._is_summed:
+            return
         while len(self._filled_at) < len(self._buckets):
             self._note_filled()
         while len(self._sums) < len(self._buckets):
@@ -82,11 +86,28 @@ class GradientSync:
             return [-1 - self._mesh.rank] * 2  # Unlike any peer's, which tells newcomers too.
         return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, 2).T]
 
-    def finish(self) -> Tensor:
-        """Wait for all sums. Returns this rank's part of the squared norm, which counts each unit once."""
+    def wait(self) -> None:
+        """Wait for all sums."""
         with self._mesh.meter.doing("communication"):
             while self._sums:
                 self._sums.pop(0).finish()
+        self._is_summed = True
+
+    def undo(self) -> None:
+        """After `wait`: leave each unit's sum with one rank, so that another sum gives it back with all added since."""
+        for shard, tensor in self._state.tensors():
+            if tensor.trainable:
+                gradient = tensor.gradient_rows()
+                others = np.flatnonzero(one_holder(self._plan.computing[shard.name]) != self._mesh.rank)
+                rows = gradient.row_of[others]
+                gradient.values.index_fill_(0, to_device(rows[rows >= 0], self._mesh.device), 0)
+        arrivals = self.arrivals
+        self.begin(differed=self._differed)
+        self.arrivals = arrivals
+
+    def finish(self) -> Tensor:
+        """Wait for all sums. Returns this rank's part of the squared norm, which counts each unit once."""
+        self.wait()
         norms = [torch.zeros(1, dtype=torch.float64, device=self._mesh.device)]
         for tensor, units in self._counted:
             if len(units):
@@ -101,8 +122,8 @@ class GradientSync:
         return torch.stack([zero, *self._own_norms, *map(torch.linalg.vector_norm, unsummed)]).norm()
 
     def _arrived(self, tensor: ShardedTensor) -> None:
-        self._arrivals += 1
-        if self._arrivals == (len(self._counted) + 1) // 2:
+        self.arrivals += 1
+        if self.arrivals == (len(self._counted) + 1) // 2:
             self._mesh.reach("backward")
         if self._awaited is None or (index := self._bucket_of.get(tensor)) is None:
             return

@@ -40,6 +40,12 @@ def find_shards(model: nn.Module) -> list[Shard]:
     for shard in shards.values():
         for name, sharded in shard.tensors.items():
             sharded.name = f"{shard.name}.{name}".strip(".")
+    for prefix, module in model.named_modules(remove_duplicate=False):
+        own = (*module.named_parameters(recurse=False, remove_duplicate=False), *persistent_buffers(module))
+        for name, member in (("", module), *own):
+            if (found := shards.get(id(member))) is not None and (path := f"{prefix}.{name}".strip(".")) != found.name:
+                for key, sharded in found.tensors.items():
+                    sharded.aliases = sorted({*sharded.aliases, f"{path}.{key}".strip(".")})
     return list(shards.values())
 
 
@@ -100,6 +106,11 @@ class ModelState:
     def clear_gradients(self) -> None:
         for _, tensor in self.tensors():
             tensor.gradient = tensor.parameter.grad = None
+
+    def free_gradients(self) -> None:
+        """Like `clear_gradients`, but a script may go on to read what it has been shown in `grad`."""
+        for _, tensor in self.tensors():
+            tensor.gradient = None
 
     def copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
         """Each of the model's ordinary buffers, with a copy of it."""

@@ -54,6 +54,8 @@ class ShardedTensor:
         self, count: int, unit_shape: Sequence[int], dtype: torch.dtype, init: Init, decay: bool, trainable: bool
     ) -> None:
         self.name = ""
+        self.aliases: list[str] = []
+        """Its other names in the model, if it is tied."""
         self.count, self.unit_shape, self.dtype = count, tuple(unit_shape), dtype
         self.init, self.decay, self.trainable = init, decay, trainable
         self.state_dtype = torch.promote_types(dtype, torch.float32) if trainable else dtype

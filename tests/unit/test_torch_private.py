@@ -19,10 +19,11 @@ PYTHONS_OWN = {"_asdict", "_replace", "_fields", "_exit", "_run_exitfuncs"}
 def test_no_other_file_uses_a_private_name():
     """Apart from those of its own classes, and those by which the DeepSpeed plug-in extends the stock engine."""
     used = []
-    for path in (*ROOT.glob("nonuniform/**/*.py"), *ROOT.glob("moe/**/*.py")):
+    extending = set(ROOT.glob("moe/integrations/huggingface/trainer/*.py"))  # Of transformers and accelerate.
+    for path in {*ROOT.glob("nonuniform/**/*.py"), *ROOT.glob("moe/**/*.py")} - extending:
         attributes = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.Attribute)]
         own = [node for node in attributes if ast.unparse(node.value) in ("self", "cls", "super()")]
-        known = PYTHONS_OWN | {node.attr for node in own} | {"_warned"}
+        known = PYTHONS_OWN | {node.attr for node in own}
         private = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
         used += [path.name] * bool(private - known)
     assert used == ["torch_private.py"]
