@@ -15,7 +15,7 @@ COMMANDS = {
     "train": "train a MoE language model, or resume it",
     "run": "run your own script under supervision",
     "plan": "show the layout and memory of each rank, starting nothing",
-    "export": "write the newest checkpoint as a Hugging Face folder",
+    "export": "write a checkpoint's weights as a Hugging Face folder or a state dict",
     "status": "show a live job",
     "drain": "take a rank out of a live job gracefully",
     "join": "start a worker for an empty rank of a live job",

@@ -3,65 +3,100 @@
 import argparse
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 
-from safetensors import SafetensorError
-
 from moe.integrations.huggingface.config import write_sizes
+from moe.integrations.saved import find_checkpoint
 from moe.training.launch import TOKENIZER_FOLDER
 from moe.training.setup import MEGATRON, NATIVE, Setup
-from nonuniform.checkpoint.format import newest_checkpoint
-from nonuniform.errors import InputError, JobError
+from nonuniform.checkpoint.format import Manifest
+from nonuniform.errors import InputError
+
+# torch takes seconds to import, so each writer imports what it needs once the input has been checked.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
+    parser.add_argument("run_dir", type=Path, metavar="RUN_OR_CHECKPOINT")
     parser.add_argument("out_dir", type=Path, metavar="OUT_DIR")
-    parser.add_argument("--dtype", choices=["bfloat16", "float32", "float64"], help="default: train.dtype")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32", "float64"], help="default: the model's")
+    parser.add_argument("--state-dict", action="store_true", help="write a run of `train` under the trainer's names")
 
 
 def run(args: argparse.Namespace) -> int:
     out: Path = args.out_dir
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists; give a new or empty folder")
-    if (found := newest_checkpoint(args.run_dir, checksums=True)) is None:
-        raise InputError(f"{args.run_dir} holds no checkpoint; give the output of `nonuniform train`")
-    folder, manifest, damage = found
-    setup = Setup.saved_in(folder, manifest)
-    if setup.config.megatron is not None:
-        raise InputError(
-            f"{args.run_dir} was trained with a megatron section, which a Hugging Face folder cannot describe; "
-            "convert it with moe.integrations.megatron.load_run"
-        )
-    if setup.recipe not in (NATIVE, MEGATRON):
-        raise InputError(f"{args.run_dir} was trained by {setup.recipe}, not by `nonuniform train`")
-    config, original = setup.config, setup.pretrained.config if setup.pretrained else {}
-    described = write_sizes(config.model, original, config.data.seq_len, args.dtype or config.train.dtype)
-
-    from moe.integrations.huggingface.export import write_folder
-    from nonuniform.checkpoint.files import CheckpointReader
-
-    reader = CheckpointReader(folder, manifest)
+    folder, manifest, damage = find_checkpoint(args.run_dir)
     warnings = [f"skipped a damaged checkpoint: {problem}" for problem in damage]
-    if any(reader.units(name).any() for name in manifest.tensors if name.endswith("router.bias")):
-        warnings.append("the format has no router bias, so the exported model will pick some other experts")
+    setup = None if args.state_dict or not _is_of_trainer(manifest) else Setup.saved_in(folder, manifest)
+    if setup is None or setup.recipe not in (NATIVE, MEGATRON):
+        warnings += _write_state_dict(folder, manifest, out, args.dtype)
+    elif setup.config.megatron is not None:
+        warnings += _write_for_megatron(folder, out, args.dtype)
+    else:
+        warnings += _write_family(folder, manifest, setup, out, args.dtype)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        staging = tempfile.TemporaryDirectory(prefix=".partial-", dir=out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error.strerror}") from None
-    with staging as partial:
-        try:
-            shutil.copymode(out, partial)
-            write_folder(reader, config.model, described, Path(partial))
-            for file in (args.run_dir / TOKENIZER_FOLDER).glob("*"):
-                shutil.copyfile(file, Path(partial, file.name))
-        except (OSError, SafetensorError) as error:
-            raise JobError(f"cannot write {out}: {error}") from None
-        for file in Path(partial).iterdir():
-            file.rename(out / file.name)
-    print(f"wrote step {manifest.progress.step} to {out}")
+    print(f"wrote step {_step(manifest)} to {out}")
     return 0
+
+
+def _step(manifest: Manifest) -> int:
+    """A DeepSpeed script's count is ahead of its job's if it has skipped steps, or began from a stock checkpoint."""
+    counters, step = manifest.progress.extra.get("counters"), manifest.progress.step
+    return counters.get("global_steps", step) if isinstance(counters, dict) else step
+
+
+def _is_of_trainer(manifest: Manifest) -> bool:
+    """A step API script may have its own use for the key."""
+    return isinstance(setup := manifest.metadata.get("setup"), dict) and "recipe" in setup
+
+
+def _write_state_dict(folder: Path, manifest: Manifest, out: Path, dtype: str | None) -> list[str]:
+    import torch
+
+    from moe.integrations.export import write_state_dict
+    from moe.integrations.huggingface.export import staged
+
+    with staged(out) as partial:
+        return write_state_dict(folder, manifest, partial, getattr(torch, dtype) if dtype else None)
+
+
+def _write_for_megatron(folder: Path, out: Path, dtype: str | None) -> list[str]:
+    try:
+        from moe.integrations.megatron import load_run
+    except ImportError as error:
+        raise InputError(f"a run with a megatron section needs megatron-core ({error}), or --state-dict") from None
+    import torch
+
+    from moe.integrations.huggingface.export import staged, write_weights
+
+    config, _, weights = load_run(folder)
+    wanted = getattr(torch, dtype) if dtype else config.params_dtype
+    with staged(out) as partial:
+        write_weights(((key, value.to(wanted)) for key, value in weights.items() if value is not None), partial)
+    return ["a Hugging Face folder cannot describe the run's megatron section, so this is Megatron's state dict"]
+
+
+def _write_family(folder: Path, manifest: Manifest, setup: Setup, out: Path, dtype: str | None) -> list[str]:
+    config, original = setup.config, setup.pretrained.config if setup.pretrained else {}
+    try:
+        described = write_sizes(config.model, original, config.data.seq_len, dtype or config.train.dtype)
+    except InputError as error:
+        raise InputError(f"{error}; --state-dict exports its weights under the trainer's names") from None
+
+    from moe.integrations.huggingface.export import staged, write_folder
+    from nonuniform.checkpoint.files import CheckpointReader
+
+    reader, warnings = CheckpointReader(folder, manifest), []
+    if any(reader.units(name).any() for name in manifest.tensors if name.endswith("router.bias")):
+        warnings.append("the format has no router bias, so the exported model will pick some other experts")
+    tokenizer = folder.absolute().parent.parent / TOKENIZER_FOLDER
+    in_run = folder.absolute().parent.name == "checkpoints"
+    if not in_run:
+        warnings.append(f"{folder} is not in its run's folder, so no tokenizer is exported")
+    with staged(out) as partial:
+        write_folder(reader, config.model, described, partial)
+        for file in tokenizer.glob("*") if in_run else ():
+            shutil.copyfile(file, partial / file.name)
+    return warnings

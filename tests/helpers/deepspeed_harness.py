@@ -1,5 +1,6 @@
 """Runs scripts as `nonuniform run` does, from one fork server that has DeepSpeed loaded."""
 
+import contextlib
 import functools
 import json
 import os
@@ -20,6 +21,7 @@ from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.launcher.script import rendezvous
 
 SCRIPT = Path(__file__).with_name("deepspeed_script.py")
+STOCK_SCRIPTS = Path(__file__).with_name("stock_scripts")
 TOLERANCE = 1e-5
 CLIP = 0.2
 
@@ -74,9 +76,10 @@ class Runner:
             ["moe.integrations.deepspeed", "transformers.models.mixtral.modeling_mixtral", "stand_in"]
         )
 
-    def script(self, path, world, *arguments, status="done"):
+    def script(self, path, world, *arguments, status="done", directory=None):
         log = []
-        launch = Launch("nonuniform.launcher.script:run_script", [str(path), *map(str, arguments)], world)
+        with contextlib.chdir(directory or self.root):  # A job without `output` leaves its last checkpoint there.
+            launch = Launch("nonuniform.launcher.script:run_script", [str(path), *map(str, arguments)], world)
         with mock.patch.dict(os.environ), rendezvous(Cluster()):
             outcome = run_job(launch, Cluster(), None, log.append, self.fork_server)
         assert outcome.status == status, outcome.message
@@ -92,6 +95,16 @@ class Runner:
         config["nonuniform"] = {"faults": list(faults)} | (ours or {})
         argument = json.dumps({"folder": str(folder), "config": config, **options}, default=str)
         run = self.script(SCRIPT, world, argument, status=status)
+        run.results = {int(path.stem[7:]): torch.load(path) for path in sorted(folder.glob("result-*.pt"))}
+        assert len(run.events("fault")) == len(faults), run.warnings()
+        return run
+
+    def switched(self, name, world, *arguments, stock=False, faults=(), ours=None, status="done"):
+        """Run one of stock_scripts/, with the plug-in unless `stock`. Every fault must fire."""
+        folder = Path(tempfile.mkdtemp(dir=self.root))
+        setup = {"stock": stock, "ours": {"faults": list(faults)} | (ours or {})}
+        (folder / "setup.json").write_text(json.dumps(setup, default=str))
+        run = self.script(STOCK_SCRIPTS / name, world, *arguments, status=status, directory=folder)
         run.results = {int(path.stem[7:]): torch.load(path) for path in sorted(folder.glob("result-*.pt"))}
         assert len(run.events("fault")) == len(faults), run.warnings()
         return run

@@ -33,7 +33,7 @@ DEFAULTS = {
     "optimizer": "AdamW",
     "loop": "exact",
     "steps": 6,
-    "omit": None,  # A step whose batches the reference passes over.
+    "omit": [],  # The steps whose batches the reference passes over.
     "save": None,
     "load": None,
     "evaluate": False,
@@ -120,17 +120,23 @@ def make_optimizer(options, model):
     )
 
 
-def weights(engine, options):
+def weights(engine, stock):
     """This rank's, with the experts under their global numbers."""
     found, rank = {}, dist.get_rank()
-    first = rank % options.ep_size * (options.experts // options.ep_size) if options.stock else 0
+
+    def first_of(key):
+        if not stock:
+            return 0
+        layer = next(m for path, m in engine.module.named_modules() if key.startswith(path) and "ep_size" in vars(m))
+        return rank % layer.ep_size * layer.num_local_experts
+
     for key, value in engine.module.state_dict().items():
         layer, mark, rest = key.partition("deepspeed_experts.")
         if mark:
             number, _, name = rest.partition(".")
-            found[f"{layer}{mark}{first + int(number)}.{name}"] = value.clone()
+            found[f"{layer}{mark}{first_of(key) + int(number)}.{name}"] = value.clone()
         elif key.endswith(("experts.w1", "experts.w2", "experts.w3")):
-            found |= {f"{key}.{number}": row.clone() for number, row in enumerate(value, first)}
+            found |= {f"{key}.{number}": row.clone() for number, row in enumerate(value, first_of(key))}
         else:
             found[key] = value.clone()
     return found
@@ -199,8 +205,10 @@ def main(options):
             wait_until_a_newcomer_is_ready(folder)
         batch = samples(options.config["train_batch_size"], step, options.masked)
         result["lr"][step] = returned.param_groups[0]["lr"]
-        if step == options.omit:
-            engine.global_steps += bool([next(parts) for _ in range(passes)])
+        if step in options.omit:
+            for _ in range(passes if options.loop == "loader" else 0):
+                next(parts)
+            engine.global_steps += 1
             continue
         if options.loop == "loader":
             taken = [(part := next(parts), usual_pass(part)) for _ in range(passes)]
@@ -228,8 +236,9 @@ def main(options):
             model.train()
         if options.save and engine.global_steps == options.save["step"]:
             engine.save_checkpoint(options.save["folder"], client_state={"note": (engine.global_steps, {1: "a"})})
-    result |= {"weights": weights(engine, options), "skipped_steps": engine.skipped_steps}
+    result |= {"weights": weights(engine, options.stock), "skipped_steps": engine.skipped_steps}
     result["listed"] = {id(p) for g in returned.param_groups for p in g["params"]} >= set(map(id, model.parameters()))
+    result["scale"] = getattr(returned, "loss_scale", None)
     result["last_lr"] = returned.param_groups[0]["lr"]
     result["scheduler_lr"] = scheduler and scheduler.get_last_lr()[0]
     torch.save(result, folder / f"result-{os.environ['RANK']}.pt")

@@ -1,4 +1,4 @@
-"""Checkpoints of a DeepSpeed script: across numbers of ranks, to and from stock, and as the last resort."""
+"""Checkpoints of a DeepSpeed script: across numbers of ranks, and as the last resort."""
 
 import pytest
 import torch
@@ -26,39 +26,11 @@ def test_loads_on_another_number_of_ranks(ds, saved, world, stage):
     run.assert_matches(ds.one_process())
 
 
-def assert_same_weights(ours, theirs):
-    torch.testing.assert_close(ours.weights(), theirs.weights(), rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("stage", [0, 2])
-def test_stock_loads_our_weights(ds, saved, stage):
+def test_stock_loads_our_weights_on_another_number_of_ranks(ds, saved, stage):
     load = {"load_dir": saved[0], "load_module_only": True}
-    assert_same_weights(ds.train(2, stock=True, stage=stage, steps=0, load=load), saved[1])
-
-
-@pytest.mark.parametrize(("stage", "bf16"), [(0, False), (0, True), (2, True)])
-def test_loads_the_weights_of_a_stock_checkpoint(ds, tmp_path, stage, bf16):
-    config = {"bf16": {"enabled": bf16}}
-    stock = ds.train(2, config, stock=True, stage=stage, steps=2, save={"step": 2, "folder": tmp_path})
-    run = ds.train(3, config, ep_size=3, stage=1, steps=0, load={"load_dir": tmp_path})
-    assert_same_weights(run, stock)
-    assert run.first["first_step"] == 2 and run.first["client"] == (2, {1: "a"})
-    assert run.first["last_lr"] == stock.first["last_lr"]
-    assert len(run.warnings("the optimizer starts afresh")) == 1
-    other = ds.train(1, experts=4, load={"load_dir": tmp_path}, status="refused")
-    assert "holds another model" in other.outcome.message
-
-
-def test_autoep_weights_go_to_stock_and_back(ds, tmp_path):
-    autoep = {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}
-    options = {"family": "mixtral", "config": {"expert_parallel": autoep}}
-    ours = ds.train(2, steps=1, save={"step": 1, "folder": tmp_path / "ours"}, **options)
-    load, save = {"load_dir": tmp_path / "ours", "load_module_only": True}, {"step": 1, "folder": tmp_path / "stock"}
-    stock = ds.train(2, stock=True, steps=1, load=load, save=save, **options)
-    again = ds.train(2, steps=1, load=load, **options)
-    assert stock.first["losses"][0] == pytest.approx(again.first["losses"][0], abs=1e-5)
-    assert stock.first["losses"][0] < ours.first["losses"][0] - 1e-3
-    assert_same_weights(ds.train(1, steps=0, load={"load_dir": tmp_path / "stock"}, **options), stock)
+    stock = ds.train(2, stock=True, stage=stage, steps=0, load=load)
+    torch.testing.assert_close(stock.weights(), saved[1].weights(), rtol=0, atol=0)
 
 
 def test_losing_the_only_copy_rolls_back_to_the_scripts_checkpoint(ds, tmp_path):

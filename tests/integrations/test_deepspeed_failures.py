@@ -68,7 +68,7 @@ def test_the_usual_loop_skips_the_interrupted_step(ds, stage, phase):
     assert run.sizes() == [4, 3, 4]
     assert [result["skipped"] for result in run.results.values()] == [[1], [], [1], [1]]
     assert [result["skipped_steps"] for result in run.results.values()] == [1] * 4
-    run.assert_matches(ds.one_process(config=config, loop="loader", steps=10, omit=1), losses=False)
+    run.assert_matches(ds.one_process(config=config, loop="loader", steps=10, omit=[1]), losses=False)
 
 
 def test_the_usual_loop_with_its_own_data_goes_on(ds):
@@ -100,3 +100,18 @@ def test_autoep_survives(ds):
     run = ds.train(4, autoep, stage=1, faults=[fault(2, 3, phase="backward")], **options)
     assert run.sizes() == [4, 3]
     assert run.first["losses"] == pytest.approx(ds.one_process(**options).first["losses"], abs=1e-5)
+
+
+@pytest.mark.parametrize("masked", [True, *slow(False)])
+def test_loss_scaling_in_train_batch_follows_a_kill_and_a_rejoin(ds, masked):
+    """The first steps overflow, and the scale has grown again before the newcomer gets it."""
+    config = {"fp16": {"enabled": True, "initial_scale_power": 22, "loss_scale_window": 3, "hysteresis": 1}}
+    options = {"stage": 1, "steps": 16, "masked": masked, "gates": [{"k": 8, "drop_tokens": False}]}
+    faults = [fault(2, 1, phase="backward"), fault(3, 1, "rejoin")]
+    run = ds.train(4, config, faults=faults, await_rejoin=13, **options)
+    skipped = run.first["skipped"]
+    assert run.sizes() == [4, 3, 4] and skipped[:3] == [0, 1, 2] and len(skipped) <= 10
+    assert len({(result["scale"], result["skipped_steps"]) for result in run.results.values()}) == 1
+    # The reference is float32, and passes over the same batches.
+    reference = ds.one_process(omit=skipped, **options | {"stage": 0})
+    assert run.first["losses"] == pytest.approx(reference.first["losses"], rel=2**-9)

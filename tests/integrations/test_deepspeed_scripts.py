@@ -8,7 +8,9 @@ import textwrap
 
 import pytest
 import stand_in
+import torch
 from harness import ROOT, command, environment, fault
+from safetensors.torch import load_file
 
 from nonuniform.metrics.events import read_events
 
@@ -72,7 +74,7 @@ def test_refusals_name_what_is_wrong(script):
 
         refused("ZeRO-3", config={"zero_optimization": {"stage": 3}})
         refused("offload_optimizer", config={"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
-        refused("fp16.enabled", config={"fp16": {"enabled": True}})
+        refused("torch_autocast.enabled", config={"torch_autocast": {"enabled": True}})
         refused("autotp_size", config={"tensor_parallel": {"autotp_size": 2}})
         refused("mpu", mpu=object())
         refused("train_batch_size", config={"train_batch_size": "auto"})
@@ -154,6 +156,7 @@ def test_collectives_follow_the_membership(script):
         status="error",
     )
     assert "broadcasts from rank 0, which is gone" in run.outcome.message and len(run.events("step")) == 2
+    assert len(run.warnings("has results from 2 of 3 ranks")) == len(run.warnings("all_reduce now covers 2")) == 1
 
 
 def test_a_newcomer_starts_up_alone_and_ends_with_the_others(script, tmp_path):
@@ -265,6 +268,55 @@ def test_the_example_under_both_launchers(tmp_path):
     assert done.returncode == 0, done.stderr
     assert [event["rank"] for event in read_events(tmp_path / "torchrun", "failure")] == [0]
     assert losses(tmp_path / "torchrun") == pytest.approx(losses(tmp_path / "ours")[:4], abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_deepspeed_launcher(tmp_path):
+    """It too would end both ranks if it saw the kill, and it adds --local_rank to the script's arguments."""
+    helpers = ROOT / "tests" / "helpers"
+    setup = {"stock": False, "ours": {"faults": [fault(3, 0, phase="backward")], "output": str(tmp_path / "run")}}
+    (tmp_path / "setup.json").write_text(json.dumps(setup))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = [sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2", f"--master_port={port}"]
+    words = ["--master_addr=127.0.0.1", helpers / "stock_scripts" / "images.py", "--deepspeed", "--moe"]
+    variables = environment(GLOO_SOCKET_IFNAME="lo", PYTHONPATH=f"{ROOT}:{helpers}")
+    done = subprocess.run([*launcher, *words], env=variables, cwd=tmp_path, capture_output=True, text=True, timeout=170)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert [event["rank"] for event in read_events(tmp_path / "run", "failure")] == [0]
+    assert len(losses(tmp_path / "run")) == 11 and (tmp_path / "result-1.pt").exists()
+
+
+def test_the_leader_saves_a_transformers_model_and_rank_0_is_never_without_weights(script, tmp_path):
+    """Rank 0 saves straight after its first step, though the budget would spread its weights over many."""
+    text = """
+        import transformers
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 9}
+        config = transformers.MixtralConfig(**sizes, num_key_value_heads=1, num_hidden_layers=1)
+        model = transformers.MixtralForCausalLM(config)
+        model.moe = MoE(4, torch.nn.Linear(4, 4), 2, ep_size=2)
+        engine = start(model=model, config={"nonuniform": {"faults": faults, "migration": {"budget_mb": 1e-5}}})
+        while engine.global_steps < 7:
+            if engine.global_steps == 3:
+                await_newcomer()
+            engine.train_batch(torch.arange(12).view(6, 2) % 9, lambda model, ids: model(ids, labels=ids).loss)
+            if engine.is_leader or rank == 0:
+                model.save_pretrained(folder / f"{engine.global_steps}-{rank}", save_original_format=False)
+    """
+    run = script(2, text, faults=[fault(2, 0), fault(3, 0, "rejoin")])
+    assert run.sizes() == [2, 1, 2], run.events("failure")
+    step = next(step for step in range(3, 8) if (tmp_path / f"{step}-0").exists())
+    leaders, zeros = (load_file(tmp_path / f"{step}-{rank}" / "model.safetensors") for rank in (1, 0))
+    assert all(torch.equal(zeros[key], value) for key, value in leaders.items() if not key.startswith("moe"))
+
+
+def test_a_script_on_stock_deepspeed_is_told(script):
+    text = """
+        model = Model()
+        optimizer = torch.optim.Adam(model.parameters())
+        deepspeed.initialize(model=model, optimizer=optimizer, config={"train_batch_size": 2})
+    """
+    assert len(script(2, text).warnings("NOT protected")) == 1
 
 
 def test_run_without_a_script_exits_2():

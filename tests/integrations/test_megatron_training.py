@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from harness import EXACT, ROOT, Run, configure, distance, environment, fault, train, words
+from safetensors.torch import load_file
 from stock_megatron import stock_logits, stock_loss, stock_model
 from test_megatron_weights import save
 
@@ -127,7 +128,9 @@ def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_fork_s
         configure(tmp_path / "run", *options, "megatron.activation_func=relu", recipe=MEGATRON)
     with pytest.raises(InputError, match="holds another model"):
         stock_state_dict(TrainedModel(configure(tmp_path / "other").config), tmp_path / "run")
-    assert main(["export", str(tmp_path / "run"), str(tmp_path / "folder")]) == 2
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "folder")]) == 0
+    tensors = {key: value for key, value in load_run(tmp_path / "run")[2].items() if value is not None}
+    torch.testing.assert_close(load_file(tmp_path / "folder" / "model.safetensors"), tensors, rtol=0, atol=0)
 
 
 def test_bfloat16_from_an_exported_hugging_face_folder(megatron_fork_server, tmp_path):

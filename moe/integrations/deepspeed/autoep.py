@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.layers import RoundTrip
+from moe.integrations.deepspeed.own_names import describe_block
 from moe.layers.grouped import grouped_linear
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
@@ -27,7 +28,10 @@ def repack(model: nn.Module, config: Any, rank: int, world: int) -> ReplacementS
         specs = finder.ep_parser()
         even = world % config.autoep_size == 0 and all(spec.num_experts % config.autoep_size == 0 for spec in specs)
         size = config.autoep_size if even else 1
+        described = [describe_block(model, spec) for spec in specs]
         sources = finder.replace_moe_layers(specs, size, rank % size, collect_sources=True)
+        for spec, own_names in zip(specs, described, strict=True):
+            vars(model.get_submodule(spec.moe_module_name)).update(own_names=own_names)
     except ValueError as error:
         raise InputError(f"expert_parallel: {error}") from None
     return sources
@@ -48,7 +52,7 @@ class GatedExperts(AdoptedExperts):
         hidden = apply_expert_activation(gate, up, *self._activation, fused=False)
         return grouped_linear(hidden, self["w2"], sizes).to(rows.dtype)
 
-    def stock_keys(self, expert: int) -> dict[str, str]:
+    def stock_keys(self, expert: int | str) -> dict[str, str]:
         return {f"{self.name}.{name}.{expert}": name for name in self.tensors}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

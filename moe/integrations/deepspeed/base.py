@@ -1,9 +1,11 @@
 """DeepSpeed's own set-up of the model, optimizer and scheduler, without the parts that talk to other ranks."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 from deepspeed import DeepSpeedEngine, set_optimizer_flags
+from deepspeed.accelerator import get_accelerator
 from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.moe.layer import MoE
 from deepspeed.runtime import engine as stock
@@ -57,12 +59,17 @@ class LocalEngine(DeepSpeedEngine):
         self.world_size = torch.distributed.get_world_size()
         self.global_rank = torch.distributed.get_rank()
 
+    def _do_sanity_check(self) -> None:
+        """torch computes in float16 on any CPU, though stock accepts only those that are fast at it."""
+        with mock.patch.object(get_accelerator(), "is_fp16_supported", lambda: True):
+            super()._do_sanity_check()
+
     def _configure_expert_parallel(self, model: nn.Module, collect_sources: Any = None) -> Any:
         return repack(model, self._config.expert_parallel_config, self._config.global_rank, self._config.world_size)
 
     def _configure_distributed_model(self, model: nn.Module) -> None:
         self._set_client_model(model)
-        if self.bfloat16_enabled():
+        if self.bfloat16_enabled() or self.fp16_enabled():
             dtype, buffer_dtype = self._mixed_precision_dtypes()
             kept = stock.keep_in_fp32_pattern(model, self._config.keep_in_fp32_modules, dtype)
             self._cast_module_mixed_precision(dtype, buffer_dtype, False, kept, self._keeps_params_in_fp32())

@@ -14,7 +14,7 @@ from nonuniform.errors import InputError
 SECTION = "nonuniform"
 _OFF = (None, False)
 # A key, what it turns on, and the values that leave it off.
-_REFUSED: list[tuple[str, str, tuple[Any, ...]]] = [
+REFUSED_KEYS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("zero_optimization.offload_optimizer.device", "optimizer offload", (None, "none")),
     ("zero_optimization.offload_param.device", "parameter offload", (None, "none")),
     ("zero_optimization.cpu_offload", "optimizer offload", _OFF),
@@ -23,8 +23,7 @@ _REFUSED: list[tuple[str, str, tuple[Any, ...]]] = [
     ("zero_optimization.reflow", "Reflow offload", (None,)),
     ("zero_optimization.zero_quantized_weights", "ZeRO++", _OFF),
     ("zero_optimization.zero_quantized_gradients", "ZeRO++", _OFF),
-    ("fp16.enabled", "fp16 with loss scaling (bf16 is supported)", _OFF),
-    ("torch_autocast.enabled", "autocast by the engine (bf16 is supported)", _OFF),
+    ("torch_autocast.enabled", "autocast by the engine (bf16 and fp16 are supported)", _OFF),
     ("tensor_parallel.autotp_size", "tensor parallelism", (None, 0, 1)),
     ("expert_parallel.expert_tensor_parallel_size", "tensor parallelism", (None, 1)),
     ("expert_parallel.comm_backend", "dispatch by DeepEP", (None, "comm")),
@@ -36,10 +35,35 @@ _REFUSED: list[tuple[str, str, tuple[Any, ...]]] = [
     ("flops_profiler.enabled", "the flops profiler", _OFF),
     ("data_efficiency.enabled", "curriculum learning and random-LTD", _OFF),
     ("quantization.subchannel.enabled", "quantized training", _OFF),
+    ("quantization.torchao.fp8", "quantized training", (None, {})),
+    ("quantization.torchao.hifloat8", "quantized training", (None, {})),
+    ("low_precision", "quantized training", (None, {})),
+    ("hifloat8", "quantized training", (None, {})),
+    ("weight_quantization", "quantized weights", (None, {})),
+    ("compile.autoep_non_moe", "compiling around AutoEP's own layers", _OFF),
     ("gradient_allreduce_op", "summing gradients over ranks", (None, "mean")),
     ("sparse_gradients", "sparse gradients", _OFF),
     ("checkpoint.load_universal", "loading universal checkpoints", _OFF),
     ("checkpoint.use_node_local_storage", "checkpoints on each host's own disk", _OFF),
+]
+# A key that works in stock, what happens instead, and the values with which nothing differs.
+_FLOAT32 = "master weights, moments and gradient sums are float32"
+_NO_TIMERS = "stock's timers do not run; the event log has each step's times"
+_OWN_WRITER = "the job writes its checkpoints itself"
+REPLACED_KEYS: list[tuple[str, str, tuple[Any, ...]]] = [
+    ("fp16.fp16_master_weights_and_grads", _FLOAT32, _OFF),
+    ("bf16.bf16_master_weights_and_grads", _FLOAT32, _OFF),
+    ("bf16.bf16_optimizer_states", _FLOAT32, _OFF),
+    ("data_types.grad_accum_dtype", _FLOAT32, (None, "fp32")),
+    ("communication_data_type", _FLOAT32, (None, "fp32")),
+    ("zero_optimization.load_from_fp32_weights", "a load always takes the master weights", (None, True)),
+    ("zero_optimization.elastic_checkpoint", _OWN_WRITER, _OFF),
+    ("checkpoint.writer", _OWN_WRITER, (None,)),
+    ("datastates_ckpt", _OWN_WRITER, _OFF),
+    ("wall_clock_breakdown", _NO_TIMERS, _OFF),
+    ("comms_logger.enabled", "only the script's own collectives are logged", _OFF),
+    ("use_data_before_expert_parallelism", "the job places the experts itself", _OFF),
+    ("memory_breakdown", _NO_TIMERS, _OFF),
 ]
 
 
@@ -59,10 +83,17 @@ def read_config(args: Any, config: Any) -> dict[str, Any]:
         raise InputError(f"cannot read the DeepSpeed config {config!s:.200}: {error!s:.200}") from None
     if (stage := _lookup(values, "zero_optimization.stage")) not in (None, 0, 1, 2):
         raise InputError(f"zero_optimization.stage is {stage}, but ZeRO-3 is not supported; use stage 0, 1 or 2")
-    for key, feature, off in _REFUSED:
+    for key, feature, off in REFUSED_KEYS:
         if (value := _lookup(values, key)) not in off:
             raise InputError(f"{key} is {value!r}, but nonuniform does not support {feature}; remove the key")
     return values
+
+
+def replaced_keys(values: Mapping[str, Any]) -> list[str]:
+    """A sentence for each key that asks for something that the job does in another way."""
+    values = {"bf16": values.get("bfloat16"), **values}  # Its older name.
+    asked = ((key, instead) for key, instead, off in REPLACED_KEYS if _lookup(values, key) not in off)
+    return [f"{key} is not followed: {instead}" for key, instead in asked]
 
 
 def _lookup(values: Any, key: str) -> Any:

@@ -1,11 +1,11 @@
 """`initialize`, and the engine that it returns."""
 
 import atexit
-import functools
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import deepspeed
 import torch
@@ -13,19 +13,36 @@ from deepspeed import PipelineModule
 from deepspeed.moe.layer import MoE
 from torch import Tensor, nn
 
-from moe.integrations.deepspeed import checkpoints
+from moe.integrations.deepspeed import checkpoints, whole_weights
 from moe.integrations.deepspeed.autoep import adopt_blocks
 from moe.integrations.deepspeed.base import LocalEngine
 from moe.integrations.deepspeed.batches import GlobalBatch
-from moe.integrations.deepspeed.config import SECTION, read_config, read_settings
+from moe.integrations.deepspeed.config import SECTION, read_config, read_settings, replaced_keys
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.initial import BuiltWeights
 from moe.integrations.deepspeed.layers import adopt_layers
+from moe.integrations.deepspeed.leader import LeaderMonitor, as_rank_0, let_save_pretrained
 from moe.integrations.deepspeed.loader import Loader
-from moe.integrations.deepspeed.notices import NO_OPTIMIZER_STATE, redundancy_notice
+from moe.integrations.deepspeed.notices import (
+    KEPT_GRADIENTS,
+    NO_OPTIMIZER_STATE,
+    NOT_TRAINED,
+    UNSAVED_VALUES,
+    precision_notice,
+    redundancy_notice,
+    resume_notice,
+)
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
+from moe.integrations.deepspeed.own_names import export_metadata
+from moe.integrations.deepspeed.position import capture, settings_of
 from moe.integrations.deepspeed.relaunch import relaunch_if_unsupervised
+from moe.integrations.deepspeed.samplers import watch_samplers
 from moe.integrations.deepspeed.stepper import LossFunction, Stepper
+from moe.integrations.deepspeed.stock_layout import StockLayout
+from moe.integrations.deepspeed.surface import with_refusals
+from moe.integrations.deepspeed.trainable import as_trained
+from moe.integrations.deepspeed.usual_loop import UsualLoop
+from moe.integrations.deepspeed.wrapper import is_wrapped, loss_scale, skips_overflow, wrap
 from moe.placement import ExpertPolicy
 from moe.placement.describe import describe_experts
 from nonuniform.coordinator.client import Client
@@ -81,9 +98,12 @@ def initialize(
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler
 
 
+@with_refusals
 class Engine(LocalEngine):
     """A `DeepSpeedEngine` whose state belongs to a job. It, its optimizer and its scheduler outlive every failure."""
 
+    monitor: Any
+    losses: Tensor | None
     _lr_kwargs: Mapping[str, Any] | None = None
     _coming = (0, 0)
     """The samples and micro-steps that the open step adds to the counters."""
@@ -111,31 +131,74 @@ class Engine(LocalEngine):
         adopt_layers(model, policy, self._round_trip)
         adopt_blocks(model, policy, self._round_trip)
         layers = [module for module in model.modules() if isinstance(module, AdoptedExperts)]
-        rule = ClientOptimizer(self.optimizer, model, self.gradient_clipping(), self._applied)
-        built, batching = BuiltWeights(layers), Batching(self.train_batch_size(), self.train_micro_batch_size_per_gpu())
-
-        job = Job(model, rule, batching, settings, initial=built, annotate=describe_experts, by_invitation=True)
+        self.stock_layout = StockLayout(model, self.optimizer)
+        rule = self._take_optimizer()
+        built = BuiltWeights(layers)
+        skips = skips_overflow(self, config.bfloat16_config.check_grad_overflow)
+        total, micro = self.train_batch_size(), self.train_micro_batch_size_per_gpu()
+        batching = Batching(total, micro, nonfinite="skip" if skips else "stop")
+        with as_trained(model, self.optimizer, is_wrapped(self)) as self._left_out:
+            self.job = job = Job(
+                model,
+                rule,
+                batching,
+                settings,
+                initial=built,
+                metadata=export_metadata(model),
+                annotate=describe_experts,
+                by_invitation=True,
+            )
         driver = LoopDriver(job)
         if not job.extra:  # Neither resumed nor joined late.
             driver.interlude("initialize", built.deal)
         built.release()
-        self.job = job
-        self.param_names = {parameter: name for name, parameter in model.named_parameters()}
+        asked = settings_of(capture(self, rule))
         self._stepper = Stepper(self, driver, rule, settings.parallel.shard_optimizer)
         self._stepper.record()
-        model.register_forward_pre_hook(torch.compiler.disable(self._stepper.before_forward))
-        model.register_forward_hook(torch.compiler.disable(self._stepper.after_forward))
-        self.optimizer.register_state_dict_pre_hook(functools.cache(lambda _: driver.warn(NO_OPTIMIZER_STATE)))
+        self._connect_script(driver)
+        notices = [
+            redundancy_notice(settings, client.hosts) if layers else None,
+            resume_notice(job.extra.setdefault("settings", asked), asked, self.global_steps),
+            precision_notice(self),
+            *replaced_keys(self.config),
+        ]
+        for notice in filter(None, notices) if job.is_leader and not driver.arriving else ():
+            driver.warn(notice)
+
+    def _take_optimizer(self) -> ClientOptimizer:
+        rule = ClientOptimizer(self.optimizer, self.module, self.gradient_clipping(), self._applied)
+        rule.guard()
+        rule.skips_absent = not is_wrapped(self)
+        if is_wrapped(self):
+            wrap(self)
+        if self.bfloat16_enabled() and not self.zero_optimization():
+            rule.updates = 1  # Stock's wrapper makes its state by a step on zero gradients, which Adam counts.
+        return rule
+
+    def _connect_script(self, driver: LoopDriver) -> None:
+        """Have the script's forwards, collectives, monitors and end follow the job."""
+        model, self._loop = self.module, UsualLoop(self, self._stepper)
+        self.param_names = {parameter: name for name, parameter in model.named_parameters()}
+        self.monitor = LeaderMonitor(self.monitor, self.global_rank, lambda: self.is_leader)
+        let_save_pretrained(lambda: self.is_leader or self.global_rank == 0)
+        model.register_forward_pre_hook(torch.compiler.disable(self._loop.before_forward))
+        model.register_forward_hook(torch.compiler.disable(self._loop.after_forward), prepend=True, with_kwargs=True)
+        self.optimizer.register_state_dict_pre_hook(lambda _: driver.warn_once(NO_OPTIMIZER_STATE))
+        if self.zero_optimization():
+            self._loop.access.attach()
+        watch_samplers()
         script_group.follow(driver)
         atexit.register(driver.end)
-        notice = redundancy_notice(settings, client.hosts) if layers else None
-        if notice and driver.job.is_leader and not driver.arriving:
-            driver.warn(notice)
 
     @property
     def live_ranks(self) -> list[int]:
         """As of the last step or collective."""
         return self.job.mesh.world.ranks.tolist()
+
+    @property
+    def is_leader(self) -> bool:
+        """True on exactly one live rank: the one that should log and save."""
+        return self.job.is_leader
 
     def train_batch(self, batch: Any, loss_fn: LossFunction) -> Tensor:
         """Take one exact step, again if a rank is lost, and return its mean loss.
@@ -147,10 +210,16 @@ class Engine(LocalEngine):
             batch: The global batch, the same on every rank.
             loss_fn: Gets the module and a slice of the batch, and returns its mean loss or `(sum, count)`.
         """
+        if self._loop.weights:
+            raise InputError("train_batch was called between engine.backward and the engine.step that applies it")
+        if self._loop.access.pending:
+            raise InputError("safe_set_* takes effect in engine.step(), and is not supported with train_batch")
         whole = GlobalBatch(batch)
         self._coming = (whole.size, self.gradient_accumulation_steps())
         with torch.enable_grad():
             step = self._stepper.train_batch(whole, loss_fn)
+        if step is not None:
+            self._monitor_loss(step.loss, self.global_samples - whole.size * step.committed)
         self._note(step)
         return torch.tensor(float("nan") if step is None else step.loss, device=self.device)
 
@@ -159,8 +228,12 @@ class Engine(LocalEngine):
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         passes = self.gradient_accumulation_steps()
-        self._stepper.backward(loss if scale_wrt_gas else loss * passes, retain_graph)
-        return loss / passes if scale_wrt_gas else loss
+        boundary = self.is_gradient_accumulation_boundary() and not self.inside_no_sync_ctxt
+        self._loop.backward(loss if scale_wrt_gas else loss * passes, retain_graph, boundary)
+        share = loss / passes if scale_wrt_gas else loss
+        if self.monitor.enabled:
+            self.losses = share.detach().float() + (0 if self.losses is None else self.losses)
+        return share
 
     def step(self, lr_kwargs: Mapping[str, Any] | None = None) -> None:
         """An interrupted step is skipped as an overflow is: it counts, but weights and scheduler stay."""
@@ -168,11 +241,28 @@ class Engine(LocalEngine):
         if self.managed_gradient_accumulation() and not self.is_gradient_accumulation_boundary():
             self.micro_steps += 1
             return
-        self._coming, self._lr_kwargs = (self.train_batch_size(), 1), lr_kwargs
-        if (step := self._stepper.step()) is None and not self._stepper.follow_job():
+        samples, managed = self.train_batch_size(), self.managed_gradient_accumulation()
+        samples = samples if managed else samples // self.gradient_accumulation_steps() * len(self._loop.weights)
+        self._coming, self._lr_kwargs, before = (samples, 1), lr_kwargs, self.global_samples
+        if (step := self._loop.step()) is None and not self._stepper.follow_job():
             self.skipped_steps += 1
             self._count_step()
+        if step is not None and self.losses is not None:
+            self._monitor_loss(self.losses.item(), before)
         self._note(step)
+
+    def zero_grad(self) -> None:
+        if self.zero_optimization() and self._loop.gradients.to_mean is not None:
+            self._stepper.driver.warn_once(KEPT_GRADIENTS, leader_only=True)
+        super().zero_grad()
+
+    def get_data_parallel_rank(self) -> int:
+        return self.global_rank
+
+    def get_model_parallel_rank(self) -> int:
+        return 0
+
+    get_tensor_parallel_rank = get_model_parallel_rank
 
     def save_checkpoint(
         self,
@@ -182,12 +272,33 @@ class Engine(LocalEngine):
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
     ) -> bool:
-        """Write a checkpoint that any number of ranks can load, with the weights in stock DeepSpeed's format too.
+        """Write a checkpoint that any number of ranks can load, and stock DeepSpeed's files beside it.
 
         The arguments are those of the stock method.
         """
+        if self._loop.access.pending:
+            self._stepper.driver.warn_once(UNSAVED_VALUES, leader_only=True)
         folder = Path(save_dir) / str(f"global_step{self.global_steps}" if tag is None else tag)
-        return checkpoints.save(self, self._stepper, folder, client_state or {}, save_latest)
+        return checkpoints.save(self, self._stepper, folder, client_state or {}, save_latest, exclude_frozen_parameters)
+
+    def save_16bit_model(
+        self,
+        save_dir: str | os.PathLike[str],
+        save_filename: str = "pytorch_model.bin",
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        """Write the whole model's state dict, with every expert. The arguments are those of the stock method."""
+        return whole_weights.save_model(self, self._stepper, save_dir, save_filename, exclude_frozen_parameters)
+
+    def module_state_dict(
+        self,
+        destination: dict[str, Any] | None = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        """Refused if other ranks have experts that this one lacks. The arguments are those of the stock method."""
+        return whole_weights.state_dict(self, destination, prefix, keep_vars, exclude_frozen_parameters)
 
     def load_checkpoint(
         self,
@@ -199,26 +310,23 @@ class Engine(LocalEngine):
         load_module_only: bool = False,
         custom_load_fn: None = None,
     ) -> tuple[str | None, dict[str, Any] | None]:
-        """Load one of our checkpoints, or the weights of a stock one. The arguments are those of the stock method."""
+        """Load one of our checkpoints, or a stock one. The arguments are those of the stock method."""
         if custom_load_fn is not None:
             raise InputError("load_checkpoint does not support custom_load_fn; load such weights before initialize")
         if (folder := checkpoints.find(Path(load_dir), tag)) is None:
             return None, None
+        self._loop.forget()
+        self._loop.access.pending.clear()
         wanted = {"counters": True, "optimizer": load_optimizer_states, "scheduler": load_lr_scheduler_states}
         parts = {part for part, asked in wanted.items() if asked and not load_module_only}
         return str(folder), checkpoints.load(self, self._stepper, folder, load_module_strict, parts)
 
-    def set_train_batch_size(self, *_: Any) -> NoReturn:
-        raise InputError("the batch size cannot be set after initialize; train_batch takes a batch of any size")
-
-    set_train_micro_batch_size = set_train_batch_size
-
     def _speeds(self) -> Any:
-        return self._stepper.speeds()
+        return self._loop.speeds()
 
     @torch.compiler.disable
     def _round_trip(self, *arguments: Any) -> Tensor:
-        return self._stepper.round_trip(*arguments)
+        return self._loop.round_trip(*arguments)
 
     def _applied(self, step: int) -> None:
         """Inside the commit, so that a checkpoint of this step has the scheduler's next state."""
@@ -227,6 +335,7 @@ class Engine(LocalEngine):
                 self.lr_scheduler.step(**(self._lr_kwargs or {}))
             except TypeError:
                 self.lr_scheduler.step(self.train_batch_size())  # Megatron's takes the samples, as stock allows.
+        self._update_scale(overflow=False)
         self._count_step()
         self._stepper.applied(step)
 
@@ -236,14 +345,32 @@ class Engine(LocalEngine):
         self.global_samples += samples
         self.micro_steps += micro_steps
 
+    def _update_scale(self, overflow: bool) -> None:
+        if is_wrapped(self):
+            with as_rank_0(self.is_leader):
+                self.optimizer.loss_scaler.update_scale(overflow)
+
     def _note(self, step: Step | None) -> None:
-        self._step_applied, self._lr_kwargs = step is not None, None
-        self.optimizer.overflow = step is None
+        """The end of a step that was applied, was skipped as not finite, or was interrupted."""
+        applied = step is not None and step.committed
+        self._step_applied, self.optimizer.overflow = applied, not applied
+        self._lr_kwargs = self.losses = None
         if step is None:
             return
-        self._global_grad_norm = step.grad_norm
+        if step.skipped:
+            self._update_scale(overflow=True)
+            self.skipped_steps += 1
+            self._count_step()
+        self._global_grad_norm = step.grad_norm if applied else math.inf
+        if name := next((name for name, unfrozen in self._left_out.items() if unfrozen()), None):
+            self._stepper.driver.warn_once(NOT_TRAINED.format(name), leader_only=True)
         if self.steps_per_print() and self.global_steps % self.steps_per_print() == 0:
-            self._report_progress(self.global_steps)
-        if self.monitor.enabled and self.global_rank == 0:
-            figures = {"train_loss": step.loss, "lr": self.get_lr()[0]}
+            with as_rank_0(self.is_leader):
+                self._report_progress(self.global_steps)
+        if self.monitor.enabled:
+            figures = {"lr": self.get_lr()[0]} | ({"loss_scale": loss_scale(self)} if self.fp16_enabled() else {})
             self.monitor.write_events([(f"Train/Samples/{k}", v, self.global_samples) for k, v in figures.items()])
+
+    def _monitor_loss(self, loss: float, samples_before: int) -> None:
+        if self.monitor.enabled:
+            self.monitor.write_events([("Train/Samples/train_loss", loss, samples_before)])

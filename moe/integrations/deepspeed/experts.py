@@ -2,10 +2,11 @@
 
 import copy
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,6 +16,9 @@ from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.placement import Placement
 from nonuniform.state.sharded import WEIGHT, Init, ShardedTensor
+
+Marker = Callable[[ShardedTensor, Ints, Tensor], Mapping[str, Any]]
+"""A weight, some of its units and the parameter that stands for them -> attributes for that parameter"""
 
 
 class AdoptedExperts(ExpertSet):
@@ -31,6 +35,51 @@ class AdoptedExperts(ExpertSet):
             shape = first.shape or (1,)
             self.tensors[name] = ShardedTensor(count, shape, first.dtype, Init(), False, first.requires_grad)
         self.work_per_row = sum(tensor.unit_size for tensor in self.tensors.values())
+        self.live: dict[str, list[Tensor]] = {name: [] for name in built}
+        """The parameters that stand for each weight now. They are made anew when experts move."""
+        self._frozen = {name for name, tensor in self.tensors.items() if not tensor.trainable}
+        self._marker: Marker = lambda *_: {}
+        self._bound: list[Any] = []
+
+    def set_trained(self, name: str, trained: bool) -> None:
+        """Before there is a job: whether the weight gets optimizer state, be it frozen now or not."""
+        tensor = self.tensors[name]
+        tensor.trainable = trained
+        tensor.state_dtype = torch.promote_types(tensor.dtype, torch.float32) if trained else tensor.dtype
+        self._frozen |= set() if trained else {name}
+
+    def frozen(self) -> set[str]:
+        """The names of the weights that take no gradient now."""
+        for name, parameters in self.live.items():
+            flags = {parameter.requires_grad for parameter in parameters}
+            if len(flags) > 1:
+                raise InputError(f"{self.name}: freeze {name} in all experts of the layer or in none, as experts move")
+            if flags:
+                self._frozen = self._frozen - {name} if flags.pop() else self._frozen | {name}
+        return self._frozen
+
+    def freeze(self, names: Collection[str]) -> None:
+        """Make `names` the ones that are `frozen`."""
+        self._frozen = set(names)
+        for name, parameters in self.live.items():
+            for parameter in parameters:
+                parameter.requires_grad_(name not in names)
+
+    def mark_parameters(self, marker: Marker) -> None:
+        """Set attributes on the `live` parameters, now and whenever they are made anew."""
+        self._marker = marker
+        for name, parameters in self.live.items():
+            for parameter, units in zip(parameters, self._units(), strict=False):
+                vars(parameter).update(marker(self.tensors[name], units, parameter))
+
+    def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:
+        frozen = self.frozen()
+        super().rearrange(computing, holders, owners, rank)
+        bound = [self.ids.tolist(), self.held.tolist(), *(t.parameter.data_ptr() for t in self.tensors.values())]
+        if bound != self._bound:
+            self._bound, self.live = bound, self._make_parameters()
+            self.freeze(frozen)
+            self.mark_parameters(self._marker)
 
     def release(self) -> None:
         """Free DeepSpeed's own experts, to which the script may still refer."""
@@ -39,13 +88,24 @@ class AdoptedExperts(ExpertSet):
             for original in originals:
                 original.data = original.new_empty(0)
 
-    def stock_keys(self, expert: int) -> dict[str, str]:
+    def stock_keys(self, expert: int | str) -> dict[str, str]:
         """Each key of this expert in a stock checkpoint, with the name of its weight here."""
         raise NotImplementedError
 
-    def live_parameters(self, name: str) -> list[Tensor]:
-        """What stands for the weight in the optimizer's groups now."""
-        return [self.tensors[name].parameter]
+    def live_parts(self, tensor: ShardedTensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each `live` parameter of `tensor`, with its part of `rows` [held, *unit_shape]."""
+        (parameters,) = (self.live[name] for name, each in self.tensors.items() if each is tensor)
+        parts = rows[: sum(sizes := [len(units) for units in self._units()])].split(sizes) if parameters else []
+        return [(parameter, part.view_as(parameter)) for parameter, part in zip(parameters, parts, strict=True)]
+
+    def _units(self) -> list[Ints]:
+        """The experts that each `live` parameter of a weight stands for."""
+        return [self.held]
+
+    def _make_parameters(self) -> dict[str, list[Tensor]]:
+        for name, tensor in self.tensors.items():
+            self.register_parameter(name, tensor.parameter)  # So that `model.parameters()` is whole.
+        return {name: [tensor.parameter] for name, tensor in self.tensors.items()}
 
 
 class ModuleExperts(AdoptedExperts):
@@ -60,7 +120,6 @@ class ModuleExperts(AdoptedExperts):
         super().__init__(count, policy, {name: [state[name] for state in states] for name in names.values()})
         self._names, self._group_name = names, group_name
         self._template = [modules[0]]  # In a list, so as not to become a submodule.
-        self._bound: list[Any] = []
         self._awaited: dict[str, set[int]] = {name: set() for name in self.tensors}
         self.deepspeed_experts = nn.Sequential()
         """Indexed from 0, as stock's list is, but named by global expert number."""
@@ -77,22 +136,20 @@ class ModuleExperts(AdoptedExperts):
         if outputs:
             return torch.cat(outputs).to(rows.dtype)
         # Backward must pass through here if it does so on the ranks that had rows.
-        trained = torch.is_grad_enabled() and any(tensor.trainable for tensor in self.tensors.values())
+        trained = torch.is_grad_enabled() and len(self.frozen()) < len(self.tensors)
         return rows if rows.requires_grad else rows.detach().requires_grad_(trained)
 
-    def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:
-        super().rearrange(computing, holders, owners, rank)
-        bound = [self.ids.tolist(), self.held.tolist(), *(t.parameter.data_ptr() for t in self.tensors.values())]
-        if bound != self._bound:
-            self._bound = bound
-            modules = OrderedDict((str(expert), self._module(row)) for row, expert in enumerate(self.ids))
-            self.deepspeed_experts = nn.Sequential(modules)
-
-    def stock_keys(self, expert: int) -> dict[str, str]:
+    def stock_keys(self, expert: int | str) -> dict[str, str]:
         return {f"{self.name}.deepspeed_experts.{expert}.{key}": name for key, name in self._names.items()}
 
-    def live_parameters(self, name: str) -> list[Tensor]:
-        return [module.get_parameter(name) for module in self.deepspeed_experts]
+    def _units(self) -> list[Ints]:
+        return list(self.ids[:, np.newaxis])
+
+    def _make_parameters(self) -> dict[str, list[Tensor]]:
+        modules = OrderedDict((str(expert), self._module(row)) for row, expert in enumerate(self.ids))
+        self.deepspeed_experts = nn.Sequential(modules)
+        names = (name for name, (first, *_) in self.originals.items() if isinstance(first, nn.Parameter))
+        return {name: [module.get_parameter(name) for module in modules.values()] for name in names}
 
     def _module(self, row: int) -> nn.Module:
         substitutes: dict[int, Any] = {}

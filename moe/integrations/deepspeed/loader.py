@@ -5,11 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DistributedSampler, IterableDataset, default_collate
 
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats
 from nonuniform.partition.splits import apportion
+
+_STOCK_WORKERS = 2
 
 
 class Loader:
@@ -37,6 +40,7 @@ class Loader:
         self._next = self._epochs_ahead = 0
         self._sought: tuple[int, int] | None = None
         self._order = (-1, np.empty(0, np.int64))
+        self._random_states: list[Tensor] = []
 
     @property
     def position(self) -> tuple[int, int]:
@@ -59,6 +63,7 @@ class Loader:
         self._next = 0
         if self._sought is not None:
             self.seek(*self._sought)
+        self._seed_workers()
         return self
 
     def __next__(self) -> Any:
@@ -73,9 +78,23 @@ class Loader:
         mine = samples[takers == self._rank]
         self.weight = len(mine) * self._samples / len(samples)
         # A rank with no share runs the model all the same, on samples that do not count.
-        return self.collate_fn(
-            [self.dataset[index] for index in (mine if len(mine) else samples[: shares.max()]).tolist()]
-        )
+        return self._read((mine if len(mine) else samples[: shares.max()]).tolist())
+
+    def _seed_workers(self) -> None:
+        """Draw what stock's `DataLoader` does as an epoch begins, so that the model's dropout gets the same numbers."""
+        seed = int(torch.empty((), dtype=torch.int64).random_())
+        self._random_states = [torch.Generator().manual_seed(seed + each).get_state() for each in range(_STOCK_WORKERS)]
+
+    def _read(self, indices: list[int]) -> Any:
+        """With torch's random numbers as in the worker that stock would have read this batch in."""
+        if not self._random_states:
+            self._seed_workers()
+        worker = (self._next - 1) % _STOCK_WORKERS
+        with torch.random.fork_rng(devices=[]):
+            torch.set_rng_state(self._random_states[worker])
+            batch = self.collate_fn([self.dataset[index] for index in indices])
+            self._random_states[worker] = torch.get_rng_state()
+        return batch
 
     def _shuffled(self) -> np.ndarray:
         if self._order[0] != (epoch := self.position[0]):

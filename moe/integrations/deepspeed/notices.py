@@ -1,14 +1,46 @@
 """What a user should know before the first failure."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from deepspeed import DeepSpeedEngine
 from deepspeed.moe.sharded_moe import TopKGate
 from torch import nn
 
 from moe.architecture import ExpertParallel
 from moe.integrations.deepspeed.config import SECTION, PluginSettings
 from moe.integrations.deepspeed.layers import RoutedLayer
+from moe.integrations.deepspeed.plain import from_plain
 from nonuniform import torch_private
 
 NO_OPTIMIZER_STATE = "optimizer.state_dict() has no moments, since the job holds them; use engine.save_checkpoint"
+OWN_LOADER = (
+    "the script deals out its own samples, so those of a lost rank are left out until it is back; "
+    "to keep them all, pass training_data to initialize, or use engine.train_batch"
+)
+NOT_TRAINED = (
+    "{} is not trained, though the script has unfrozen it. As in stock, a weight must be in the optimizer at "
+    "initialize, and under ZeRO or with 16-bit weights it must not be frozen then"
+)
+EARLY_EVALUATION = "rank {} evaluates before its first step since it rejoined, so without weights; ignore the result"
+KEPT_GRADIENTS = "as in stock, zero_grad does not discard the gradients that ZeRO has already summed over the ranks"
+UNSAVED_VALUES = "what safe_set_* has set since the last step takes effect in the next, so this checkpoint lacks it"
+
+
+def resume_notice(earlier: Mapping[str, Any], now: Mapping[str, Any], step: int) -> str | None:
+    """Which settings of this launch the checkpoint in `output` overrides. Both are as `settings_of` gives them."""
+    changed = [key for key in now if key in earlier and earlier[key] != now[key]]
+    if not changed:
+        return None
+    listed = "; ".join(_change(key, earlier[key], now[key]) for key in changed[:4])
+    return (
+        f"the job has resumed at step {step} with the checkpoint's settings, and NOT with this launch's ({listed}); "
+        "to use the new ones, choose another output, or set them on the optimizer and scheduler after initialize"
+    )
+
+
+def _change(key: str, earlier: Any, now: Any) -> str:
+    return f"{key} is {from_plain(now)!s:.80}, and was {from_plain(earlier)!s:.80}"
 
 
 def redundancy_notice(settings: PluginSettings, hosts: int) -> str | None:
@@ -26,6 +58,23 @@ def redundancy_notice(settings: PluginSettings, hosts: int) -> str | None:
         return (
             f"with one expert group, every expert would have just one copy and a failure would cost {cost}; "
             f"a second copy is kept instead, which doubles the experts' memory (set {key} to 1 or 2 to choose)"
+        )
+    return None
+
+
+def precision_notice(engine: DeepSpeedEngine) -> str | None:
+    """Where stock goes wrong with 16-bit weights and no ZeRO, and the job does not follow it."""
+    if engine.zero_optimization():
+        return None
+    if engine.fp16_enabled():
+        return (
+            "with fp16 and no ZeRO, the steps are those of a plain torch loop with loss scaling; they differ from "
+            "DeepSpeed 0.20.4's, which divides the gradients by a loss scale that it has not applied"
+        )
+    if engine.bfloat16_enabled() and engine.has_moe_layers and engine.gradient_clipping():
+        return (
+            "gradient_clipping counts the experts' gradients too, which stock leaves out with bf16, a torch optimizer "
+            "and no ZeRO; so steps that are clipped differ from stock's"
         )
     return None
 

@@ -1,21 +1,29 @@
 """The script's own optimizer as a job's update rule: it steps, with its own settings, on the rows that we own."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
+from moe.integrations.deepspeed.surface import refusal
 from nonuniform.errors import InputError
 from nonuniform.state.optimizer import Owned, in_whole_vectors
-from nonuniform.state.sharded import ShardedTensor
+from nonuniform.state.sharded import WEIGHT, ShardedTensor
 from nonuniform.torch_private import divide_all
 
 _Group = dict[str, Any]
+_HELD_BY_JOB = "the job holds the moments; use deepspeed.utils.safe_*, or engine.save_checkpoint and load_checkpoint"
+
+
+class _NoState(dict[Tensor, Any]):
+    def __missing__(self, parameter: Tensor) -> NoReturn:
+        raise InputError(f"optimizer.state is not supported: {_HELD_BY_JOB}")
 
 
 class ClientOptimizer:
@@ -28,10 +36,18 @@ class ClientOptimizer:
         self.optimizer, self.clip, self._after = optimizer, clip, after
         self.updates = 0
         """Since the moments were zero."""
+        self.missed: Counter[str] = Counter()
+        """By tensor: the updates that passed it over."""
+        self.skips_absent = False
+        """Whether an update passes over a weight that is frozen or has no gradient, as a bare torch optimizer does."""
+        self.cleared: set[ShardedTensor] = set()
+        """The tensors whose gradient the script has set to None for the next update."""
+        self.overwrites: dict[tuple[ShardedTensor, str], tuple[Tensor, Tensor]] = {}
+        """For a weight or moment: positions among its owned rows, and the values that the next update starts from."""
+        self._is_updating = False
         self._name = type(optimizer).__name__
         if any(float(state.get("step", 1)) for state in optimizer.state.values() if state):
             raise InputError(f"this {self._name} already has state; pass a new one, and use engine.load_checkpoint")
-        optimizer.state.clear()
 
         self._group_of: dict[Tensor | ShardedTensor, int] = {
             parameter: index for index, group in enumerate(optimizer.param_groups) for parameter in group["params"]
@@ -39,27 +55,72 @@ class ClientOptimizer:
         self._layers = [module for module in model.modules() if isinstance(module, AdoptedExperts)]
         for experts in self._layers:
             for name, originals in experts.originals.items():
-                if len(groups := {self._group_of.pop(original, None) for original in originals}) > 1:
-                    raise InputError(f"the experts of a layer must all have {name} in the same parameter group")
-                if (index := groups.pop()) is not None:
+                # DeepSpeed cuts a group of experts into several equal ones once it is large.
+                index, *others = (self._group_of.pop(original, None) for original in originals)
+                if any(_settings(optimizer, other) != _settings(optimizer, index) for other in others):
+                    raise InputError(f"the experts of a layer must all have {name} in groups with the same settings")
+                if index is not None:
                     self._group_of[experts.tensors[name]] = index
         self._dense = [parameter for parameter in self._group_of if isinstance(parameter, Tensor)]
         if strangers := set(self._dense) - set(model.parameters()):
             raise InputError(f"the optimizer has {len(strangers)} parameters that are not in the model; add them to it")
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
         self._device = next(model.parameters()).device
         self._counter: Callable[[int], Any] = int
         self.moments = self._find_moments()
+
+    def guard(self) -> None:
+        """Refuse the script's own calls that would change the optimizer behind the job's back."""
+        optimizer = self.optimizer
+
+        def refuse_step(*_: Any) -> None:
+            if not self._is_updating:
+                raise InputError("optimizer.step() is not supported; call engine.step(), which all ranks commit")
+
+        def refuse_state(_: Any, saved: dict[str, Any]) -> None:
+            if saved.get("state"):
+                raise InputError(f"optimizer.load_state_dict is not supported with moments: {_HELD_BY_JOB}")
+
+        optimizer.state = _NoState()  # type: ignore[assignment]
+        optimizer.register_step_pre_hook(refuse_step)
+        optimizer.register_load_state_dict_pre_hook(refuse_state)
+        late_group = "optimizer.add_param_group is not supported after initialize; add the group before it"
+        vars(optimizer).update(add_param_group=refusal(late_group))
 
     def learning_rate(self, step: int) -> float:
         return float(self.optimizer.param_groups[0]["lr"])
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
-        if rows:
+        absent = {tensor.name for tensor in self.cleared} | set(self.frozen()) if self.skips_absent else set()
+        rows = [owned for owned in rows if owned.tensor.name not in absent]
+        for owned in rows if self.overwrites else ():
+            for field, values in zip((WEIGHT, *self.moments), (owned.weight, *owned.moments), strict=True):
+                if (overwrite := self.overwrites.get((owned.tensor, field))) is not None:
+                    values.index_copy_(0, *overwrite)
+        if rows and not math.isclose(divisor, 1, rel_tol=1e-14):
             divide_all([owned.gradient for owned in rows], divisor)
         with in_whole_vectors(rows) as pieces:
             self._step_on(pieces)
         self.updates += 1
+        self.missed.update(absent)
+        self.cleared = set()
         self._after(step)
+
+    def frozen(self) -> list[str]:
+        """The names of the optimizer's weights that take no gradient now."""
+        names = [self._names[parameter] for parameter in self._dense if not parameter.requires_grad]
+        for experts in self._layers:
+            tensors = (experts.tensors[name] for name in sorted(experts.frozen()))
+            names += [tensor.name for tensor in tensors if tensor in self._group_of]
+        return names
+
+    def freeze(self, names: Collection[str]) -> None:
+        """Make `names` the ones that are `frozen`."""
+        for parameter in self._dense:
+            parameter.requires_grad_(self._names[parameter] not in names)
+        for experts in self._layers:
+            listed = {name: tensor for name, tensor in experts.tensors.items() if tensor in self._group_of}
+            experts.freeze(experts.frozen() - set(listed) | {name for name, t in listed.items() if t.name in names})
 
     def _step_on(self, rows: Sequence[Owned]) -> None:
         groups: list[_Group] = [group | {"params": []} for group in self.optimizer.param_groups]
@@ -67,8 +128,9 @@ class ClientOptimizer:
         for tensor, weight, gradient, moments in rows:
             if (index := self._group_of.get(tensor, self._group_of.get(tensor.parameter))) is not None:
                 groups[index]["params"].append(parameter := _with_gradient(weight, gradient))
-                state[parameter] = self._state(self.moments, moments, self.updates)
-        with _replaced(self.optimizer, {"param_groups": groups, "state": state}):
+                state[parameter] = self._state(self.moments, moments, self.updates - self.missed[tensor.name])
+        own = {"param_groups": groups, "state": state}
+        with _replaced(self.optimizer, own), _replaced(self, {"_is_updating": True}):
             self.optimizer.step()
 
     def list_parameters(self) -> None:
@@ -79,7 +141,7 @@ class ClientOptimizer:
         for experts in self._layers:
             for name, tensor in experts.tensors.items():
                 if tensor in self._group_of:
-                    listed[self._group_of[tensor]] += experts.live_parameters(name)
+                    listed[self._group_of[tensor]] += experts.live[name]
         for group, parameters in zip(self.optimizer.param_groups, listed, strict=True):
             group["params"] = parameters
 
@@ -124,6 +186,12 @@ class ClientOptimizer:
             type(self.optimizer).step(self.optimizer)
 
 
+def _settings(optimizer: torch.optim.Optimizer, index: int | None) -> _Group | None:
+    if index is None:
+        return None
+    return {key: value for key, value in optimizer.param_groups[index].items() if key not in ("params", "param_names")}
+
+
 def _with_gradient(weight: Tensor, gradient: Tensor) -> Tensor:
     parameter = weight.detach()
     parameter.grad = gradient
@@ -131,10 +199,10 @@ def _with_gradient(weight: Tensor, gradient: Tensor) -> Tensor:
 
 
 @contextmanager
-def _replaced(optimizer: torch.optim.Optimizer, attributes: dict[str, Any]) -> Iterator[None]:
-    kept = {name: getattr(optimizer, name) for name in attributes}
-    vars(optimizer).update(attributes)
+def _replaced(owner: object, attributes: dict[str, Any]) -> Iterator[None]:
+    kept = {name: getattr(owner, name) for name in attributes}
+    vars(owner).update(attributes)
     try:
         yield
     finally:
-        vars(optimizer).update(kept)
+        vars(owner).update(kept)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,15 +14,20 @@ from moe.integrations.deepspeed.plain import from_plain, to_plain
 from nonuniform.torch_private import set_last_rates
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
+_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def capture(engine: DeepSpeedEngine, rule: ClientOptimizer) -> dict[str, Any]:
     """As JSON, for `Job.extra`."""
     scheduler, loader = engine.lr_scheduler, engine.training_dataloader
+    scaler = getattr(engine.optimizer, "loss_scaler", None)
     return {
         "counters": {name: getattr(engine, name) for name in COUNTERS},
         "updates": rule.updates,
+        "missed": dict(rule.missed),
+        "frozen": rule.frozen(),
         "groups": _groups(rule),
+        "scaler": scaler and {name: getattr(scaler, name) for name in _SCALER if hasattr(scaler, name)},
         "scheduler": _keepable(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
         "loader": None if loader is None else list(loader.position),
     }
@@ -31,7 +37,12 @@ def restore(engine: DeepSpeedEngine, rule: ClientOptimizer, position: Mapping[st
     """Take over the parts that `position` has."""
     for name, value in position.get("counters", {}).items():
         setattr(engine, name, value)
-    rule.updates = position.get("updates", rule.updates)
+    if "updates" in position:
+        rule.updates, rule.missed = position["updates"], Counter(position.get("missed", {}))
+    if "frozen" in position:
+        rule.freeze(set(position["frozen"]))
+    if getattr(scaler := getattr(engine.optimizer, "loss_scaler", None), "dynamic", False):
+        vars(scaler).update(position.get("scaler") or {})
     if engine.lr_scheduler is not None and position.get("scheduler") is not None:
         engine.lr_scheduler.load_state_dict(_revived(position["scheduler"]))
     if len(saved := position.get("groups", ())) == len(groups := rule.optimizer.param_groups):
@@ -47,9 +58,18 @@ def fingerprints(position: Mapping[str, Any]) -> dict[str, int]:
     """What all ranks must agree on before a step, under the complaint to make if they do not."""
     complaints = {
         "groups": "have different learning rates; pass the scheduler to initialize, so that a newcomer gets its state",
+        "frozen": "have frozen different weights; every rank must set requires_grad alike",
         "loader": "are at different places in the loader; every rank must take every batch",
     }
     return {text: zlib.crc32(json.dumps(position[part]).encode()) for part, text in complaints.items()}
+
+
+def settings_of(position: Mapping[str, Any]) -> dict[str, Any]:
+    """Before the first step: the settings that the script gave its optimizer and scheduler, by name."""
+    groups = enumerate(position["groups"])
+    named = {f"{key} of parameter group {index}": value for index, group in groups for key, value in group.items()}
+    named["the list of frozen weights"] = position["frozen"]
+    return named | {f"the scheduler's {key}": value for key, value in (position["scheduler"] or {}).items()}
 
 
 def _groups(rule: ClientOptimizer) -> list[dict[str, Any]]:

@@ -1,4 +1,4 @@
-"""A script that torchrun starts directly becomes an agent, since torchrun ends all its workers when one dies."""
+"""A script that torchrun or `deepspeed` starts becomes an agent, since they end all their workers when one dies."""
 
 import os
 import sys
@@ -6,11 +6,12 @@ import sys
 import torch.distributed as dist
 
 from nonuniform.coordinator.client import Client
+from nonuniform.launcher.cluster import started_by_deepspeed
 
 
 def relaunch_if_unsupervised() -> None:
     """Replace this process by `nonuniform run`, which starts the script afresh as its one worker."""
-    if Client.exists() or "TORCHELASTIC_RUN_ID" not in os.environ:
+    if Client.exists() or not ("TORCHELASTIC_RUN_ID" in os.environ or started_by_deepspeed()):
         return
     if dist.is_initialized():
         dist.barrier()  # A peer may still need this process for a collective of the start-up.

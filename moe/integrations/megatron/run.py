@@ -16,11 +16,11 @@ from moe.integrations.megatron.options import routing_of
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.megatron.versions import TransformerConfig
 from moe.integrations.megatron.weights import stock_state_dict
+from moe.integrations.saved import find_checkpoint
 from moe.integrations.transformer_engine import ExpertBackend
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
-from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError
 
@@ -37,11 +37,9 @@ def load_run(run_dir: str | os.PathLike[str]) -> StockModel:
     """The newest checkpoint of a run, as a config, arguments and weights for stock Megatron.
 
     Args:
-        run_dir: The output of the Megatron script, or of `nonuniform train`.
+        run_dir: The output of the Megatron script, or of `nonuniform train`, or one of its checkpoints.
     """
-    if (found := newest_checkpoint(Path(run_dir))) is None:
-        raise InputError(f"{run_dir} holds no checkpoint; give the output of a training run")
-    setup = Setup.saved_in(*found[:2])
+    setup = Setup.saved_in(*find_checkpoint(Path(run_dir))[:2])
     if setup.recipe not in (NATIVE, MEGATRON):
         raise InputError(f"{run_dir} was trained by {setup.recipe}; use stock_state_dict with its model")
     check_limits(config := setup.config)

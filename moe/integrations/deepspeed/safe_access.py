@@ -1,0 +1,166 @@
+"""`deepspeed.utils.safe_*` under ZeRO. They call methods that stock's optimizer puts on each parameter, as we do."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from moe.integrations.deepspeed.experts import AdoptedExperts
+from moe.integrations.deepspeed.gradients import Gradients
+from moe.integrations.deepspeed.optimizer import ClientOptimizer
+from nonuniform.comm.group import Group
+from nonuniform.copies import to_device
+from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
+from nonuniform.partition.moves import Moves
+from nonuniform.runtime.loop_driver import LoopDriver
+from nonuniform.runtime.step import Step
+from nonuniform.state.exchange import Exchange, Parcel, Route
+from nonuniform.state.rows import Rows, row_lookup
+from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor
+
+_NO_GRADIENT = "a gradient is available only between the last engine.backward of a step and engine.step, as in stock"
+_Key = tuple[ShardedTensor, str]
+
+
+class SafeAccess:
+    """As in stock, a new weight takes effect in the next update, and the model has the old one until then."""
+
+    def __init__(self, driver: LoopDriver, rule: ClientOptimizer, gradients: Gradients) -> None:
+        self._driver, self._job, self._rule, self._gradients = driver, driver.job, rule, gradients
+        self.pending: dict[_Key, dict[int, Tensor]] = {}
+        """The values that the script has set since the last update, by unit."""
+        self._fetched: dict[_Key, Rows] = {}
+        self._fetched_for: object = None
+        self._is_attached = False
+
+    def attach(self) -> None:
+        """Give every trained parameter the methods, also those of experts that come to this rank later."""
+        self._is_attached = True
+        for shard, tensor in self._job.state.tensors():
+            if isinstance(shard, AdoptedExperts):
+                shard.mark_parameters(partial(self._methods, shard))
+            else:
+                vars(tensor.parameter).update(self._methods(shard, tensor, np.arange(shard.count), tensor.parameter))
+
+    def before_update(self, step: Step) -> None:
+        """Bring the pending values to their owners, for the update. All ranks call it together."""
+        if not self._is_attached:
+            return
+        world, fields = step.mesh.world, (WEIGHT, *self._rule.moments)
+        if b"\1" not in world.stack_bytes(bytes([bool(self.pending)])):
+            return
+        places = [(shard, tensor, field) for shard, tensor in self._job.state.tensors() for field in fields]
+        told = _stack_flags(world, np.array([(tensor, field) in self.pending for _, tensor, field in places]))
+        for shard, tensor, field in (places[index] for index in np.flatnonzero(told.any(axis=0))):
+            values = self.pending.get((tensor, field), {})
+            offered = np.array(list(values), np.int64)
+            rows = _empty_rows(tensor, offered, world.device)
+            for row, value in zip(rows.values, values.values(), strict=True):
+                row.copy_(value)
+            arrived = _fetch(world, tensor, rows, offered, shard.owned)
+            positions = np.flatnonzero(arrived.row_of[shard.owned] >= 0)
+            new_values = arrived.read(shard.owned[positions])
+            self._rule.overwrites[tensor, field] = to_device(positions, world.device), new_values
+
+    def after_step(self, applied: bool) -> None:
+        self._rule.overwrites.clear()
+        self._fetched.clear()
+        if applied:
+            self.pending.clear()
+
+    def _methods(self, shard: Shard, tensor: ShardedTensor, units: Ints, parameter: Tensor) -> dict[str, Any]:
+        if not tensor.trainable:
+            return {}
+        place = shard, tensor, units, parameter.shape
+        return {
+            "_hp_mapping": None,
+            "get_full_hp_param": partial(self._get, *place),
+            "set_full_hp_param": partial(self._set, *place),
+            "get_full_hp_grad": partial(self._get_gradient, *place),
+            "set_full_hp_grad": partial(self._set_gradient, *place),
+        }
+
+    def _get(self, shard: Shard, tensor: ShardedTensor, units: Ints, shape: Any, key: str | None = None) -> Tensor:
+        field = self._field(key)
+        stored = MASTER if field == WEIGHT and MASTER in tensor.fields else field
+        is_here = stored == WEIGHT or self._driver.arriving
+        rows = tensor.fields[WEIGHT] if is_here else self._fetch_state(shard, tensor, stored)
+        values = rows.read(units).to(tensor.state_dtype, copy=True)
+        for row, unit in zip(values, units.tolist(), strict=True):
+            row.copy_(self.pending.get((tensor, field), {}).get(unit, row))
+        return values.view(shape)
+
+    def _set(
+        self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any, value: Tensor, key: str | None = None
+    ) -> None:
+        field = self._field(key)
+        if not self._driver.arriving:  # The job made this change when its scripts were at this line.
+            rows = value.detach().to(tensor.state_dtype, copy=True).reshape(len(units), *tensor.unit_shape)
+            self.pending.setdefault((tensor, field), {}).update(zip(units.tolist(), rows, strict=True))
+
+    def _get_gradient(self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any) -> Tensor:
+        if (factor := self._to_mean()) is None:
+            return torch.zeros(shape, dtype=tensor.state_dtype, device=self._job.device)
+        return (tensor.gradient_rows().read(units) * factor).view(shape)
+
+    def _set_gradient(self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any, value: Tensor) -> None:
+        if (factor := self._to_mean()) is not None:
+            rows = value.detach().to(tensor.state_dtype).reshape(len(units), *tensor.unit_shape)
+            tensor.gradient_rows().write(units, rows / factor)
+            self._gradients.changed = True
+
+    def _to_mean(self) -> float | None:
+        """None in a step that is interrupted."""
+        if self._driver.is_open and self._driver.step is None:
+            return None
+        if not self._driver.is_open or self._gradients.to_mean is None:
+            raise InputError(_NO_GRADIENT)
+        return self._gradients.to_mean
+
+    def _field(self, key: str | None) -> str:
+        if key is not None and key not in self._rule.moments:
+            raise InputError(f"the optimizer has no state {key!r}; it has {', '.join(self._rule.moments) or 'none'}")
+        return key or WEIGHT
+
+    def _fetch_state(self, shard: Shard, tensor: ShardedTensor, field: str) -> Rows:
+        """All units that this rank holds come at once, as ranks may have different numbers of experts to ask for."""
+        job = self._job
+        if self._fetched_for != (state := (job.completed, job.plan.digest)):
+            self._fetched, self._fetched_for = {}, state
+        if (rows := self._fetched.get((tensor, field))) is None:
+
+            def fetch(mesh: Any) -> Rows:
+                owned = np.flatnonzero(job.plan.owners[shard.name][:, job.rank])
+                wanted = shard.held if isinstance(shard, AdoptedExperts) else np.arange(shard.count)
+                return _fetch(mesh.world, tensor, tensor.fields[field], owned, wanted)
+
+            rows = self._driver.together(f"safe_get of {tensor.name[-48:]}", fetch)
+            if isinstance(shard, AdoptedExperts):
+                self._fetched[tensor, field] = rows
+        return rows
+
+
+def _fetch(world: Group, tensor: ShardedTensor, rows: Rows, offered: Ints, wanted: Ints) -> Rows:
+    """Those of the `wanted` units that some rank has `offered` in its `rows`. All ranks call it together."""
+    units = np.arange(tensor.count)
+    offers, wishes = np.split(
+        _stack_flags(world, np.append(np.isin(units, offered), np.isin(units, wanted))), 2, axis=1
+    )
+    takers, sent = np.nonzero(wishes & offers.any(axis=0))
+    moves = Moves(sent, world.ranks[offers.argmax(axis=0)[sent]], world.ranks[takers])
+    arriving = _empty_rows(tensor, sent[takers == world.index], world.device)
+    Exchange(world, [Parcel(Route.of(moves, world.rank), rows, arriving)]).finish()
+    return arriving
+
+
+def _empty_rows(tensor: ShardedTensor, units: Ints, device: torch.device) -> Rows:
+    values = torch.empty(len(units), *tensor.unit_shape, dtype=tensor.state_dtype, device=device)
+    return Rows(values, row_lookup(units, tensor.count))
+
+
+def _stack_flags(world: Group, flags: np.ndarray) -> np.ndarray:
+    """[flags] -> [members, flags]"""
+    return np.frombuffer(b"".join(world.stack_bytes(flags.tobytes())), bool).reshape(world.size, -1)
