@@ -7,7 +7,7 @@ import torch
 from nonuniform.launcher import agent
 from nonuniform.launcher.fork_server import ForkServer
 
-pytest.register_assert_rewrite("harness", "deepspeed_harness")
+pytest.register_assert_rewrite("harness", "deepspeed_harness", "trainer_harness")
 torch.set_num_threads(1)
 LAUNCHING = (
     *("commands", "hosts", "launchers", "power", "megatron_training", "deepspeed_scripts"),
@@ -18,7 +18,7 @@ ON_BOTH_BACKENDS = (
     *("policy", "takeover", "capacity", "wrong_numbers"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
-FORKING = {"fork_server", "megatron_fork_server", "ds"}
+FORKING = {"fork_server", "megatron_fork_server", "ds", "hf"}
 
 
 def pytest_addoption(parser):
