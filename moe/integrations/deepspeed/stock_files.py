@@ -30,7 +30,7 @@ _HARMLESS: list[Any] = [Namespace, Counter, set, PosixPath]
 _HARMLESS += [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
 SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 UNSCALED_IN_STOCK = (
-    "with fp16 under ZeRO-0, stock DeepSpeed 0.20.3 divides gradients by the loss scale without having scaled the "
+    "with fp16 under ZeRO-0, stock DeepSpeed 0.20.4 divides gradients by the loss scale without having scaled the "
     "loss, so its moments are far smaller than the plug-in's; across a switch, pass load_optimizer_states=False"
 )
 Files = Mapping[str, Callable[[], Mapping[str, Any]]]
