@@ -11,10 +11,10 @@ from deepspeed import DeepSpeedEngine
 
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.plain import from_plain, to_plain
+from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from nonuniform.torch_private import set_last_rates
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")
-_SCALER = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 def capture(engine: DeepSpeedEngine, rule: ClientOptimizer) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def capture(engine: DeepSpeedEngine, rule: ClientOptimizer) -> dict[str, Any]:
         "missed": dict(rule.missed),
         "frozen": rule.frozen(),
         "groups": _groups(rule),
-        "scaler": scaler and {name: getattr(scaler, name) for name in _SCALER if hasattr(scaler, name)},
+        "scaler": scaler and {name: getattr(scaler, name) for name in SCALER_STATE if hasattr(scaler, name)},
         "scheduler": _keepable(scheduler.state_dict()) if hasattr(scheduler, "state_dict") else None,
         "loader": None if loader is None else list(loader.position),
     }

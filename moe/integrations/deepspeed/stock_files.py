@@ -28,7 +28,6 @@ from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 # Besides tensors and plain containers, these may be in a stock file. Loading them runs no code of the file's.
 _HARMLESS: list[Any] = [Namespace, Counter, set, PosixPath]
 _HARMLESS += [LossScaler, DynamicLossScaler, ZeroStageEnum, fragment_address]
-SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 UNSCALED_IN_STOCK = (
     "with fp16 under ZeRO-0, stock DeepSpeed 0.20.4 divides gradients by the loss scale without having scaled the "
     "loss, so its moments are far smaller than the plug-in's; across a switch, pass load_optimizer_states=False"

@@ -10,8 +10,9 @@ from moe.integrations.deepspeed.from_stock import OTHER_GROUPS, NoOptimizerState
 from moe.integrations.deepspeed.plain import to_plain
 from moe.integrations.deepspeed.position import COUNTERS, capture
 from moe.integrations.deepspeed.stepper import Stepper
-from moe.integrations.deepspeed.stock_files import SCALER_STATE, UNSCALED_IN_STOCK, StockWeights, some
+from moe.integrations.deepspeed.stock_files import UNSCALED_IN_STOCK, StockWeights, some
 from moe.integrations.deepspeed.stock_layout import StockLayout
+from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from moe.integrations.saved import STOCK_ONLY
 from nonuniform.errors import InputError
 from nonuniform.state.model import Source

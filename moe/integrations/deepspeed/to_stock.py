@@ -21,13 +21,13 @@ from torch import Tensor
 
 from moe.integrations.deepspeed.plain import from_plain
 from moe.integrations.deepspeed.stock_files import (
-    SCALER_STATE,
     UNSCALED_IN_STOCK,
     expert_optimizer_file,
     some,
     zero_file,
 )
 from moe.integrations.deepspeed.stock_layout import Ranks, Slot, StockLayout
+from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import WEIGHT

@@ -8,6 +8,8 @@ from deepspeed.runtime.fp16.loss_scaler import CreateLossScaler
 
 from nonuniform.errors import InputError
 
+SCALER_STATE = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
 
 class NotServedError(InputError, AttributeError):
     """An `AttributeError` too, so that `hasattr` and `getattr` with a default still work."""
