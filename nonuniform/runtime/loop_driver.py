@@ -111,10 +111,14 @@ class LoopDriver:
         try:
             yield
         except Exception as error:
-            if (step := self.step) is not None and not step.mesh.may_be_junk(error):
+            if not self.excuses(error):
                 raise
         finally:
             self.unwinding = False
+
+    def excuses(self, error: Exception) -> bool:
+        """Whether a failure has interrupted the open step, and so may have caused `error`."""
+        return (step := self.step) is None or step.mesh.may_be_junk(error)
 
     def stands(self, what: str) -> bool:
         """Whether the open step has got to this point, which `what` names, on all ranks. All get the same answer."""

@@ -224,7 +224,7 @@ class Engine(LocalEngine):
         return torch.tensor(float("nan") if step is None else step.loss, device=self.device)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        return self.module(*inputs, **kwargs)
+        return self._loop.forward(inputs, kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         passes = self.gradient_accumulation_steps()

@@ -4,7 +4,7 @@ import copy
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -19,6 +19,25 @@ from nonuniform.state.sharded import WEIGHT, Init, ShardedTensor
 
 Marker = Callable[[ShardedTensor, Ints, Tensor], Mapping[str, Any]]
 """A weight, some of its units and the parameter that stands for them -> attributes for that parameter"""
+
+
+class _Replaced(nn.Parameter):
+    """An expert's parameter that the model no longer has. A script's old list of them must not pass for the model."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise InputError(
+            "the script uses an expert's parameter from an old list, but initialize and every move of the experts make "
+            "them anew; call model.parameters() each time"
+        )
+
+    def _set_gradient(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._refuse()
+
+    grad = property(_refuse, _set_gradient)
+    requires_grad = property(lambda _: False, _refuse)
+    requires_grad_ = _refuse  # type: ignore[assignment]
+    _hp_mapping = property(_refuse)  # `safe_*` looks for it.
 
 
 class AdoptedExperts(ExpertSet):
@@ -40,6 +59,7 @@ class AdoptedExperts(ExpertSet):
         self._frozen = {name for name, tensor in self.tensors.items() if not tensor.trainable}
         self._marker: Marker = lambda *_: {}
         self._bound: list[Any] = []
+        self.on_new_parameters: Callable[[], None] = lambda: None
 
     def set_trained(self, name: str, trained: bool) -> None:
         """Before there is a job: whether the weight gets optimizer state, be it frozen now or not."""
@@ -77,9 +97,13 @@ class AdoptedExperts(ExpertSet):
         super().rearrange(computing, holders, owners, rank)
         bound = [self.ids.tolist(), self.held.tolist(), *(t.parameter.data_ptr() for t in self.tensors.values())]
         if bound != self._bound:
+            old = {parameter for parameters in self.live.values() for parameter in parameters}
             self._bound, self.live = bound, self._make_parameters()
+            for parameter in old.difference(*self.live.values()):
+                parameter.__class__ = _Replaced
             self.freeze(frozen)
             self.mark_parameters(self._marker)
+            self.on_new_parameters()
 
     def release(self) -> None:
         """Free DeepSpeed's own experts, to which the script may still refer."""
@@ -87,6 +111,8 @@ class AdoptedExperts(ExpertSet):
         for originals in self.originals.values():
             for original in originals:
                 original.data = original.new_empty(0)
+                if isinstance(original, nn.Parameter):
+                    original.__class__ = _Replaced
 
     def stock_keys(self, expert: int | str) -> dict[str, str]:
         """Each key of this expert in a stock checkpoint, with the name of its weight here."""

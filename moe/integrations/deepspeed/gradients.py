@@ -51,12 +51,13 @@ class Gradients:
 
     def sum(self, step: Step, scale: float) -> None:
         """Sum them over the ranks. Stock's would be `scale` times the gradient of the summed loss."""
+        self._driver.together("the last backward of a step", lambda _: None)
         step.sum_gradients()
         self.to_mean = scale / step.gradient_scale
 
-    def show(self) -> None:
-        """Put them in `grad`. In a step that is interrupted, they are zeros."""
-        if (step := self._driver.step) is not None and self.to_mean not in (None, 1):
+    def show(self, step: Step | None) -> None:
+        """Put them in `grad`. With no `step`, as it is interrupted, they are zeros."""
+        if step is not None and self.to_mean not in (None, 1):
             for _, tensor in self._trained():
                 tensor.gradient_rows().values.mul_(self.to_mean)
             step.gradient_scale *= self.to_mean
@@ -84,6 +85,7 @@ class Gradients:
 
     def before_update(self, step: Step) -> None:
         """Take over the script's changes, so that all copies of a weight get one update. All ranks call it together."""
+        self._driver.together("engine.step", lambda _: None)
         cleared, tensors = self._take_back(), [tensor for _, tensor in self._trained()]
         flags = bytes([self.changed, *(tensor in cleared for tensor in tensors)])
         changed, *absent = np.frombuffer(b"".join(step.mesh.world.stack_bytes(flags)), bool).reshape(-1, len(flags)).T

@@ -61,6 +61,8 @@ class ClientOptimizer:
                     raise InputError(f"the experts of a layer must all have {name} in groups with the same settings")
                 if index is not None:
                     self._group_of[experts.tensors[name]] = index
+        for experts in self._layers:
+            experts.on_new_parameters = self._list_parameters
         self._dense = [parameter for parameter in self._group_of if isinstance(parameter, Tensor)]
         if strangers := set(self._dense) - set(model.parameters()):
             raise InputError(f"the optimizer has {len(strangers)} parameters that are not in the model; add them to it")
@@ -133,7 +135,7 @@ class ClientOptimizer:
         with _replaced(self.optimizer, own), _replaced(self, {"_is_updating": True}):
             self.optimizer.step()
 
-    def list_parameters(self) -> None:
+    def _list_parameters(self) -> None:
         """Make the optimizer's groups show the experts that this rank has now."""
         listed: list[list[Tensor]] = [[] for _ in self.optimizer.param_groups]
         for parameter in self._dense:

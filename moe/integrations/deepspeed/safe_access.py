@@ -12,7 +12,7 @@ from moe.integrations.deepspeed.gradients import Gradients
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from nonuniform.comm.group import Group
 from nonuniform.copies import to_device
-from nonuniform.errors import InputError
+from nonuniform.errors import InputError, JobError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import Moves
 from nonuniform.runtime.loop_driver import LoopDriver
@@ -30,11 +30,23 @@ class SafeAccess:
 
     def __init__(self, driver: LoopDriver, rule: ClientOptimizer, gradients: Gradients) -> None:
         self._driver, self._job, self._rule, self._gradients = driver, driver.job, rule, gradients
-        self.pending: dict[_Key, dict[int, Tensor]] = {}
-        """The values that the script has set since the last update, by unit."""
-        self._fetched: dict[_Key, Rows] = {}
-        self._fetched_for: object = None
+        self._pending: dict[_Key, dict[int, Tensor]] = {}
+        self._set_at = (0, 0)
+        """The job's step and its number of ranks when the first of those values was set."""
+        self._fetched: dict[tuple[_Key, int], Rows] = {}
+        self._gradients_are_real: bool | None = None
         self._is_attached = False
+
+    @property
+    def pending(self) -> dict[_Key, dict[int, Tensor]]:
+        """The values that the script has set, by unit. An update uses them up, and a rollback undoes them."""
+        if not self._pending or self._set_at[0] != self._job.completed:
+            self._pending, self._set_at = {}, (self._job.completed, self._job.mesh.world.size)
+        return self._pending
+
+    def forget(self) -> None:
+        """Drop what has been asked of other ranks. All ranks call it at the same point, so that all ask again."""
+        self._fetched, self._gradients_are_real = {}, None
 
     def attach(self) -> None:
         """Give every trained parameter the methods, also those of experts that come to this rank later."""
@@ -53,6 +65,7 @@ class SafeAccess:
         if b"\1" not in world.stack_bytes(bytes([bool(self.pending)])):
             return
         places = [(shard, tensor, field) for shard, tensor in self._job.state.tensors() for field in fields]
+        has_shrunk = bool(self.pending) and world.size < self._set_at[1]
         told = _stack_flags(world, np.array([(tensor, field) in self.pending for _, tensor, field in places]))
         for shard, tensor, field in (places[index] for index in np.flatnonzero(told.any(axis=0))):
             values = self.pending.get((tensor, field), {})
@@ -63,13 +76,12 @@ class SafeAccess:
             arrived = _fetch(world, tensor, rows, offered, shard.owned)
             positions = np.flatnonzero(arrived.row_of[shard.owned] >= 0)
             new_values = arrived.read(shard.owned[positions])
+            if _stack_flags(world, np.array([len(positions) < len(shard.owned) and has_shrunk])).any():
+                raise JobError(f"a rank has left with the values that safe_set_* had set for its part of {tensor.name}")
             self._rule.overwrites[tensor, field] = to_device(positions, world.device), new_values
 
-    def after_step(self, applied: bool) -> None:
+    def after_step(self) -> None:
         self._rule.overwrites.clear()
-        self._fetched.clear()
-        if applied:
-            self.pending.clear()
 
     def _methods(self, shard: Shard, tensor: ShardedTensor, units: Ints, parameter: Tensor) -> dict[str, Any]:
         if not tensor.trainable:
@@ -114,7 +126,9 @@ class SafeAccess:
 
     def _to_mean(self) -> float | None:
         """None in a step that is interrupted."""
-        if self._driver.is_open and self._driver.step is None:
+        if self._driver.is_open and self._gradients_are_real is None:
+            self._gradients_are_real = self._driver.stands("safe_get_full_grad")
+        if self._gradients_are_real is False:
             return None
         if not self._driver.is_open or self._gradients.to_mean is None:
             raise InputError(_NO_GRADIENT)
@@ -128,9 +142,7 @@ class SafeAccess:
     def _fetch_state(self, shard: Shard, tensor: ShardedTensor, field: str) -> Rows:
         """All units that this rank holds come at once, as ranks may have different numbers of experts to ask for."""
         job = self._job
-        if self._fetched_for != (state := (job.completed, job.plan.digest)):
-            self._fetched, self._fetched_for = {}, state
-        if (rows := self._fetched.get((tensor, field))) is None:
+        if (rows := self._fetched.get(((tensor, field), job.completed))) is None:
 
             def fetch(mesh: Any) -> Rows:
                 owned = np.flatnonzero(job.plan.owners[shard.name][:, job.rank])
@@ -139,7 +151,7 @@ class SafeAccess:
 
             rows = self._driver.together(f"safe_get of {tensor.name[-48:]}", fetch)
             if isinstance(shard, AdoptedExperts):
-                self._fetched[tensor, field] = rows
+                self._fetched[(tensor, field), job.completed] = rows
         return rows
 
 

@@ -48,7 +48,6 @@ class Stepper:
     def go_to(self, position: dict[str, Any]) -> None:
         self._completed = self._job.completed
         restore(self._engine, self.rule, position)
-        self.rule.list_parameters()
 
     def record(self) -> dict[str, Any]:
         """Tell the job where the engine is, for a newcomer or a checkpoint."""
@@ -102,7 +101,6 @@ class Stepper:
         if not self._noticed and self.driver.job.is_leader and (notice := layout_notice(self._engine.module)):
             self.driver.warn(notice)
         self._noticed = True
-        self.rule.list_parameters()
         return step
 
     def discard(self) -> None:

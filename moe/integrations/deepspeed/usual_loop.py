@@ -36,6 +36,8 @@ class UsualLoop:
         """This rank's samples in each backward pass of the open step."""
         self._arrivals = 0
         """How many gradients those passes have given."""
+        self._forwards = 0
+        """How many have got to their end."""
         self._redoing = False
         layers = sum(isinstance(module, AdoptedExperts) for module in engine.module.modules())
         dense = (m for m in engine.module.modules() if isinstance(m, nn.Linear))
@@ -61,6 +63,7 @@ class UsualLoop:
     def forget(self) -> None:
         """Drop what is known of the last step's passes."""
         self.gradients.forget()
+        self.access.forget()
         self.weights, self._arrivals = [], 0
 
     def speeds(self) -> Floats:
@@ -82,19 +85,34 @@ class UsualLoop:
         elif driver.arriving:
             driver.warn_once(EARLY_EVALUATION.format(self._job.rank))
         elif not driver.is_open and not self._stepper.is_local:
+            self.access.forget()
             while self._job.idle_ranks:
                 driver.move()
 
     def after_forward(self, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Any:
         """If a failure has interrupted the open step on any rank, all of them run the forward again."""
-        driver = self._driver
-        if driver.unwinding or not driver.is_open or self._stepper.is_local or driver.stands("a forward"):
+        self._forwards += 1
+        if not self._waits_for_peers() or self._driver.stands("a forward"):
             return output
         self._redoing = True
         try:
             return module.forward(*args, **kwargs)
         finally:
             self._redoing = False
+
+    def forward(self, args: Any, kwargs: Any) -> Any:
+        """Call the model. If junk from a failure makes it raise, it is run again like any interrupted forward."""
+        module, forwards = self._engine.module, self._forwards
+        try:
+            return module(*args, **kwargs)
+        except Exception as error:
+            if self._forwards > forwards or not self._waits_for_peers() or not self._driver.excuses(error):
+                raise
+        return self.after_forward(module, args, kwargs, None)
+
+    def _waits_for_peers(self) -> bool:
+        """Whether this is a forward of the open step that needs other ranks."""
+        return self._driver.is_open and not self._driver.unwinding and not self._stepper.is_local
 
     def round_trip(self, experts: AdoptedExperts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], by `choices` and `weights` [tokens, k]."""
@@ -135,15 +153,19 @@ class UsualLoop:
             engine.training_dataloader.settle()
         with driver.attempt():
             self.gradients.before_backward()
+            self.access.forget()
             if step is not None:
                 total = weighted(loss, weight)
+                step.sums.nan_to_num_(0, 0, 0)  # If the script has not discarded that batch, the gradient tells.
                 step.backward(total.detach(), 0)
                 (total * step.gradient_scale).backward(retain_graph=retain_graph)
                 self._arrivals = step.arrivals
                 if boundary:
                     self.gradients.sum(step, loss_scale(engine) / self._samples(step))
         if engine.zero_optimization_stage() < (1 if boundary else 2):
-            self.gradients.show()
+            is_own = self._stepper.is_local and not boundary
+            is_real = driver.step is not None if is_own else driver.stands("a backward")
+            self.gradients.show(step if is_real else None)
 
     def step(self) -> Step | None:
         """Close the step. None if it was interrupted, and so on every survivor."""
@@ -157,11 +179,13 @@ class UsualLoop:
                 step.backward(torch.zeros((), device=self._job.device), count)
                 self.gradients.before_update(step)
                 self.access.before_update(step)
+                if self.gradients.changed:
+                    step.sums.nan_to_num_(0, 0, 0)
                 if self._deals_own_samples() and not step.plan.speeds[: self._engine.world_size].all():
                     self._driver.warn_once(OWN_LOADER, leader_only=True)
         self.forget()
         step = self._stepper.close()
-        self.access.after_step(applied=step is not None and step.committed)
+        self.access.after_step()
         if step is None:
             # Recover now, so that the script sees whole weights and, after a rollback, the right step.
             self._stepper.publish()
