@@ -119,6 +119,8 @@ class Client:
         self.at_finish = contextlib.ExitStack()
         self.pulse: Callable[[], tuple[str, int]] = lambda: ("compute", 0)
         """What the training thread is doing, and a count that rises as it progresses."""
+        self.hint = ""
+        """Shown below the traceback if this rank's program raises an error."""
         self.save_at_end: Callable[[], None] | None = None
         """What takes part in the job's last save, once this worker's program has raised an error."""
         self.generation: Generation | None = None

@@ -71,6 +71,8 @@ def main(request: Fork) -> NoReturn:
 def _fail(client: Client, error: BaseException) -> NoReturn:
     """Report `error`, and take part in the job's last save. The coordinator's answer ends the process."""
     sys.stdout.flush()
+    if client.hint:
+        error.add_note(client.hint)
     report = _describe(client.rank, error)
     if client.finished:
         exit_now(1, report.message)

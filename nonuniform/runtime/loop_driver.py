@@ -26,7 +26,7 @@ T = TypeVar("T")
 _HEADER_BYTES = 128
 _END = "the end of the script"
 _FINAL_FOLDERS = Path("runs")
-_RANK_0_LOST = "rank 0 did not reach the end of the script, so what only it does there, such as saving, was NOT done"
+_RANK_0_LOST = "rank 0 did not reach the end of the script, so any saving under `if rank == 0` there was NOT done"
 
 
 class _Alone(Exception):

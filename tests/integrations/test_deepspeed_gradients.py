@@ -131,3 +131,25 @@ def test_junk_reaches_neither_a_gradient_nor_a_check_in_the_model(run, on_stand_
         assert engine.skipped_steps == 2
     """
     assert run(4, text).sizes() == [4, 3, 2] and stand_in.count_junk(on_stand_in)
+
+
+def test_a_state_dict_loads_whole_or_not_at_all(run):
+    text = """
+        import copy
+        as_in_stock = copy.deepcopy(model.state_dict())
+        engine = start(model=model, config=zero | {"nonuniform": {"faults": faults, "parallel": {"expert_copies": 2}}})
+        own = copy.deepcopy(model.state_dict())
+        with pytest.raises(InputError, match="has no values for experts"):
+            model.load_state_dict(as_in_stock, strict=False)
+        with pytest.raises(InputError, match="cannot be copied"):
+            copy.deepcopy(model)
+        model.load_state_dict(own)
+        while engine.global_steps < 5:
+            train(engine)
+        with pytest.raises(InputError, match="has no values for experts"):
+            model.load_state_dict(own, strict=False)
+        [own[name] for name, _ in model.named_parameters()]
+    """
+    result = run(4, text, faults=[fault(2, 3), fault(3, 1)], status="error")
+    assert "KeyError" in result.outcome.message and "Experts have moved" in result.outcome.message
+    assert len(result.warnings("load_state_dict after initialize")) == 1

@@ -55,6 +55,13 @@ class GatedExperts(AdoptedExperts):
     def stock_keys(self, expert: int | str) -> dict[str, str]:
         return {f"{self.name}.{name}.{expert}": name for name in self.tensors}
 
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+        if any(key.startswith(prefix) for key in state_dict):
+            raise InputError(
+                f"load_state_dict is not supported for {self.name} after initialize, as experts may move between "
+                "ranks; load the weights before it, or use engine.save_checkpoint and load_checkpoint"
+            )
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for name, tensor in self.tensors.items():
             destination |= {f"{prefix}{name}.{e}": tensor.parameter.detach()[row] for row, e in enumerate(self.ids)}

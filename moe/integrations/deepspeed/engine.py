@@ -24,7 +24,9 @@ from moe.integrations.deepspeed.layers import adopt_layers
 from moe.integrations.deepspeed.leader import LeaderMonitor, as_rank_0, let_save_pretrained
 from moe.integrations.deepspeed.loader import Loader
 from moe.integrations.deepspeed.notices import (
+    EXPERTS_MOVED,
     KEPT_GRADIENTS,
+    LOADED_IN_PLACE,
     NO_OPTIMIZER_STATE,
     NOT_TRAINED,
     UNSAVED_VALUES,
@@ -186,6 +188,10 @@ class Engine(LocalEngine):
         self.optimizer.register_state_dict_pre_hook(lambda _: driver.warn_once(NO_OPTIMIZER_STATE))
         if self.zero_optimization():
             self._loop.access.attach()
+        if is_wrapped(self):
+            model.register_load_state_dict_pre_hook(lambda *_: driver.warn_once(LOADED_IN_PLACE, leader_only=True))
+        for experts in (module for module in model.modules() if isinstance(module, AdoptedExperts)):
+            experts.on_new_parameters.append(lambda: setattr(Client.current(), "hint", EXPERTS_MOVED))
         watch_samplers()
         script_group.follow(driver)
         atexit.register(driver.end)

@@ -59,7 +59,7 @@ class AdoptedExperts(ExpertSet):
         self._frozen = {name for name, tensor in self.tensors.items() if not tensor.trainable}
         self._marker: Marker = lambda *_: {}
         self._bound: list[Any] = []
-        self.on_new_parameters: Callable[[], None] = lambda: None
+        self.on_new_parameters: list[Callable[[], None]] = []
 
     def set_trained(self, name: str, trained: bool) -> None:
         """Before there is a job: whether the weight gets optimizer state, be it frozen now or not."""
@@ -103,7 +103,8 @@ class AdoptedExperts(ExpertSet):
                 parameter.__class__ = _Replaced
             self.freeze(frozen)
             self.mark_parameters(self._marker)
-            self.on_new_parameters()
+            for notify in self.on_new_parameters:
+                notify()
 
     def release(self) -> None:
         """Free DeepSpeed's own experts, to which the script may still refer."""
@@ -123,6 +124,22 @@ class AdoptedExperts(ExpertSet):
         (parameters,) = (self.live[name] for name, each in self.tensors.items() if each is tensor)
         parts = rows[: sum(sizes := [len(units) for units in self._units()])].split(sizes) if parameters else []
         return [(parameter, part.view_as(parameter)) for parameter, part in zip(parameters, parts, strict=True)]
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise InputError("a model with experts cannot be copied or pickled after initialize; use its state_dict()")
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *more: Any) -> None:
+        """Some of the experts would be a stock rank's, numbered from 0, or this rank's from before a move."""
+        given = {key.removeprefix(prefix) for key in state_dict if key.startswith(prefix)}
+        keys = {expert: self.stock_keys(expert) for expert in self.ids.tolist()}
+        lacking = [e for e, own in keys.items() if not given & {key.removeprefix(f"{self.name}.") for key in own}]
+        if given and lacking:
+            raise InputError(
+                f"load_state_dict has no values for experts {lacking} of {self.name}. After initialize, experts have "
+                "their global numbers and may move between ranks; load the weights before it, or use "
+                "engine.save_checkpoint and load_checkpoint"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *more)
 
     def _units(self) -> list[Ints]:
         """The experts that each `live` parameter of a weight stands for."""

@@ -23,6 +23,14 @@ NOT_TRAINED = (
     "initialize, and under ZeRO or with 16-bit weights it must not be frozen then"
 )
 EARLY_EVALUATION = "rank {} evaluates before its first step since it rejoined, so without weights; ignore the result"
+EXPERTS_MOVED = (
+    "Experts have moved to or from this rank since initialize, which changes model.named_parameters(). If the script "
+    "keeps something for each parameter, such as a moving average, that must allow for new names."
+)
+LOADED_IN_PLACE = (
+    "load_state_dict after initialize misses the optimizer's float32 weights: stock's next step undoes it, and so does "
+    "the job's for 16-bit weights, but not for float32 ones. To train from such weights, load them before initialize"
+)
 KEPT_GRADIENTS = "as in stock, zero_grad does not discard the gradients that ZeRO has already summed over the ranks"
 UNSAVED_VALUES = "what safe_set_* has set since the last step takes effect in the next, so this checkpoint lacks it"
 

@@ -62,7 +62,7 @@ class ClientOptimizer:
                 if index is not None:
                     self._group_of[experts.tensors[name]] = index
         for experts in self._layers:
-            experts.on_new_parameters = self._list_parameters
+            experts.on_new_parameters.append(self._list_parameters)
         self._dense = [parameter for parameter in self._group_of if isinstance(parameter, Tensor)]
         if strangers := set(self._dense) - set(model.parameters()):
             raise InputError(f"the optimizer has {len(strangers)} parameters that are not in the model; add them to it")
