@@ -1,6 +1,7 @@
 """All tuning that serves only CPUs. A job on GPUs uses none of it."""
 
 import ctypes
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -37,6 +38,11 @@ def causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, 
         start, end = end, end + some.shape[1]
         parts.append(attend(some, key[:, :end], value[:, :end], attn_mask=mask[start:end, :end]))
     return torch.cat(parts, dim=1)
+
+
+def exp_(values: Tensor) -> Tensor:
+    """In place. torch leaves `exp` to MKL, which on AMD's CPUs takes over three times as long as torch's own `exp2`."""
+    return values.mul_(math.log2(math.e)).exp2_()
 
 
 def swiglu(gate_up: Tensor) -> Tensor:

@@ -43,13 +43,17 @@ def _log_sums(logits: Tensor) -> Tensor:
     """[tokens, blocks, block] -> [tokens, 1]"""
     wide = precise(logits.flatten(1))
     highest = wide.amax(1, keepdim=True)
-    return (wide - highest).exp_().sum(1, keepdim=True).log_().add_(highest)
+    return _exp_(wide - highest).sum(1, keepdim=True).log_().add_(highest)
 
 
 @Region
 def _to_logits(logits: Tensor, log_sums: Tensor, to_log_sums: Tensor) -> Tensor:
     """[tokens, blocks, block], and two [tokens, 1] -> [tokens, blocks * block]"""
-    return (logits.flatten(1) - log_sums).exp_().mul_(to_log_sums).to(logits.dtype)
+    return _exp_(logits.flatten(1) - log_sums).mul_(to_log_sums).to(logits.dtype)
+
+
+def _exp_(values: Tensor) -> Tensor:
+    return values.exp_() if values.is_cuda else cpu.exp_(values)
 
 
 class _Summary(torch.autograd.Function):
