@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import signal
 import sys
@@ -27,6 +28,8 @@ COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path may have letters that the locale lacks.
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     overview = argparse.ArgumentParser("nonuniform", description="MoE training that keeps going when GPUs fail.")
     commands = overview.add_subparsers(dest="command", required=True, metavar="COMMAND")

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from moe.cli.display import summarise_layout
 from nonuniform.coordinator.operator import LiveJob, NotRunningError
@@ -47,7 +47,8 @@ def _show(status: Json) -> None:
         console.print(f"spare hosts: {status['spares']}")
     if layout:
         console.print(f"layout: {summarise_layout(layout)}", soft_wrap=True)
-    table = Table("rank", "state", "host", "pid", "speed", "restarts", "doing", box=box.SIMPLE_HEAD)
+    headings = ("rank", "state", "host", "pid", "speed", "restarts", "doing")
+    table = Table(*(Column(heading, overflow="fold") for heading in headings), box=box.SIMPLE_HEAD)
     for rank in status["ranks"]:
         state = _STATES.get(rank["status"], rank["status"])
         speed = layout.get("speeds", {}).get(str(rank["rank"]), 0)

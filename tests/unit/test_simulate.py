@@ -1,6 +1,8 @@
 """The goodput simulator, against probability, brute force and the published study."""
 
+import io
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -153,11 +155,30 @@ def test_a_trace_is_paired_up(trace):
     assert sorted(zip(faults.starts, faults.ends, strict=True)) == [(0, 0.5), (1, 5), (2, 3), (6, 6), (9, 10), (10, 10)]
 
 
+@pytest.mark.parametrize("node", ["a ", "A", "b", "a"])
+def test_an_end_without_a_start_is_named_once(capsys, tmp_path, node):
+    records = [record("a", 1, "start"), record("a", 2, "end"), record("b", 9, "start"), record("b", 10, "end")]
+    (path := tmp_path / "trace.json").write_text(json.dumps(records))
+    read_trace(path)
+    assert capsys.readouterr().err == ""
+    path.write_text(json.dumps([*records, record(node, 3, "end")]))
+    words = ["simulate", str(PAPER), "cluster.gpus=512", "train.global_batch=16", "failures={samples: 3}"]
+    assert main([*words, f"failures.trace={path}", "--json"]) == 0
+    assert capsys.readouterr().err.count(f"fault_end at [4] (node_id {node!r}, day 3)") == 1
+
+
 @pytest.mark.parametrize("gpus, tolerance", [(40, 1e-9), (40_000, 0.03)])
 def test_a_trace_keeps_its_share_of_nodes_down_at_any_scale(trace, gpus, tolerance):
     failures = Failures(trace=trace, trace_nodes=5, gpus_per_failure=8)
     down = [mask.mean() for mask in states(failures, gpus, failure_history(failures, gpus))]
     assert np.mean(down) == pytest.approx((4 + 0.5 + 1) / 50, rel=tolerance)
+
+
+def test_a_name_that_the_locale_cannot_write_is_escaped(monkeypatch, trace):
+    monkeypatch.setattr(sys, "stdout", output := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    words = ["simulate", str(PAPER), "cluster.gpus=512", "train.global_batch=16", "failures={samples: 3}"]
+    assert main([*words, f"failures.trace={trace}"]) == 0
+    assert rb"\xe9" in output.buffer.getvalue()
 
 
 def test_the_command_prints_a_table_with_its_assumptions_and_draws(capsys, trace, tmp_path):
