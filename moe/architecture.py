@@ -61,8 +61,14 @@ class Architecture(Section):
     def head_size(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
+    def _is_complete(self) -> bool:
+        """Whether the keys that were left out have their defaults, and are not still to come from elsewhere."""
+        return True
+
     @model_validator(mode="after")
     def _sizes_fit(self) -> Self:
+        if not self._is_complete():
+            return self
         heads, layers = self.num_attention_heads, self.num_hidden_layers
         if heads % self.kv_heads:
             raise ValueError(

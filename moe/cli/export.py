@@ -1,14 +1,15 @@
 """`nonuniform export`"""
 
 import argparse
-import shutil
 import sys
 from pathlib import Path
 
+from moe.data.tokenizer import RAW, ByteTokenizer, HuggingFaceTokenizer, has_tokenizer
 from moe.integrations.huggingface.config import write_sizes
+from moe.integrations.huggingface.folder import read_generation
+from moe.integrations.huggingface.tokens import write_stop_tokens, write_tokenizer
 from moe.integrations.saved import find_checkpoint
-from moe.training.launch import TOKENIZER_FOLDER
-from moe.training.setup import MEGATRON, NATIVE, Setup
+from moe.training.setup import MEGATRON, NATIVE, TOKENIZER_FOLDER, Setup
 from nonuniform.checkpoint.format import Manifest
 from nonuniform.errors import InputError
 
@@ -91,12 +92,30 @@ def _write_family(folder: Path, manifest: Manifest, setup: Setup, out: Path, dty
     reader, warnings = CheckpointReader(folder, manifest), []
     if any(reader.units(name).any() for name in manifest.tensors if name.endswith("router.bias")):
         warnings.append("the format has no router bias, so the exported model will pick some other experts")
-    tokenizer = folder.absolute().parent.parent / TOKENIZER_FOLDER
-    in_run = folder.absolute().parent.name == "checkpoints"
-    if not in_run:
-        warnings.append(f"{folder} is not in its run's folder, so no tokenizer is exported")
     with staged(out) as partial:
         write_folder(reader, config.model, described, partial)
-        for file in tokenizer.glob("*") if in_run else ():
-            shutil.copyfile(file, partial / file.name)
+        warnings += _write_tokens(folder, setup, partial)
     return warnings
+
+
+def _write_tokens(folder: Path, setup: Setup, out: Path) -> list[str]:
+    """The run's tokenizer, and the tokens at which generation stops."""
+    warnings, end_token = [], setup.end_token
+    copy = folder.absolute().parent.parent / TOKENIZER_FOLDER
+    if setup.config.data.tokenizer == "bytes" and setup.tokens.vocab_size is not None:
+        end_token = ByteTokenizer.end_token
+    elif folder.absolute().parent.name != "checkpoints":
+        warnings.append(f"{folder} is not in its run's folder, so no tokenizer is exported")
+    elif has_tokenizer(copy):
+        # A copy's tokenizer.json has the rules that the run had, unless the run read that folder itself.
+        is_source = setup.rules > 1 and Path(setup.config.data.tokenizer or "").resolve() == copy.resolve()
+        tokenizer = HuggingFaceTokenizer(str(copy) if is_source else f"{RAW}{copy}")
+        end_token = tokenizer.end_token
+        warnings += write_tokenizer(tokenizer, out)
+    elif setup.config.data.tokenizer != "bytes":
+        warnings.append(f"{copy} is gone, so no tokenizer is exported")
+    generation = None
+    if (pretrained := setup.pretrained) is not None:
+        generation = read_generation(pretrained.folder) if setup.rules == 1 else None
+        generation = pretrained.generation or generation
+    return warnings + write_stop_tokens(out, generation, end_token)

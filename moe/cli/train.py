@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from moe.cli.display import Display, conclude
 from moe.training.config import Config
 from moe.training.launch import launch
+from moe.training.origin import model_warnings
 from moe.training.prepare import finished_at, prepare, rounding_warnings
 from moe.training.setup import NATIVE
 from nonuniform.config.loader import load_config, split_arguments
@@ -31,7 +32,7 @@ def train(words: Sequence[str], recipe: str = NATIVE) -> int:
     if (step := finished_at(setup.config)) is not None:
         print(f"{config.output} has already finished, at step {step}; raise train.steps to go on")
         return 0
-    for warning in rounding_warnings(config) if cluster.index == 0 else ():
+    for warning in [*rounding_warnings(config), *model_warnings(config, setup)] if cluster.index == 0 else ():
         print(f"warning: {warning}", file=sys.stderr)
     with Display() as display:
         outcome = launch(setup, cluster, display)

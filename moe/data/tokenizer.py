@@ -1,10 +1,14 @@
 """Documents to token ids, as bytes or by a Hugging Face tokenizer."""
 
+import contextlib
 import hashlib
 import json
 import os
 import re
+import shutil
+import sys
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -28,7 +32,13 @@ FILES = (
     "tokenizer.model",
     "chat_template.jinja",
 )
+VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "tekken.json")
+CONFIGS = ("tokenizer_config.json", "config.json")
+HUB_FILES = sorted({*FILES, *VOCABULARIES, *CONFIGS})
+TEMPLATES = "additional_chat_templates"
+RAW = "raw:"
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_WRITE_ONE = "Write one with `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and give that folder."
 
 # The last end of a word: before white space or, in scripts without spaces, before punctuation.
 _CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\w(?=\W)", re.DOTALL))
@@ -38,19 +48,26 @@ class Tokenizer(Protocol):
     identity: str  # differs between tokenizers that may give different ids
     vocab_size: int
     files: tuple[Path, ...]
+    end_token: int | None  # what separates documents, if that is one token
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         """Blocks of ids, with a separator between documents. Empty documents are left out."""
 
 
 def load_tokenizer(name: str) -> Tokenizer:
-    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(_locate(name))
+    return ByteTokenizer() if name == "bytes" else HuggingFaceTokenizer(name)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    """Without a vocabulary, `AutoTokenizer` makes up an empty one."""
+    return any((folder / name).is_file() for name in VOCABULARIES)
 
 
 class ByteTokenizer:
     identity = "bytes"
     vocab_size = 256
     files: tuple[Path, ...] = ()
+    end_token: int | None = ord("\n")
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         pending = bytearray()
@@ -63,23 +80,50 @@ class ByteTokenizer:
 
 
 class HuggingFaceTokenizer:
-    def __init__(self, file: Path) -> None:
-        try:
-            self._tokenizer = tokenizers.Tokenizer.from_file(str(file))
-        except Exception as error:  # the library raises nothing narrower
-            raise InputError(
-                f"data.tokenizer: cannot load {file} ({error}). Give a tokenizer.json written by `save_pretrained`."
-            ) from None
+    """What `AutoTokenizer` makes of a folder. A tokenizer.json that is alone, or named after `raw:`, is as it says."""
+
+    def __init__(self, name: str) -> None:
+        source = name.removeprefix(RAW)
+        file = _locate(source)
+        folder = file.parent
+        described = file.name == FILES[0] and any((folder / config).is_file() for config in CONFIGS)
+        self._auto = _auto_if_possible(file, source) if described and not name.startswith(RAW) else None
+        if self._auto is None:
+            self._tokenizer = _read_file(file)
+            content = file.read_bytes()
+            ends = [_read_config(folder / config).get("eos_token") for config in FILES[1:3]]
+        else:
+            content = self._auto.backend_tokenizer.to_str().encode()
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(content)
+            self._tokenizer.encode_special_tokens = self._auto.split_special_tokens
+            content += b"split" * self._auto.split_special_tokens
+            ends = [self._auto.eos_token]
         # Saved settings meant for batches of sentences would cut, pad or randomise a corpus.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         if isinstance(self._tokenizer.model, tokenizers.models.BPE):
             self._tokenizer.model.dropout = None
-        self._separator = self._find_separator(file.parent)
-        self.identity = f"{hashlib.sha256(file.read_bytes()).hexdigest()} {self._separator}"
+        self._separator = self._find_separator(ends)
+        self.end_token = self._separator[0] if len(self._separator) == 1 else None
+        self.identity = f"{hashlib.sha256(content).hexdigest()} {self._separator}"
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
-        beside = (file.parent / name for name in FILES[1:])
-        self.files = (file.absolute(), *(other.absolute() for other in beside if other.is_file()))
+        self.files = tuple(each.absolute() for each in (file, *map(folder.joinpath, FILES[1:])) if each.is_file())
+
+    def save(self, folder: Path) -> None:
+        """Write a copy, whose tokenizer.json gives the ids that this one does, in place of any that is there."""
+        if self.files and self.files[0].parent.resolve() == folder.resolve():
+            return
+        folder.mkdir(exist_ok=True)
+        for name in FILES:
+            (folder / name).unlink(missing_ok=True)
+        shutil.rmtree(folder / TEMPLATES, ignore_errors=True)
+        if self._auto is not None:
+            self._auto.save_pretrained(folder)
+            return
+        for index, file in enumerate(self.files):
+            shutil.copyfile(file, folder / (file.name if index else FILES[0]))
+        if (templates := self.files[0].parent / TEMPLATES).is_dir():
+            shutil.copytree(templates, folder / TEMPLATES)
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         batch, chars = [], 0
@@ -111,8 +155,7 @@ class HuggingFaceTokenizer:
                 f"data.tokenizer cannot encode this text ({error}). Choose a tokenizer that covers it."
             ) from None
 
-    def _find_separator(self, folder: Path) -> list[int]:
-        named = [_read_config(folder / name).get("eos_token") for name in FILES[1:3]]
+    def _find_separator(self, named: list[Any]) -> list[int]:
         for token in [*named, *END_TOKENS]:
             token = token.get("content") if isinstance(token, dict) else token
             if isinstance(token, str) and (found := self._tokenizer.token_to_id(token)) is not None:
@@ -147,6 +190,52 @@ def _cut(document: Document) -> Iterator[str]:
         yield rest
 
 
+def auto_tokenizer(folder: Path, name: str) -> Any:
+    """`AutoTokenizer.from_pretrained(name)`, whose files are in `folder`. No code of the folder's is run."""
+    import transformers  # slow to import, and most runs do not need it
+
+    try:
+        config = None
+        if not os.path.exists(os.path.expanduser(name)) and (folder / "config.json").is_file():
+            # Some models on the Hub are known by their name.
+            with contextlib.suppress(ValueError):  # an unknown model_type, which AutoTokenizer also passes over
+                config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+                config.name_or_path = name
+        loaded = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+    except Exception as error:  # the types depend on the tokenizer's class
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"data.tokenizer: transformers cannot load {name} ({cause})") from None
+    if not isinstance(loaded, transformers.PreTrainedTokenizerFast):
+        raise InputError(f"data.tokenizer: {name} is a {type(loaded).__name__}, which `tokenizers` does not run")
+    return loaded
+
+
+def _auto_if_possible(file: Path, name: str) -> Any:
+    try:
+        return auto_tokenizer(file.parent, name)
+    except InputError as error:
+        if not file.is_file():
+            raise InputError(f"{error}. Give a tokenizer.json, or token ids as the data.") from None
+        _warn_once(f"{error}, so the ids are those of its tokenizer.json alone")
+        return None
+
+
+@cache
+def _warn_once(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr)
+
+
+def _read_file(file: Path) -> tokenizers.Tokenizer:
+    if not file.is_file():
+        raise InputError(f"data.tokenizer: {file.parent} has no tokenizer.json. {_WRITE_ONE}")
+    try:
+        return tokenizers.Tokenizer.from_file(str(file))
+    except Exception as error:  # the library raises nothing narrower
+        raise InputError(
+            f"data.tokenizer: cannot load {file} ({error}). Give a tokenizer.json written by `save_pretrained`."
+        ) from None
+
+
 def _read_config(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes())) if file.is_file() else {}
@@ -155,17 +244,14 @@ def _read_config(file: Path) -> dict[str, Any]:
 
 
 def _locate(name: str) -> Path:
-    """The tokenizer.json that a file, folder or hub name stands for."""
+    """The tokenizer.json that a file, folder or hub name stands for. The folder may have other files instead."""
     path = Path(os.path.expanduser(name))
     if os.path.isfile(path):
         return path
-    file = (path if os.path.isdir(path) else _download(name)) / FILES[0]
-    if not file.is_file():
-        raise InputError(
-            f"data.tokenizer: {name} has no tokenizer.json. Write one with "
-            "`AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and give that folder."
-        )
-    return file
+    folder = path if os.path.isdir(path) else _download(name)
+    if not has_tokenizer(folder):
+        raise InputError(f"data.tokenizer: {name} has no tokenizer.json. {_WRITE_ONE}")
+    return folder / FILES[0]
 
 
 def _download(name: str) -> Path:
@@ -175,7 +261,7 @@ def _download(name: str) -> Path:
     import huggingface_hub  # slow to import, and most runs do not need it
 
     try:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=list(FILES)))
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=HUB_FILES))
     except Exception as error:  # the types depend on the hub library's release and HTTP client
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(

@@ -15,17 +15,22 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 
 class Model(Architecture):
     pretrained: str | None = None
-    """A Hugging Face folder or name to start from. Its sizes replace those given here. See docs/checkpoints.md."""
+    """A Hugging Face folder or name to start from. Other keys change it, or are refused if its weights do not
+    fit them. See docs/checkpoints.md."""
     expert_backend: ExpertBackend = "torch"
     """The implementation of the experts' matrix products. See docs/megatron.md."""
+
+    def _is_complete(self) -> bool:
+        return self.pretrained is None
 
 
 class Data(Section):
     path: str | None = None
     """A file or folder of text or token ids. Null means CPython's help text (about 465 KB), which differs between
     Python releases."""
-    tokenizer: str = "bytes"
-    """`bytes` (256 ids), or a Hugging Face tokenizer: a `tokenizer.json`, its folder, or a Hub name."""
+    tokenizer: str | None = None
+    """`bytes` (256 ids), or a Hugging Face tokenizer: a folder, a Hub name or a `tokenizer.json`. Null means the one
+    that a resumed run had, else that of `model.pretrained` if it has one, else `bytes`."""
     text_key: str = "text"
     """The field of each JSON line that holds the document."""
     cache: str | None = None

@@ -1,19 +1,17 @@
 """Starting this host's share of a training run."""
 
-import shutil
 from collections.abc import Callable
 
 import yaml
 
-from moe.training.setup import Setup
+from moe.data.tokenizer import HuggingFaceTokenizer
+from moe.training.setup import TOKENIZER_FOLDER, Setup
 from nonuniform.coordinator.protocol import Launch
 from nonuniform.coordinator.server import Outcome
 from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.metrics.events import Event
-
-TOKENIZER_FOLDER = "tokenizer"
 
 
 def launch(
@@ -33,15 +31,15 @@ def launch(
         summary={"dp": config.parallel.dp, "tp": config.parallel.tp, "steps": config.train.steps},
         inputs=setup.inputs(),
     )
+    name = config.data.tokenizer or "bytes"
+    tokenizer = HuggingFaceTokenizer(name) if name != "bytes" and cluster.index == 0 else None
 
     def keep_inputs() -> None:
         """Only once the coordinator has locked `output` for this job."""
         if cluster.index == 0:
             text = yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
             (config.output / "config.yaml").write_text(text, encoding="utf-8")
-            for index, file in enumerate(setup.tokens.tokenizer_files):
-                (folder := config.output / TOKENIZER_FOLDER).mkdir(exist_ok=True)
-                if file.parent != folder:
-                    shutil.copyfile(file, folder / (file.name if index else "tokenizer.json"))
+            if tokenizer is not None:
+                tokenizer.save(config.output / TOKENIZER_FOLDER)
 
     return run_job(job, cluster, config.resilience.store, on_event, fork_server, keep_inputs)

@@ -12,7 +12,8 @@ from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
-from moe.training.setup import MEGATRON, NATIVE, Setup
+from moe.training.origin import open_pretrained, pretrained_model, tokenizer_name
+from moe.training.setup import MEGATRON, NATIVE, RULES, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats
@@ -50,6 +51,8 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
     setup = Setup(
         config=config, tokens=tokens, validation=validation, pretrained=pretrained, expert_copies=copies, recipe=recipe
     )
+    setup.rules = RULES if saved is None else saved.rules
+    setup.end_token = None if (name := config.data.tokenizer or "bytes") == "bytes" else load_tokenizer(name).end_token
     if saved is not None:
         _check_same_run(saved, setup)
         _warn_of_other_validation(saved, setup)
@@ -57,17 +60,16 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
 
 
 def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, Pretrained | None]:
-    """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer. Settle the type."""
-    model, pretrained = config.model, None
-    if model.pretrained is not None:
-        before = saved.pretrained if saved and saved.config.model.pretrained == model.pretrained else None
-        gone = before is not None and not before.folder.exists()  # A resumed run does not need it.
-        pretrained = before if before and gone else Pretrained.open(model.pretrained, config.data.seq_len)
-        model = model.model_copy(update=dict(pretrained.sizes))
+    """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer. Settle the rest."""
+    model, pretrained = config.model, open_pretrained(config, saved)
+    tokenizer = tokenizer_name(config, pretrained, saved)
+    if pretrained is not None:
+        model = pretrained_model(model, pretrained, saved)
     elif "vocab_size" not in model.model_fields_set:
-        model = model.model_copy(update={"vocab_size": load_tokenizer(config.data.tokenizer).vocab_size})
+        model = model.model_copy(update={"vocab_size": load_tokenizer(tokenizer).vocab_size})
+    data = config.data.model_copy(update={"tokenizer": tokenizer})
     train = config.train.model_copy(update={"dtype": _dtype(config, saved)})
-    return config.model_copy(update={"model": model, "train": train}), pretrained
+    return config.model_copy(update={"model": model, "data": data, "train": train}), pretrained
 
 
 def finished_at(config: Config) -> int | None:
@@ -152,7 +154,7 @@ def _has_gpu() -> bool:
 
 def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:
     data = config.data
-    tokens = prepare_tokens(path, data.tokenizer, text_key=data.text_key, cache=data.cache, key=key)
+    tokens = prepare_tokens(path, data.tokenizer or "bytes", text_key=data.text_key, cache=data.cache, key=key)
     if tokens.max_id >= (size := config.model.vocab_size):
         mend = "use the model's own data.tokenizer" if config.model.pretrained else "raise model.vocab_size"
         raise InputError(

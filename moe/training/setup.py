@@ -17,6 +17,8 @@ from nonuniform.errors import InputError
 
 NATIVE = "moe.training.recipe:native"
 MEGATRON = "moe.integrations.megatron.recipe:build"
+TOKENIZER_FOLDER = "tokenizer"
+RULES = 2
 
 
 class Setup(BaseModel):
@@ -30,6 +32,11 @@ class Setup(BaseModel):
     expert_copies: int
     recipe: str
     """The function that builds the model, as `module:name`."""
+    end_token: int | None = None
+    """The end-of-text token of a Hugging Face tokenizer."""
+    rules: int = 1
+    """Those under which the run began, which it keeps. Under 1, a tokenizer is its tokenizer.json alone, and a
+    pretrained model's sizes replace all of the config's."""
 
     @classmethod
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":

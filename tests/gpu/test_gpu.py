@@ -13,7 +13,7 @@ import stand_in
 import torch
 import transformers
 from harness import distance, fault, run_ranks, train
-from test_huggingface import PLAIN, loss_of
+from test_huggingface import PLAIN, loss_of, starting_from
 
 from moe import Architecture, LanguageModel
 from moe.layers.grouped import grouped_linear
@@ -48,7 +48,7 @@ def test_bfloat16_follows_transformers(fork_server, tmp_path, device):
     model = transformers.OlmoeForCausalLM(transformers.OlmoeConfig(**sizes)).bfloat16()
     model.save_pretrained(tmp_path / "model")
     np.save(tmp_path / "ids.npy", ids := np.random.default_rng(0).integers(0, 64, 2000))
-    inputs = [f"model.pretrained={tmp_path / 'model'}", f"data.path={tmp_path / 'ids.npy'}", "data.seq_len=64", *PLAIN]
+    inputs = [starting_from(tmp_path / "model"), f"data.path={tmp_path / 'ids.npy'}", "data.seq_len=64", *PLAIN]
     options = ["train.dtype=bfloat16", "train.steps=2", "train.warmup_steps=0", "train.lr=1e-3", "train.weight_decay=0"]
     run = train(fork_server, tmp_path / "run", *inputs, *options, *NCCL, "parallel.dp=1")
 

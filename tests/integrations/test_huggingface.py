@@ -50,6 +50,11 @@ def pretrain(folder, family, **saving):
     return model
 
 
+def starting_from(folder):
+    """In place of the tiny run's own model."""
+    return f"model={{pretrained: '{folder}'}}"
+
+
 def loss_of(model, batch):
     return F.cross_entropy(model(batch[:, :-1]).logits.flatten(0, 1), batch[:, 1:].flatten())
 
@@ -64,7 +69,7 @@ def exported(run_dir, folder):
 @pytest.mark.parametrize("family", ["qwen3_moe", *slow("mixtral", "olmoe")])
 def test_steps_and_export_agree_with_transformers(fork_server, tmp_path, ids, family, monkeypatch):
     model = pretrain(tmp_path / "model", family, max_shard_size="20KB")
-    inputs = [f"model.pretrained={tmp_path / 'model'}", f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=1e-3"]
+    inputs = [starting_from(tmp_path / "model"), f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=1e-3"]
     train(
         fork_server, tmp_path / "run", *inputs, "parallel.tp=4", "train.steps=4", faults=[fault(2, 1, phase="backward")]
     )
@@ -106,7 +111,7 @@ def test_a_model_trained_from_scratch_exports(fork_server, tmp_path, ids, family
 
 def test_fused_weights_load_and_a_resume_does_not_need_them(fork_server, tmp_path, ids):
     model = pretrain(folder := tmp_path / "model", "mixtral", save_original_format=False)
-    inputs = [f"model.pretrained={folder}", f"data.path={tmp_path / 'ids.npy'}", *PLAIN]
+    inputs = [starting_from(folder), f"data.path={tmp_path / 'ids.npy'}", *PLAIN]
     first = train(fork_server, tmp_path / "run", *inputs, "train.steps=1").events("step")[0]
     assert first["loss"] == pytest.approx(loss_of(model, ids[:7]).item(), rel=1e-5)
     model.lm_head.weight.data += 1
@@ -136,4 +141,4 @@ def test_an_unusable_folder_is_refused(tmp_path, change, message):
     if change is None:
         weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(InputError, match=f"model.pretrained: .*{message}"):
-        configure(tmp_path / "run", f"model.pretrained={tmp_path}")
+        configure(tmp_path / "run", starting_from(tmp_path))

@@ -1,5 +1,6 @@
 """`config.json` to and from an `Architecture`."""
 
+from collections.abc import Collection
 from typing import Any
 
 from moe.architecture import Architecture
@@ -20,6 +21,16 @@ _ONLY_IN = {
     "clip_qkv": ("olmoe",),
     "shared_expert_intermediate_size": (),
 }
+# The keys that no stored tensor's shape depends on.
+_CHANGEABLE = (
+    "rope_theta",
+    "rms_norm_eps",
+    "num_experts_per_tok",
+    "norm_topk_prob",
+    "clip_qkv",
+    "pad_token_id",
+    "initializer_range",
+)
 
 
 def read_sizes(config: dict[str, Any], seq_len: int) -> Architecture:
@@ -51,18 +62,46 @@ def read_sizes(config: dict[str, Any], seq_len: int) -> Architecture:
     return sizes.model_copy(update={"mlp_only_layers": dense})
 
 
-def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dtype: str) -> dict[str, Any]:
-    """The `original` config of a pretrained model is kept for what we do not use, such as its token ids."""
+def with_keys(sizes: Architecture, given: Architecture, keys: Collection[str]) -> Architecture:
+    """A pretrained model's `sizes`, with those `keys` of `given`. What its weights contradict is refused."""
+    values = {key: getattr(given, key) for key in Architecture.model_fields if key in keys}
+    own = dict(sizes) | {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size}
+    nulls = {
+        "num_key_value_heads": sizes.num_attention_heads,
+        "head_dim": sizes.hidden_size // sizes.num_attention_heads,
+    }
+    meant = {key: nulls.get(key) if value is None else value for key, value in values.items()}
+    if "mlp_only_layers" in meant:
+        meant["mlp_only_layers"] = sorted(set(given.mlp_only_layers))
+    if differing := [key for key in meant if key not in _CHANGEABLE and meant[key] != own[key]]:
+        listed = ", ".join(f"model.{key} is {values[key]}, not {own[key]}" for key in differing)
+        raise InputError(f"the weights of model.pretrained do not fit the config: {listed}; leave those keys out")
+    return parse(Architecture, dict(sizes) | {key: values[key] for key in _CHANGEABLE if key in values})
+
+
+def beyond_format(sizes: Architecture) -> str | None:
+    """What of this model its family's Hugging Face folder cannot hold, if anything."""
     family = sizes.model_type
     for key in ("mlp_only_layers", "clip_qkv", "shared_expert_intermediate_size"):
         if getattr(sizes, key) and family not in _ONLY_IN[key]:
-            raise InputError(f"the run has model.{key}, which a Hugging Face {family} model cannot have")
+            return f"the run has model.{key}, which a Hugging Face {family} model cannot have"
     if family == "olmoe" and sizes.head_size * sizes.num_attention_heads != sizes.hidden_size:
-        raise InputError("the run has its own model.head_dim, which a Hugging Face olmoe model cannot have")
+        return "the run has its own model.head_dim, which a Hugging Face olmoe model cannot have"
+    return None
+
+
+def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dtype: str) -> dict[str, Any]:
+    """The `original` config of a pretrained model is kept for what we do not use, such as its token ids."""
+    family = sizes.model_type
+    if problem := beyond_format(sizes):
+        raise InputError(problem)
     config = {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": seq_len} | original
     config |= {key: getattr(sizes, key) for key in _keys(family)}
     config |= {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size}
     config |= {"architectures": [_CLASSES[family]], "dtype": dtype, "torch_dtype": dtype}
+    for key in ("rope_parameters", "rope_scaling"):
+        if config.get(key):  # These come before the plain key.
+            config[key] = config[key] | {"rope_theta": sizes.rope_theta}
     if family != "qwen3_moe":
         config["intermediate_size"] = sizes.moe_intermediate_size
     if family == "mixtral":
