@@ -1,6 +1,5 @@
 """From what the user names to a file of token ids."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -8,88 +7,85 @@ from pathlib import Path
 import numpy as np
 
 from moe.data.cache import Cache, fingerprint
-from moe.data.ids import checked_blocks, map_megatron, map_npy
+from moe.data.documents import documents
+from moe.data.files import FORMATS, Paths, describe, find_files
+from moe.data.ids import IdFile, checked_blocks, locate_ids
+from moe.data.kinds import Kind, kind_of, was_plain_text
+from moe.data.progress import Progress
 from moe.data.reader import TokenReader
-from moe.data.text import Document, documents
+from moe.data.text import Document
 from moe.data.tokenizer import Tokenizer, load_tokenizer
-from moe.data.tokens import Summary, Tally, TokenFile, WholeFile
+from moe.data.tokens import Shard, Summary, Tally, TokenFile, WholeFile
 from nonuniform.errors import InputError, JobError
 
-MEGATRON = (".bin", ".idx")
-FORMATS = "text or .jsonl (a file or a folder), a .npy of token ids, or a Megatron .bin/.idx"
+MAX_SHARDS = 100_000  # Their list travels to every worker, and into each checkpoint.
 
 
 def prepare_tokens(
-    path: str | Path | None,
+    path: Paths | None,
     tokenizer: str = "bytes",
     *,
     text_key: str = "text",
     cache: str | Path | None = None,
     key: str = "data.path",
+    dtype: str | None = None,
+    check_names: bool = True,
 ) -> TokenFile:
     """Check the data at `path` (None: the embedded text), tokenizing it unless that has been done.
 
     `key` is the config key that errors name. With ready-made ids, `tokenizer` only supplies its files.
+    `dtype` is that of ids without a header. Without `check_names`, what release 0.1 read as plain text still is.
     """
     encoder = load_tokenizer(tokenizer)
     try:
-        tokens = _prepare(path, encoder, text_key, Cache(cache))
+        tokens = _prepare(path, encoder, text_key, dtype, check_names, Cache(cache))
     except InputError as error:
         # Errors of the tokenizer and the cache already name their own key.
         raise InputError(str(error) if str(error).startswith("data.") else f"{key}: {error}") from None
     except OSError as error:
         raise InputError(
-            f"{key}: cannot read {error.filename or path} ({error.strerror}). Check the path and its permissions."
+            f"{key}: cannot read {error.filename or describe(path)} ({error.strerror}). "
+            "Check the path and its permissions."
         ) from None
     if tokens.count == 0:
-        raise InputError(f"{key}: {path} holds no text. Give {FORMATS}.")
+        raise InputError(f"{key}: {describe(path)} holds no text. Give {FORMATS}.")
     return replace(tokens, tokenizer_files=encoder.files)
 
 
-def _prepare(name: str | Path | None, tokenizer: Tokenizer, text_key: str, cache: Cache) -> TokenFile:
-    if name is None:
+def _prepare(
+    paths: Paths | None, tokenizer: Tokenizer, text_key: str, dtype: str | None, check_names: bool, cache: Cache
+) -> TokenFile:
+    if paths is None:
         from pydoc_data.topics import topics
 
         embedded = [[topics[topic]] for topic in sorted(topics)]
         return _from_text(embedded, lambda: fingerprint([], tokenizer.identity, str(embedded)), tokenizer, cache)
-    if name == "":
-        raise InputError(f"the path is empty. Give {FORMATS}.")
-    path = Path(os.path.expanduser(name))
-    if pair := _megatron_pair(path):
-        return _from_ids(map_megatron(*pair), list(pair), cache)
-    if not path.exists():
-        raise InputError(f"{path} does not exist (looked from {Path.cwd()}). Give {FORMATS}.")
-    if not path.is_dir() and not path.is_file():
-        raise InputError(f"{path} is a pipe or a device, which cannot be read twice. Save it to a file.")
-    if path.is_file() and path.suffix.lower() == ".npy":
-        return _from_ids(map_npy(path), [path], cache)
-    files = list(_walk(path, {cache.folder})) if path.is_dir() else [path]
-    return _from_text(
-        documents(files, text_key), lambda: fingerprint(files, tokenizer.identity, text_key), tokenizer, cache
-    )
+    files = find_files(paths, cache.folder)
+    kinds = [_kind(file, dtype, check_names) for file in files]
+    named = list(zip(files, kinds, strict=True))
+    if "ids" in kinds:
+        return _from_ids([locate_ids(file, dtype) for file in _only_ids(named)], describe(paths), cache)
+    texts = documents(named, text_key, check_names, describe(paths))
+    settings = [tokenizer.identity, text_key, str(check_names), *kinds]
+    return _from_text(texts, lambda: fingerprint(files, *settings), tokenizer, cache)
 
 
-def _megatron_pair(path: Path) -> tuple[Path, Path] | None:
-    named = path.suffix in MEGATRON and path.is_file()
-    data, index = (Path(f"{path.with_suffix('') if named else path}{suffix}") for suffix in MEGATRON)
-    return (data, index) if named or (not path.exists() and (data.exists() or index.exists())) else None
+def _kind(file: Path, dtype: str | None, check_names: bool) -> Kind:
+    kind = kind_of(file, bare_ids=dtype is not None)
+    return "text" if kind == "lines" and not check_names and was_plain_text(file) else kind
 
 
-def _walk(folder: Path, skipped: set[Path]) -> Iterator[Path]:
-    """Files in name order. Links are followed, except back into a folder that is being walked."""
-    skipped = skipped | {folder.resolve()}
-    for path in sorted(folder.iterdir()):
-        if path.name.startswith("."):
-            continue
-        if path.is_dir():
-            if path.resolve() not in skipped:
-                yield from _walk(path, skipped)
-        elif path.suffix.lower() in (".npy", *MEGATRON):
-            raise InputError(f"a folder is read as text, but {path} holds token ids. Name that file itself.")
-        elif path.is_file():
-            yield path
-        else:
-            raise InputError(f"{path} is a broken link, a pipe or a device. Move it out of the folder.")
+def _only_ids(files: list[tuple[Path, Kind]]) -> list[Path]:
+    ids = [file for file, kind in files if kind == "ids"]
+    for file, kind in files:
+        if kind != "ids" and file.stem.lower() != "readme":
+            raise InputError(
+                f"{ids[0]} holds token ids, but {file} does not. "
+                f"Name only the ids, with a glob such as '{ids[0].parent}/*{ids[0].suffix}'."
+            )
+    if len(ids) > MAX_SHARDS:
+        raise InputError(f"there are {len(ids):,} files of token ids, and the limit is {MAX_SHARDS:,}. Join some.")
+    return ids
 
 
 def _from_text(texts: Iterable[Document], source: Callable[[], str], tokenizer: Tokenizer, cache: Cache) -> TokenFile:
@@ -97,10 +93,13 @@ def _from_text(texts: Iterable[Document], source: Callable[[], str], tokenizer: 
     return replace(_stored(tokenizer.encode(texts), dtype, source, cache), vocab_size=tokenizer.vocab_size)
 
 
-def _from_ids(ids: np.memmap, files: list[Path], cache: Cache) -> TokenFile:
-    blocks = checked_blocks(files[0], ids)
-    if not ids.flags.c_contiguous:  # saved column by column, so rows cannot be mapped in place
-        return _stored(blocks, np.dtype("<u4"), lambda: fingerprint(files), cache)
+def _from_ids(files: list[IdFile], what: str, cache: Cache) -> TokenFile:
+    def source() -> str:
+        return fingerprint([file.path for file in files], *(f"{f.dtype.str} {f.offset} {f.size}" for f in files))
+
+    blocks = _id_blocks(files, what)
+    if any(file.by_columns for file in files):
+        return _stored(blocks, np.dtype("<u4"), source, cache)
 
     def summarise() -> Summary:
         tally = Tally()
@@ -109,9 +108,24 @@ def _from_ids(ids: np.memmap, files: list[Path], cache: Cache) -> TokenFile:
         return cache.conclude(tally)
 
     def described(summary: Summary) -> TokenFile:
-        return _token_file(files[0].resolve(), ids.dtype, ids.offset, summary, cache)
+        if len(files) == 1:
+            return _token_file(files[0].path.resolve(), files[0].dtype, files[0].offset, summary, cache)
+        shards = tuple(Shard(f.path.resolve(), f.dtype.str, f.offset, f.size, f.path.stat().st_mtime_ns) for f in files)
+        whole = WholeFile(0, summary.count, summary.digest, cache.checksums_path(summary), shards=shards)
+        return TokenFile(shards[0].path, "<u4", 0, **asdict(summary), whole=whole)
 
-    return _recalled_or_read(lambda: fingerprint(files), summarise, described, cache)
+    return _recalled_or_read(source, summarise, described, cache)
+
+
+def _id_blocks(files: list[IdFile], what: str) -> Iterator[np.ndarray]:
+    progress = Progress(f"checking {what}", sum(file.size * file.dtype.itemsize for file in files))
+    for file in files:
+        done = 0
+        for block in checked_blocks(file):
+            done += block.nbytes
+            progress.reach(done)
+            yield block
+        progress.finish_file(done)
 
 
 def _stored(blocks: Iterable[np.ndarray], dtype: np.dtype, source: Callable[[], str], cache: Cache) -> TokenFile:

@@ -1,17 +1,19 @@
 """Documents from text and JSON Lines files, in bounded memory."""
 
 import codecs
-import gzip
 import io
 import json
 import re
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
-from typing import TextIO
+from typing import BinaryIO, TextIO
 
+from xopen import xopen
+
+from moe.data.progress import Progress
+from moe.data.rows import row_text
 from nonuniform.errors import InputError
 
 Document = Iterable[str]  # its text, in blocks
@@ -19,7 +21,6 @@ Document = Iterable[str]  # its text, in blocks
 BLOCK_CHARS = 1 << 16
 MAX_LINE_CHARS = 64 << 20
 MAX_NESTING = 100
-JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 _MARKS = {
@@ -30,34 +31,53 @@ _MARKS = {
 }
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
-_SURROGATE = re.compile("[\ud800-\udfff]")
+_LFS_POINTER = "version https://git-lfs.github.com/spec/"
 _JSON = json.JSONDecoder(parse_int=float, strict=False)  # float, as Python refuses very long integers
 
 # Bytes that do not decode become NUL, which no text holds. One check then finds both, and on which line.
 codecs.register_error("nonuniform.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
 
 
-def documents(files: Iterable[Path], text_key: str) -> Iterator[Document]:
-    """One document for each text file and each JSON line. Use up each before taking the next."""
-    for file in files:
-        if file.name.lower().removesuffix(".gz").endswith(JSON_LINES):
-            yield from ([text] for text in _records(file, text_key))
-        else:
-            yield _blocks(file)
-
-
-def _blocks(file: Path) -> Iterator[str]:
-    with _open(file) as stream:
+def text_blocks(file: Path, progress: Progress, check_name: bool) -> Iterator[str]:
+    with _open(file, check_name) as (stream, raw):
         line = 1
         while block := stream.read(BLOCK_CHARS):
             _check_decoded(block, file, line)
             line += block.count("\n")
+            progress.reach(raw.tell())
             yield block
 
 
-def _records(file: Path, text_key: str) -> Iterator[str]:
-    with _open(file) as stream:
+def refuse_json_lines(file: Path, text_key: str) -> None:
+    """Under the name of a text file, their keys, quotes and escapes would be trained on."""
+    with _open(file, check_name=True) as (stream, _):
+        start = stream.read(BLOCK_CHARS).lstrip()
+        if start.startswith(_LFS_POINTER):
+            raise InputError(f"{file} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+        if not start.startswith("{"):
+            return
+        lines = (start + stream.readline(MAX_LINE_CHARS) + stream.readline(MAX_LINE_CHARS)).split("\n")
+    first, *second = [_object_in(line) for line in lines[:2]]
+    if first and (text_key in first or any(second)):
+        raise InputError(f"{file} holds JSON Lines, but is named like plain text. Put .jsonl in its name.")
+
+
+def _object_in(line: str) -> dict[str, object]:
+    try:
+        value = _JSON.decode(line)
+    except (ValueError, RecursionError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def line_texts(file: Path, text_key: str, progress: Progress, check_name: bool) -> Iterator[str]:
+    with _open(file, check_name) as (stream, raw):
+        unreported = 0
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARS + 1), ""), 1):
+            unreported += len(line)
+            if unreported >= BLOCK_CHARS:
+                unreported = 0
+                progress.reach(raw.tell())
             _check_decoded(line, file, number)
             try:
                 text = _record_text(line, text_key)
@@ -81,15 +101,7 @@ def _record_text(line: str, text_key: str) -> str:
         raise InputError(f"is not valid JSON ({error.msg}: column {error.colno}). {mend}") from None
     if not isinstance(record, dict):
         raise InputError(f"is not a JSON object. {mend}")
-    if text_key not in record:
-        keys = ", ".join(repr(key[:40]) for key in list(record)[:10]) or "none"
-        raise InputError(f"has no key {text_key!r} (its keys: {keys}). Add it, or set data.text_key.")
-    text = record[text_key]
-    if not isinstance(text, str):
-        raise InputError(f"has no string under {text_key!r}. Remove the line, or set data.text_key.")
-    if not text.isascii() and (half := _SURROGATE.search(text)):
-        raise InputError(f"holds half of a surrogate pair, {half[0]!a}. Remove that escape.")
-    return text
+    return row_text(record, text_key)
 
 
 def _too_deep(line: str) -> bool:
@@ -104,22 +116,29 @@ def _check_decoded(text: str, file: Path, first_line: int) -> None:
         line = first_line + text.count("\n", 0, at)
         raise InputError(
             f"{file}, line {line}, is binary or in an unknown encoding. "
-            "Save it as UTF-8 text or JSON Lines; token ids belong in .npy or Megatron .bin/.idx files."
+            "Save text as UTF-8. Parquet needs .parquet in its name, and token ids without a header need data.dtype."
         )
 
 
 @contextmanager
-def _open(file: Path) -> Iterator[TextIO]:
-    """Decompressed, decoded, without a byte-order mark, and with every line ending as LF."""
+def _open(file: Path, check_name: bool) -> Iterator[tuple[TextIO, BinaryIO]]:
+    """Decompressed, decoded, without a byte-order mark, and with every line ending as LF. Also the file beneath."""
     try:
-        with file.open("rb") as raw:
-            binary = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-            start = binary.read(4)
-            binary.seek(0)
+        # Of a file that is opened by its number, the library sees only the content.
+        with (
+            file.open("rb") as named,
+            named if check_name else open(named.fileno(), "rb", closefd=False) as raw,
+            xopen(raw, "rb", threads=0) as binary,
+        ):
+            start = binary.peek(4)  # type: ignore[attr-defined]
             encoding = next((name for mark, name in _MARKS.items() if start.startswith(mark)), "utf-8-sig")
             with io.TextIOWrapper(binary, encoding, "nonuniform.nul") as stream:
-                yield stream
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{file} is a damaged gzip file ({error}). Copy or compress it again.") from None
-    except OSError as error:
-        raise InputError(f"cannot read {file} ({error.strerror}). Check the file's permissions.") from None
+                yield stream, raw
+    except InputError:
+        raise
+    except Exception as error:  # each decompressor has types of its own
+        if isinstance(error, OSError) and error.errno:
+            raise InputError(f"cannot read {file} ({error.strerror}). Check the file's permissions.") from None
+        raise InputError(
+            f"{file} is damaged, or not compressed as its name says ({error}). Copy it again, or correct its name."
+        ) from None

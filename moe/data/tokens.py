@@ -10,6 +10,17 @@ from moe.data.checksums import Digest
 
 
 @dataclass(frozen=True)
+class Shard:
+    """One of several files whose ids are read end to end."""
+
+    path: Path
+    dtype: str
+    offset: int
+    count: int
+    modified_ns: int
+
+
+@dataclass(frozen=True)
 class WholeFile:
     """What a whole file of ids held when the job was launched."""
 
@@ -18,6 +29,7 @@ class WholeFile:
     digest: str
     checksums: Path | None = None  # where the cache keeps those of its blocks, if it is large
     modified_ns: int | None = None
+    shards: tuple[Shard, ...] = ()  # if there are any, the file is their ids joined, and the path names the first
 
 
 @dataclass(frozen=True)
@@ -35,10 +47,20 @@ class TokenFile:
     whole: WholeFile | None = None  # the same after a split; None in older checkpoints
 
     def open(self) -> np.ndarray:
-        """The ids, as a read-only memory map of shape [count]. Unlike a `TokenReader`, it checks nothing."""
+        """The ids, as a read-only memory map of shape [count], or a copy of shards. It checks nothing."""
         if self.count == 0:  # mmap refuses an empty range
             return np.frombuffer(b"", self.dtype)
+        if self.whole is not None and self.whole.shards:
+            parts = [np.fromfile(each.path, each.dtype, each.count, offset=each.offset) for each in self.whole.shards]
+            first = self.offset // np.dtype(self.dtype).itemsize
+            return np.concatenate([part.astype("<u4") for part in parts])[first : first + self.count]
         return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
+
+    def holds_type(self, dtype: str) -> bool:
+        """Whether any of these are ready-made ids of that type."""
+        shards = self.whole.shards if self.whole else ()
+        types = [shard.dtype for shard in shards] or [self.dtype]
+        return self.vocab_size is None and any(np.dtype(each).name == dtype for each in types)
 
     def split(self, fraction: float) -> tuple["TokenFile", "TokenFile"]:
         """The head, for training, and the last `fraction` of the ids, for validation."""

@@ -11,6 +11,7 @@ from moe.integrations.transformer_engine import ExpertBackend
 from nonuniform.config.schema import Section, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+IdType = Literal["uint16", "uint32"]
 
 
 class Model(Architecture):
@@ -21,13 +22,15 @@ class Model(Architecture):
 
 
 class Data(Section):
-    path: str | None = None
-    """A file or folder of text or token ids. Null means CPython's help text (about 465 KB), which differs between
-    Python releases."""
+    path: str | list[str] | None = None
+    """A file, a folder, a glob, or a list of those. Null means CPython's help text (about 465 KB), which differs
+    between Python releases."""
+    dtype: IdType | None = None
+    """The type of the ids in token files without a header, such as nanoGPT's."""
     tokenizer: str = "bytes"
     """`bytes` (256 ids), or a Hugging Face tokenizer: a `tokenizer.json`, its folder, or a Hub name."""
     text_key: str = "text"
-    """The field of each JSON line that holds the document."""
+    """The field of each JSON line or Parquet row that holds the document."""
     cache: str | None = None
     """Where tokenized text is kept. Null means `$XDG_CACHE_HOME/nonuniform`, or else `~/.cache/nonuniform`."""
     seq_len: int = Field(default=128, gt=0, le=1 << 24)
@@ -78,7 +81,7 @@ class Train(Section):
 class Validation(Section):
     every: NonNegativeInt = 0
     """The steps between validations, with one more at the end; 0 turns validation off."""
-    path: str | None = None
+    path: str | list[str] | None = None
     """The validation data, in any format that `data.path` takes."""
     fraction: float = Field(default=0.01, gt=0, lt=1)
     """Without a `path`, this share of the data is held out from its end."""

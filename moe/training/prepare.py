@@ -6,6 +6,7 @@ import sys
 import numpy as np
 
 from moe.data import Samples, TokenFile, prepare_tokens
+from moe.data.files import Paths, describe
 from moe.data.tokenizer import load_tokenizer
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
@@ -39,16 +40,24 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         check_megatron_run(config, resuming=saved is not None)
     elif config.megatron is not None:
         raise InputError("the megatron section is for scripts/train_megatron_moe.py; run that, or remove the section")
-    tokens = _read_tokens(config, config.data.path, "data.path")
+    check_names = saved is None or saved.check_names
+    tokens = _read_tokens(config, config.data.path, "data.path", check_names)
     validation = None
     if config.validation.path is not None:
-        validation = _read_tokens(config, config.validation.path, "validation.path")
+        validation = _read_tokens(config, config.validation.path, "validation.path", check_names)
     elif config.validation.every:
         tokens, validation = tokens.split(config.validation.fraction)
         _check_length(config, tokens, "data.path, less validation.fraction,")
         _check_length(config, validation, "validation.fraction of the data")
+    _check_dtype_is_used(config.data.dtype, [tokens, validation or tokens], "data.dtype")
     setup = Setup(
-        config=config, tokens=tokens, validation=validation, pretrained=pretrained, expert_copies=copies, recipe=recipe
+        config=config,
+        tokens=tokens,
+        validation=validation,
+        pretrained=pretrained,
+        expert_copies=copies,
+        recipe=recipe,
+        check_names=check_names,
     )
     if saved is not None:
         _check_same_run(saved, setup)
@@ -150,17 +159,30 @@ def _has_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
-def _read_tokens(config: Config, path: str | None, key: str) -> TokenFile:
+def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool) -> TokenFile:
     data = config.data
-    tokens = prepare_tokens(path, data.tokenizer, text_key=data.text_key, cache=data.cache, key=key)
+    tokens = prepare_tokens(
+        path,
+        data.tokenizer,
+        text_key=data.text_key,
+        cache=data.cache,
+        key=key,
+        dtype=data.dtype,
+        check_names=check_names,
+    )
     if tokens.max_id >= (size := config.model.vocab_size):
         mend = "use the model's own data.tokenizer" if config.model.pretrained else "raise model.vocab_size"
+        mend += ", or correct data.dtype" if data.dtype else ""
         raise InputError(
-            f"{key}: {path or 'the embedded text'} has token id {tokens.max_id}, "
-            f"beyond the vocabulary of {size}; {mend}"
+            f"{key}: {describe(path)} has token id {tokens.max_id}, beyond the vocabulary of {size}; {mend}"
         )
-    _check_length(config, tokens, f"{key}: {path or 'the embedded text'}")
+    _check_length(config, tokens, f"{key}: {describe(path)}")
     return tokens
+
+
+def _check_dtype_is_used(dtype: str | None, files: list[TokenFile], key: str) -> None:
+    if dtype is not None and not any(tokens.holds_type(dtype) for tokens in files):
+        raise InputError(f"{key} is {dtype}, but the data is text, or its header gives another type; unset it")
 
 
 def _check_length(config: Config, tokens: TokenFile, what: str) -> None:
@@ -173,7 +195,7 @@ def _check_length(config: Config, tokens: TokenFile, what: str) -> None:
 
 def _check_same_run(saved: Setup, setup: Setup) -> None:
     before, now = saved.identity(), setup.identity()
-    tokens = f"the tokens of {setup.config.data.path or 'the embedded text'} (or data.tokenizer, or validation)"
+    tokens = f"the tokens of {describe(setup.config.data.path)} (or data.tokenizer, or validation)"
     digests = {"model.pretrained": "its weights", "data.path": tokens}
     differences = [
         f"{key}: {digests[key]} differ" if key in digests else f"{key} was {before[key]}, not {now[key]}"

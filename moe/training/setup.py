@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from moe.architecture import Architecture
 from moe.data import TokenFile
+from moe.data.files import describe
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.section import Megatron
 from moe.training.config import Config
@@ -30,6 +31,8 @@ class Setup(BaseModel):
     expert_copies: int
     recipe: str
     """The function that builds the model, as `module:name`."""
+    check_names: bool = False
+    """False in a run that release 0.1 began, whose files go on being read as they were."""
 
     @classmethod
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":
@@ -50,7 +53,10 @@ class Setup(BaseModel):
         values = self.identity() | {"validation.path": self.validation and self.validation.digest}
         files = {"data.path": config.data.path, "validation.path": config.validation.path}
         return [
-            (f"{key} ({files[key]})" if files.get(key) else key, hashlib.sha256(str(value).encode()).hexdigest()[:16])
+            (
+                f"{key} ({describe(files[key])})" if files.get(key) else key,
+                hashlib.sha256(str(value).encode()).hexdigest()[:16],
+            )
             for key, value in values.items()
         ]
 

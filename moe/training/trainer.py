@@ -60,8 +60,10 @@ def train_rank(setup_json: str) -> None:
 
 def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
     """Tell once of each token file that is no longer as it was opened, and stop watching it."""
-    for path in [path for path, reader in watched.items() if reader.is_disturbed()]:
-        del watched[path]
+    for name, reader in list(watched.items()):
+        if (path := reader.disturbed()) is None:
+            continue
+        del watched[name]
         message = (
             f"the token file {path} has been written to, replaced or removed; the job goes on while its ranks can "
             "read the original tokens, but a new rank or a resume needs those at that path"

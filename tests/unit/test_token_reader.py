@@ -49,7 +49,7 @@ def test_reads_cross_blocks_and_splits(tmp_path, either_size):
         opened = TokenReader(part)
         for start, count in [(0, 1), (CHECKED_IDS - 1, 2), (5, 3 * CHECKED_IDS), (len(ids) - 99, 99)]:
             assert np.array_equal(opened.read(start, count), ids[start : start + count])
-        assert not opened.is_disturbed()
+        assert not opened.disturbed()
 
 
 def test_checksums_do_not_depend_on_the_pieces():
@@ -68,7 +68,7 @@ def test_a_change_in_place_reaches_no_reader(tmp_path, either_size, how):
         os.truncate(tokens.path, tokens.offset + 2 * position)
     else:
         change(tokens, position)
-    assert member.is_disturbed() and np.array_equal(member.read(0, 9), IDS[:9])
+    assert member.disturbed() and np.array_equal(member.read(0, 9), IDS[:9])
     with names(tokens):
         member.read(position - 2, 5)
     with names(tokens):
@@ -84,7 +84,7 @@ def test_a_member_keeps_its_file_and_a_newcomer_refuses_another(tmp_path, either
         np.save(tokens.path, IDS[::-1])
     elif how == "pipe":
         os.mkfifo(tokens.path)
-    assert member.is_disturbed() and np.array_equal(member.read(0, len(IDS)), IDS)
+    assert member.disturbed() and np.array_equal(member.read(0, len(IDS)), IDS)
     with names(tokens):
         TokenReader(tokens)
 
