@@ -52,6 +52,11 @@ def prepare_tokens(
     return replace(tokens, tokenizer_files=encoder.files)
 
 
+def has_rows(path: Paths, cache: str | Path | None) -> bool:
+    """Whether any of the files is JSON Lines or Parquet."""
+    return any(kind_of(file, bare_ids=False) in ("lines", "parquet") for file in find_files(path, Cache(cache).folder))
+
+
 def _prepare(
     paths: Paths | None, tokenizer: Tokenizer, text_key: str, dtype: str | None, check_names: bool, cache: Cache
 ) -> TokenFile:

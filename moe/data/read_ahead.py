@@ -2,6 +2,7 @@
 
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from moe.data.mixture import MixedSamples
 from moe.data.samples import Samples
 from nonuniform.partition.layout import Ints
 
@@ -9,7 +10,7 @@ from nonuniform.partition.layout import Ints
 class ReadAhead:
     """Guesses that a replica will take the same part of the next step. A wrong guess costs a read, and no more."""
 
-    def __init__(self, samples: Samples) -> None:
+    def __init__(self, samples: Samples | MixedSamples) -> None:
         self._samples = samples
         self._thread = ThreadPoolExecutor(1, "nonuniform.data")
         self._ahead: dict[range, Future[Ints]] = {}

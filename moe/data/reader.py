@@ -24,6 +24,7 @@ class TokenReader:
     """
 
     def __init__(self, tokens: TokenFile) -> None:
+        self.path = tokens.path
         self._checked = tokens.whole is not None
         self._whole = tokens.whole or WholeFile(tokens.offset, tokens.count, tokens.digest)
         self._first = (tokens.offset - self._whole.offset) // np.dtype(tokens.dtype).itemsize

@@ -18,7 +18,7 @@ class Samples:
     A position counts samples since the start of the run, and wraps over epochs.
     """
 
-    def __init__(self, tokens: TokenFile, seq_len: int, shuffle: bool, seed: int) -> None:
+    def __init__(self, tokens: TokenFile, seq_len: int, shuffle: bool, seed: int | str) -> None:
         self.tokens = tokens
         self.seq_len = seq_len
         self.shuffle = shuffle
@@ -28,7 +28,7 @@ class Samples:
     def __len__(self) -> int:
         return max(self.tokens.count - 1, 0) // self.seq_len
 
-    def __reduce__(self) -> tuple[type, tuple[TokenFile, int, bool, int]]:
+    def __reduce__(self) -> tuple[type, tuple[TokenFile, int, bool, int | str]]:
         # An open file means nothing in another process.
         return Samples, (self.tokens, self.seq_len, self.shuffle, self.seed)
 
@@ -37,6 +37,9 @@ class Samples:
         if self._reader is None:
             self._reader = TokenReader(self.tokens)
         return self._reader
+
+    def readers(self) -> list[TokenReader]:
+        return [self.open()]
 
     def ids(self, positions: range) -> Ints:
         """The sample at each position."""

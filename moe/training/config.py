@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from moe.architecture import Architecture, ExpertParallel, Recompute, Routing
+from moe.data.files import describe
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.transformer_engine import ExpertBackend
 from nonuniform.config.schema import Section, Settings
@@ -21,10 +22,29 @@ class Model(Architecture):
     """The implementation of the experts' matrix products. See docs/megatron.md."""
 
 
+class DataSource(Section):
+    path: str | list[str]
+    """Its files, as for `data.path`."""
+    weight: PositiveFloat
+    """Its share of the samples, relative to the other weights."""
+    name: str | None = None
+    """Its name in the log. Null means its path."""
+    dtype: IdType | None = None
+    """Replaces `data.dtype` for this source."""
+    text_key: str | None = None
+    """Replaces `data.text_key` for this source."""
+
+    @property
+    def label(self) -> str:
+        return self.name or describe(self.path)
+
+
 class Data(Section):
     path: str | list[str] | None = None
     """A file, a folder, a glob, or a list of those. Null means CPython's help text (about 465 KB), which differs
     between Python releases."""
+    sources: list[DataSource] | None = Field(default=None, min_length=1, max_length=256)
+    """Instead of `path`, a weighted mixture of up to 256 sources, each with the keys below."""
     dtype: IdType | None = None
     """The type of the ids in token files without a header, such as nanoGPT's."""
     tokenizer: str = "bytes"
@@ -37,6 +57,16 @@ class Data(Section):
     """The tokens in a sequence."""
     shuffle: bool = True
     """Draws a new order for each epoch. If false, the data is read from the start."""
+
+    @model_validator(mode="after")
+    def _sources_are_clear(self) -> Self:
+        if self.sources is not None and self.path is not None:
+            raise ValueError("data.path and data.sources are both set; make the path a source, or set one to null")
+        labels = [source.label for source in self.sources or ()]
+        for label in labels:
+            if labels.count(label) > 1:
+                raise ValueError(f"data.sources has two sources named {label}; give each a `name` of its own")
+        return self
 
 
 class Train(Section):
@@ -84,7 +114,7 @@ class Validation(Section):
     path: str | list[str] | None = None
     """The validation data, in any format that `data.path` takes."""
     fraction: float = Field(default=0.01, gt=0, lt=1)
-    """Without a `path`, this share of the data is held out from its end."""
+    """Without a `path`, this share of the data is held out from its end, or from the end of each source."""
     samples: PositiveInt = 64
     """The most sequences in one validation."""
 

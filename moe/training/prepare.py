@@ -7,11 +7,13 @@ import numpy as np
 
 from moe.data import Samples, TokenFile, prepare_tokens
 from moe.data.files import Paths, describe
+from moe.data.mixture import Mixture, Source
+from moe.data.prepare import has_rows
 from moe.data.tokenizer import load_tokenizer
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
-from moe.training.config import Config
+from moe.training.config import Config, DataSource
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
@@ -41,13 +43,13 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
     elif config.megatron is not None:
         raise InputError("the megatron section is for scripts/train_megatron_moe.py; run that, or remove the section")
     check_names = saved is None or saved.check_names
-    tokens = _read_tokens(config, config.data.path, "data.path", check_names)
-    validation = None
+    tokens = _read_training_data(config, check_names)
+    validation: TokenFile | Mixture | None = None
     if config.validation.path is not None:
         validation = _read_tokens(config, config.validation.path, "validation.path", check_names)
     elif config.validation.every:
         tokens, validation = tokens.split(config.validation.fraction)
-        _check_length(config, tokens, "data.path, less validation.fraction,")
+        _check_length(config, tokens, "the data, less validation.fraction,")
         _check_length(config, validation, "validation.fraction of the data")
     _check_dtype_is_used(config.data.dtype, [tokens, validation or tokens], "data.dtype")
     setup = Setup(
@@ -159,6 +161,22 @@ def _has_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
+def _read_training_data(config: Config, check_names: bool) -> TokenFile | Mixture:
+    if config.data.sources is None:
+        return _read_tokens(config, config.data.path, "data.path", check_names)
+    numbered = enumerate(config.data.sources)
+    return Mixture(tuple(_read_source(config, source, f"data.sources[{index}]") for index, source in numbered))
+
+
+def _read_source(config: Config, source: DataSource, key: str) -> Source:
+    data = config.data.model_copy(update=source.model_dump(include={"dtype", "text_key"}, exclude_none=True))
+    tokens = _read_tokens(config.model_copy(update={"data": data}), source.path, f"{key}.path", check_names=True)
+    _check_dtype_is_used(source.dtype, [tokens], f"{key}.dtype")
+    if source.text_key is not None and not has_rows(source.path, data.cache):
+        raise InputError(f"{key}.text_key is set, but {describe(source.path)} has no JSON Lines or Parquet; unset it")
+    return Source(source.label, source.weight, tokens)
+
+
 def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool) -> TokenFile:
     data = config.data
     tokens = prepare_tokens(
@@ -180,23 +198,28 @@ def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool
     return tokens
 
 
-def _check_dtype_is_used(dtype: str | None, files: list[TokenFile], key: str) -> None:
+def _check_dtype_is_used(dtype: str | None, files: list[TokenFile | Mixture], key: str) -> None:
     if dtype is not None and not any(tokens.holds_type(dtype) for tokens in files):
         raise InputError(f"{key} is {dtype}, but the data is text, or its header gives another type; unset it")
 
 
-def _check_length(config: Config, tokens: TokenFile, what: str) -> None:
-    if not len(Samples(tokens, config.data.seq_len, shuffle=False, seed=0)):
-        raise InputError(
-            f"{what} is too short: it has {tokens.count} tokens, and one sample needs "
-            f"{config.data.seq_len + 1}; give more data or lower data.seq_len"
-        )
+def _check_length(config: Config, tokens: TokenFile | Mixture, what: str) -> None:
+    parts = (
+        {f" in {each.name}": each.tokens for each in tokens.sources} if isinstance(tokens, Mixture) else {"": tokens}
+    )
+    for where, part in parts.items():
+        if not len(Samples(part, config.data.seq_len, shuffle=False, seed=0)):
+            raise InputError(
+                f"{what} is too short: it has {part.count} tokens{where}, and one sample needs "
+                f"{config.data.seq_len + 1}; give more data or lower data.seq_len"
+            )
 
 
 def _check_same_run(saved: Setup, setup: Setup) -> None:
     before, now = saved.identity(), setup.identity()
     tokens = f"the tokens of {describe(setup.config.data.path)} (or data.tokenizer, or validation)"
     digests = {"model.pretrained": "its weights", "data.path": tokens}
+    digests["data.sources"] = "their tokens, order or weights (or data.tokenizer, or validation)"
     differences = [
         f"{key}: {digests[key]} differ" if key in digests else f"{key} was {before[key]}, not {now[key]}"
         for key in now

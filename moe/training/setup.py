@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from moe.architecture import Architecture
 from moe.data import TokenFile
 from moe.data.files import describe
+from moe.data.mixture import Mixture
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.section import Megatron
 from moe.training.config import Config
@@ -25,8 +26,8 @@ class Setup(BaseModel):
 
     config: Config
     """With the model's sizes filled in."""
-    tokens: TokenFile
-    validation: TokenFile | None
+    tokens: TokenFile | Mixture
+    validation: TokenFile | Mixture | None
     pretrained: Pretrained | None
     expert_copies: int
     recipe: str
@@ -69,7 +70,8 @@ class Setup(BaseModel):
             **{f"megatron.{key}": value for key, value in config.megatron or Megatron()},
             "the training script": self.recipe,
             "model.pretrained": self.pretrained and self.pretrained.digest,
-            "data.path": self.tokens.digest,
+            "data.path": None if config.data.sources else self.tokens.digest,
+            "data.sources": self.tokens.digest if config.data.sources else None,
             "data.seq_len": config.data.seq_len,
             "data.shuffle": config.data.shuffle,
             "train.seed": config.train.seed,

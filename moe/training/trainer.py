@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from moe import describe_experts
-from moe.data import Samples
+from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.training.config import Config, Train
@@ -25,11 +25,12 @@ from nonuniform.copies import to_device
 def train_rank(setup_json: str) -> None:
     setup = Setup.model_validate_json(setup_json)
     config, train, seq_len = setup.config, setup.config.train, setup.config.data.seq_len
-    training = Samples(setup.tokens, seq_len, config.data.shuffle, train.seed)
+    training = samples_of(setup.tokens, seq_len, config.data.shuffle, train.seed)
     samples = ReadAhead(training)
-    held_out = Samples(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
+    held_out = samples_of(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
     # Before the job is joined, so that a rank without the job's data harms no other.
-    watched = {each.tokens.path: each.open() for each in ([held_out, training] if setup.validation else [training])}
+    readers = (held_out.readers() if setup.validation else []) + training.readers()
+    watched = {reader.path: reader for reader in readers}
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     job = Job(
         recipe.model,
@@ -52,6 +53,8 @@ def train_rank(setup_json: str) -> None:
             if job.is_leader:
                 with step.loading():
                     _warn_of_changes(watched)
+            if step.training and isinstance(training, MixedSamples):
+                step.fields["source_tokens"] = training.tokens_by_source(step.samples)
             for batch in step.micro_batches():
                 with step.loading():
                     ids = samples.batch(batch.samples, step.samples) if step.training else held_out.batch(batch.samples)

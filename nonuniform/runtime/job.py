@@ -356,6 +356,7 @@ class Job:
 
         # Vote.
         report = self._step_planner.report(planned, totals, self._optimizer.learning_rate)
+        report.fields = step.fields | report.fields
         reply = manager.vote(self._vote_for(planned.plan), report)
 
         # Update. It is local, so every survivor gets to the same state.

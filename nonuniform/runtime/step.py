@@ -41,6 +41,8 @@ class Step:
         """Whether the caller is inside its `with` block."""
         self.loss = self.grad_norm = float("nan")
         """The global mean loss, and its gradient's norm before clipping, once committed or skipped."""
+        self.fields: dict[str, object] = {}
+        """More JSON fields for its event in the log. Set them alike on all ranks."""
         self.batch, self.plan, self.transfer, self.mesh = planned.batch, planned.plan, planned.transfer, mesh
         self.sums = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         """This rank's loss so far, and its number of terms."""

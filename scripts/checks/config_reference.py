@@ -88,7 +88,7 @@ def _docstrings(section: type[Section]) -> dict[str, str]:
 
 
 def _section(key: Key) -> str:
-    inner = inner_keys(key)
+    inner = [each for outer in inner_keys(key) for each in (outer, *inner_keys(outer))]
     optional = " This section is absent by default." if key.field.default is None else ""
     lines = [f"### {key.name}", "", *([_linked(key.description) + optional, ""] if inner else [])]
     lines += ["| Key | Type | Default | Description |", "|---|---|---|---|"]
@@ -118,6 +118,8 @@ def _type(annotation: Any, metadata: Sequence[Any] = ()) -> str:
         return f"list of {len(arguments)} ({'; '.join(dict.fromkeys(map(_type, arguments)))})"
     if origin is dict:
         return f"map from ({_type(arguments[0])}) to ({_type(arguments[1])})"
+    if issubclass(annotation, Section):
+        return "section"
     bounds = [
         f"{sign} {getattr(item, name):,}" for name, sign in _BOUNDS.items() for item in metadata if hasattr(item, name)
     ]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from moe.data import Samples
+from moe.data.mixture import samples_of
 from nonuniform.state.model import ModelState
 from nonuniform.state.seeded import keyed_generator
 from nonuniform.state.sharded import ReplicatedTensor
@@ -26,7 +26,7 @@ def initial_weights(setup):
 class Reference:
     def __init__(self, setup):
         self.config, self.sizes, train = setup.config, setup.config.model, setup.config.train
-        self.samples = Samples(setup.tokens, setup.config.data.seq_len, setup.config.data.shuffle, train.seed)
+        self.samples = samples_of(setup.tokens, setup.config.data.seq_len, setup.config.data.shuffle, train.seed)
         start = initial_weights(setup)
         self.biases = {name: values for name, values in start.items() if name.endswith("bias")}
         self.weights = {name: v.double().requires_grad_() for name, v in start.items() if name not in self.biases}
