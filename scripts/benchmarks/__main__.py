@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
 
 BENCHMARKS = {
@@ -14,6 +15,7 @@ BENCHMARKS = {
         healthy.supervision,
         healthy.verification,
         healthy.scaling,
+        preparation,
         coordinator.coordinator,
         large.planning,
         recovery.many_ranks,
