@@ -6,11 +6,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from moe.architecture import Architecture, ExpertParallel, Recompute, Routing
+from moe.data.files import describe
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.transformer_engine import ExpertBackend
 from nonuniform.config.schema import Section, Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+IdType = Literal["uint16", "uint32"]
 
 
 class Model(Architecture):
@@ -24,21 +26,52 @@ class Model(Architecture):
         return self.pretrained is None
 
 
+class DataSource(Section):
+    path: str | list[str]
+    """Its files, as for `data.path`."""
+    weight: PositiveFloat
+    """Its share of the samples, relative to the other weights."""
+    name: str | None = None
+    """Its name in the log. Null means its path."""
+    dtype: IdType | None = None
+    """Replaces `data.dtype` for this source."""
+    text_key: str | None = None
+    """Replaces `data.text_key` for this source."""
+
+    @property
+    def label(self) -> str:
+        return self.name or describe(self.path)
+
+
 class Data(Section):
-    path: str | None = None
-    """A file or folder of text or token ids. Null means CPython's help text (about 465 KB), which differs between
-    Python releases."""
+    path: str | list[str] | None = None
+    """A file, a folder, a glob, or a list of those. Null means CPython's help text (about 465 KB), which differs
+    between Python releases."""
+    sources: list[DataSource] | None = Field(default=None, min_length=1, max_length=256)
+    """Instead of `path`, a weighted mixture of up to 256 sources, each with the keys below."""
+    dtype: IdType | None = None
+    """The type of the ids in token files without a header, such as nanoGPT's."""
     tokenizer: str | None = None
     """`bytes` (256 ids), or a Hugging Face tokenizer: a folder, a Hub name or a `tokenizer.json`. Null means the one
     that a resumed run had, else that of `model.pretrained` if it has one, else `bytes`."""
     text_key: str = "text"
-    """The field of each JSON line that holds the document."""
+    """The field of each JSON line or Parquet row that holds the document."""
     cache: str | None = None
     """Where tokenized text is kept. Null means `$XDG_CACHE_HOME/nonuniform`, or else `~/.cache/nonuniform`."""
     seq_len: int = Field(default=128, gt=0, le=1 << 24)
     """The tokens in a sequence."""
     shuffle: bool = True
     """Draws a new order for each epoch. If false, the data is read from the start."""
+
+    @model_validator(mode="after")
+    def _sources_are_clear(self) -> Self:
+        if self.sources is not None and self.path is not None:
+            raise ValueError("data.path and data.sources are both set; make the path a source, or set one to null")
+        labels = [source.label for source in self.sources or ()]
+        for label in labels:
+            if labels.count(label) > 1:
+                raise ValueError(f"data.sources has two sources named {label}; give each a `name` of its own")
+        return self
 
 
 class Train(Section):
@@ -83,10 +116,10 @@ class Train(Section):
 class Validation(Section):
     every: NonNegativeInt = 0
     """The steps between validations, with one more at the end; 0 turns validation off."""
-    path: str | None = None
+    path: str | list[str] | None = None
     """The validation data, in any format that `data.path` takes."""
     fraction: float = Field(default=0.01, gt=0, lt=1)
-    """Without a `path`, this share of the data is held out from its end."""
+    """Without a `path`, this share of the data is held out from its end, or from the end of each source."""
     samples: PositiveInt = 64
     """The most sequences in one validation."""
 

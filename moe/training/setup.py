@@ -9,6 +9,8 @@ from pydantic import BaseModel, ValidationError
 
 from moe.architecture import Architecture
 from moe.data import TokenFile
+from moe.data.files import describe
+from moe.data.mixture import Mixture
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.section import Megatron
 from moe.training.config import Config
@@ -26,8 +28,8 @@ class Setup(BaseModel):
 
     config: Config
     """With the model's sizes filled in."""
-    tokens: TokenFile
-    validation: TokenFile | None
+    tokens: TokenFile | Mixture
+    validation: TokenFile | Mixture | None
     pretrained: Pretrained | None
     expert_copies: int
     recipe: str
@@ -35,8 +37,8 @@ class Setup(BaseModel):
     end_token: int | None = None
     """The end-of-text token of a Hugging Face tokenizer."""
     rules: int = 1
-    """Those under which the run began, which it keeps. Under 1, a tokenizer is its tokenizer.json alone, and a
-    pretrained model's sizes replace all of the config's."""
+    """Those under which the run began, which it keeps. Under 1, a tokenizer is its tokenizer.json alone, a
+    pretrained model's sizes replace all of the config's, and a data file need not be what its name says."""
 
     @classmethod
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":
@@ -57,7 +59,10 @@ class Setup(BaseModel):
         values = self.identity() | {"validation.path": self.validation and self.validation.digest}
         files = {"data.path": config.data.path, "validation.path": config.validation.path}
         return [
-            (f"{key} ({files[key]})" if files.get(key) else key, hashlib.sha256(str(value).encode()).hexdigest()[:16])
+            (
+                f"{key} ({describe(files[key])})" if files.get(key) else key,
+                hashlib.sha256(str(value).encode()).hexdigest()[:16],
+            )
             for key, value in values.items()
         ]
 
@@ -70,7 +75,8 @@ class Setup(BaseModel):
             **{f"megatron.{key}": value for key, value in config.megatron or Megatron()},
             "the training script": self.recipe,
             "model.pretrained": self.pretrained and self.pretrained.digest,
-            "data.path": self.tokens.digest,
+            "data.path": None if config.data.sources else self.tokens.digest,
+            "data.sources": self.tokens.digest if config.data.sources else None,
             "data.seq_len": config.data.seq_len,
             "data.shuffle": config.data.shuffle,
             "train.seed": config.train.seed,

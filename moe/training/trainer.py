@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from moe import describe_experts
-from moe.data import Samples
+from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.training.config import Config, Train
@@ -25,11 +25,12 @@ from nonuniform.copies import to_device
 def train_rank(setup_json: str) -> None:
     setup = Setup.model_validate_json(setup_json)
     config, train, seq_len = setup.config, setup.config.train, setup.config.data.seq_len
-    training = Samples(setup.tokens, seq_len, config.data.shuffle, train.seed)
+    training = samples_of(setup.tokens, seq_len, config.data.shuffle, train.seed)
     samples = ReadAhead(training)
-    held_out = Samples(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
+    held_out = samples_of(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
     # Before the job is joined, so that a rank without the job's data harms no other.
-    watched = {each.tokens.path: each.open() for each in ([held_out, training] if setup.validation else [training])}
+    readers = (held_out.readers() if setup.validation else []) + training.readers()
+    watched = {reader.path: reader for reader in readers}
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     job = Job(
         recipe.model,
@@ -52,6 +53,8 @@ def train_rank(setup_json: str) -> None:
             if job.is_leader:
                 with step.loading():
                     _warn_of_changes(watched)
+            if step.training and isinstance(training, MixedSamples):
+                step.fields["source_tokens"] = training.tokens_by_source(step.samples)
             for batch in step.micro_batches():
                 with step.loading():
                     ids = samples.batch(batch.samples, step.samples) if step.training else held_out.batch(batch.samples)
@@ -60,8 +63,10 @@ def train_rank(setup_json: str) -> None:
 
 def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
     """Tell once of each token file that is no longer as it was opened, and stop watching it."""
-    for path in [path for path, reader in watched.items() if reader.is_disturbed()]:
-        del watched[path]
+    for name, reader in list(watched.items()):
+        if (path := reader.disturbed()) is None:
+            continue
+        del watched[name]
         message = (
             f"the token file {path} has been written to, replaced or removed; the job goes on while its ranks can "
             "read the original tokens, but a new rank or a resume needs those at that path"
