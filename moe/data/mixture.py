@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -46,8 +45,9 @@ class Mixture:
         return hashlib.sha256(f"{digests} {self.weights}".encode()).hexdigest()
 
     @property
-    def tokenizer_files(self) -> tuple[Path, ...]:
-        return self.sources[0].tokens.tokenizer_files
+    def vocab_size(self) -> int | None:
+        """The tokenizer's; None if all sources are ready-made ids."""
+        return next((size for source in self.sources if (size := source.tokens.vocab_size) is not None), None)
 
     def holds_type(self, dtype: str) -> bool:
         return any(source.tokens.holds_type(dtype) for source in self.sources)

@@ -49,7 +49,7 @@ def prepare_tokens(
         ) from None
     if tokens.count == 0:
         raise InputError(f"{key}: {describe(path)} holds no text. Give {FORMATS}.")
-    return replace(tokens, tokenizer_files=encoder.files)
+    return tokens
 
 
 def has_rows(path: Paths, cache: str | Path | None) -> bool:

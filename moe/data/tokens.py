@@ -43,7 +43,6 @@ class TokenFile:
     max_id: int  # of the whole file, also after a split
     digest: str  # the same for the same ids, whatever the file's name, format or integer type
     vocab_size: int | None = None  # the tokenizer's; None for ready-made ids
-    tokenizer_files: tuple[Path, ...] = ()
     whole: WholeFile | None = None  # the same after a split; None in older checkpoints
 
     def open(self) -> np.ndarray:

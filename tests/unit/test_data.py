@@ -236,12 +236,10 @@ def test_the_end_of_text_token_separates_documents(tmp_path, special, config, se
     built.enable_padding(length=40)
     built.post_processor = processors.TemplateProcessing(f"{special[0]} $A", special_tokens=[(special[0], 0)])
     built.save(str(tmp_path / "tokenizer.json"))
-    files = [tmp_path / "tokenizer.json"]
     if config:
-        files.append(write(tmp_path / "tokenizer_config.json", json.dumps(config)))
+        write(tmp_path / "tokenizer_config.json", json.dumps(config))
     tokens = prepare_tokens(write(tmp_path / "a.jsonl", JSONL), str(tmp_path / "tokenizer.json"))
     assert tokens.open().tolist() == expected
-    assert tokens.tokenizer_files == tuple(files)
 
 
 def test_a_hub_name_downloads_only_the_tokenizer(tmp_path, monkeypatch):

@@ -139,11 +139,11 @@ def test_a_run_of_the_release_goes_on_reading_its_files_as_it_did(tmp_path, monk
     with pytest.raises(InputError, match="holds JSON Lines"):
         configure(*options)
     released = configure(tmp_path / "run").model_copy(update={"tokens": tokens})
-    saved = Setup.model_validate_json(released.model_dump_json(exclude={"check_names"}))
+    saved = Setup.model_validate_json(released.model_dump_json(exclude={"rules"}))
     monkeypatch.setattr("moe.training.prepare.newest_checkpoint", lambda _: (None, None))
     monkeypatch.setattr(Setup, "saved_in", lambda *_: saved)
     resumed = configure(*options)
-    assert resumed.tokens.digest == tokens.digest and not resumed.check_names
+    assert resumed.tokens.digest == tokens.digest and resumed.rules == 1
 
 
 @pytest.mark.parametrize("suffix", [".txt", ".jsonl.zst", ".parquet", ".npy"])

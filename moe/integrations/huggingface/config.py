@@ -95,7 +95,8 @@ def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dty
     family = sizes.model_type
     if problem := beyond_format(sizes):
         raise InputError(problem)
-    config = {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": seq_len} | original
+    config: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": seq_len}
+    config |= original
     config |= {key: getattr(sizes, key) for key in _keys(family)}
     config |= {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size}
     config |= {"architectures": [_CLASSES[family]], "dtype": dtype, "torch_dtype": dtype}

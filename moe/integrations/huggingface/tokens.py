@@ -19,7 +19,7 @@ def write_tokenizer(source: HuggingFaceTokenizer, folder: Path) -> list[str]:
     source.save(folder)
     trained = tokenizers.Tokenizer.from_file(str(folder / _TOKENIZER))
     config = _read(folder / _TOKENIZER_CONFIG)
-    end = trained.get_added_tokens_decoder().get(source.end_token)
+    end = None if source.end_token is None else trained.get_added_tokens_decoder().get(source.end_token)
     if end is not None and not config.get("eos_token"):
         _write(folder / _TOKENIZER_CONFIG, config := config | {"eos_token": end.content})
     if "tokenizer_class" in config and _loads_as(folder, trained):
