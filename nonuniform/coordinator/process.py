@@ -49,6 +49,7 @@ def _main(descriptor: str, *modules: str) -> None:
     for module in modules:
         importlib.import_module(module)
     requests = socket.socket(fileno=int(descriptor))
+    requests.setblocking(True)  # It is not, if the program that made it has set a default timeout.
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:
         sockets = [socket.socket(fileno=number) for number in descriptors]
         if not os.fork():

@@ -115,7 +115,9 @@ def _main(descriptor: str, *modules: str) -> None:
     gc.freeze()  # Keeps the collector off the pages that workers share.
     children: dict[int, tuple[int, int]] = {}
     with contextlib.suppress(ConnectionError):
-        _serve(Connection(socket.socket(fileno=int(descriptor))), children)
+        to_agent = socket.socket(fileno=int(descriptor))
+        to_agent.setblocking(True)  # It is not, if the program that made it has set a default timeout.
+        _serve(Connection(to_agent), children)
     for pid in children:
         _kill(pid)
     os._exit(0)

@@ -20,7 +20,7 @@ from nonuniform.message import Message, decode, encode
 from nonuniform.metrics.events import Event
 from nonuniform.processes import PYTHON, python_environment
 
-_MOST_DEATHS, _WITHIN_SECONDS = 20, 10
+_MOST_DEATHS, _WITHIN_SECONDS = 20, 30
 """A coordinator that dies so often in so short a time cannot start."""
 _START_SECONDS = 120
 """For its imports."""
