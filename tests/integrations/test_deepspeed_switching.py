@@ -128,9 +128,10 @@ def test_half_precision_state_passes_through_bit_for_bit(ds, tmp_path):
     for name, last in trips.back(3).items():
         unbroken = trips.unbroken[name]
         print(f"{name}: after the plug-in's steps, weights differ by {trained[name].difference(unbroken):.1e}")
-        warnings = trips.middle[name].warnings("")
-        assert len(warnings) == 2 * name.startswith("zero0-fp16")  # One for each direction.
-        assert all("without having scaled the loss" in warning for warning in warnings)
+        warnings, unscaled = trips.middle[name].warnings(""), name.startswith("zero0-fp16")
+        assert len(warnings) == 3 * unscaled  # One at the start, and one for each direction.
+        assert sum("those of a plain torch loop" in warning for warning in warnings) == unscaled
+        assert sum("without having scaled the loss" in warning for warning in warnings) == 2 * unscaled
         assert unbroken["counters"][2] == len(HALF[name].get("overflows", ()))
         last.assert_follows(unbroken, range(3, 9), tolerance=0)
         trips.middle[name].assert_follows(unbroken, range(3, 6), tolerance=HALF_TOLERANCE)
