@@ -26,6 +26,11 @@ class Entry(BaseModel):
     transposed: bool = False
     """Whether each unit is then transposed."""
 
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """The values of `parts`, each [units, ...], as one tensor with a row for each unit."""
+        value = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        return value.mT if self.transposed else value
+
 
 class Description(BaseModel):
     """Where a plug-in's model differs from the one that the user built."""
@@ -55,10 +60,7 @@ def read_state_dict(
         record = manifest.tensors[entry.parts[0]]
         for unit in range(record.shape[0]) if UNIT in key else [None]:
             units = None if unit is None else np.array([unit])
-            parts = [reader.units(name, units=units) for name in entry.parts]
-            value = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            if entry.transposed:
-                value = value.mT
+            value = entry.join([reader.units(name, units=units) for name in entry.parts])
             if value.is_floating_point():
                 value = value.to(dtype or _own_dtype(record) or value.dtype)
             yield key.replace(UNIT, str(unit)), value.reshape(entry.shape)

@@ -49,9 +49,7 @@ class WholeModel:
         now = self._model.state_dict() | now
         values = {key: now[key] for key in self._keys if key in now}
         for key, entry in self._description.entries.items():
-            parts = [now.pop(name).cpu() for name in entry.parts]
-            value = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-            value = value.mT if entry.transposed else value
+            value = entry.join([now.pop(name).cpu() for name in entry.parts])
             rows = (
                 {key.replace(UNIT, str(unit)): row for unit, row in enumerate(value)} if UNIT in key else {key: value}
             )
