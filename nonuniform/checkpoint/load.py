@@ -4,8 +4,6 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from nonuniform.checkpoint.format import (
     DamagedCheckpointError,
     Manifest,
@@ -28,7 +26,7 @@ def intact(world: Group, folder: Path) -> Manifest:
             verify(folder, manifest := read_manifest(folder), world.index, world.size)
     except DamagedCheckpointError as error:
         damage = str(error)
-    damaged = np.frombuffer(b"".join(world.stack_bytes(bytes([bool(damage)]))), bool)
+    damaged = world.stack_flags([damage])[:, 0]
     if manifest is None or damaged.any():
         raise DamagedCheckpointError(world.broadcast(damage.encode(), int(world.ranks[damaged.argmax()])).decode())
     return manifest

@@ -2,7 +2,7 @@
 
 import zlib
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -161,6 +161,10 @@ class Group:
         """Every member's `data`, which have the same length."""
         stamp = self._stamp()
         return [self._unseal(row, stamp) for row in self.to_host(self.stack(self._seal(data, stamp)))]
+
+    def stack_flags(self, flags: Iterable[object]) -> np.ndarray:
+        """[members, flags]: whether each of every member's `flags` is true. All have the same number."""
+        return np.frombuffer(b"".join(self.stack_bytes(bytes(map(bool, flags)))), bool).reshape(self.size, -1)
 
     def broadcast(self, data: bytes | None, source: int) -> bytes:
         """The `data` of rank `source`, on every member."""

@@ -186,8 +186,7 @@ class Inspector:
 
     def _exchange(self, flags: Sequence[object]) -> list[Mask]:
         """Each of this rank's `flags`, for all members."""
-        stacked = self._manager.mesh.world.stack_bytes(bytes(map(bool, flags)))
-        return list(np.frombuffer(b"".join(stacked), bool).reshape(-1, len(flags)).T)
+        return list(self._manager.mesh.world.stack_flags(flags).T)
 
     def _trace(self, signs: dict[str, Mask], how: str) -> list[Finding]:
         mesh = self._manager.mesh

@@ -196,15 +196,15 @@ class LoopDriver:
 
     def _ran_to_end(self, mesh: Mesh) -> list[int]:
         """The ranks whose scripts have run to their last line."""
-        flags = mesh.world.stack_bytes(bytes([self._cut_short]))
-        return [rank for rank, flag in zip(mesh.world.ranks.tolist(), flags, strict=True) if not flag[0]]
+        cut_short = mesh.world.stack_flags([self._cut_short])[:, 0]
+        return mesh.world.ranks[~cut_short].tolist()
 
     def _leave_final_checkpoint(self, rank_0_ended: bool) -> None:
         """Save the last step unless it is saved, as with `output`. Say what a lost rank 0 may have left undone."""
         job, lines = self.job, []
 
         def is_saved(mesh: Mesh) -> bool:
-            return b"\0" not in mesh.world.stack_bytes(bytes([job.checkpoint is not None]))
+            return bool(mesh.world.stack_flags([job.checkpoint is not None]).all())
 
         try:
             if job.completed and not job.transact(is_saved):

@@ -4,7 +4,6 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -87,8 +86,7 @@ class Gradients:
         """Take over the script's changes, so that all copies of a weight get one update. All ranks call it together."""
         self._driver.together("engine.step", lambda _: None)
         cleared, tensors = self._take_back(), [tensor for _, tensor in self._trained()]
-        flags = bytes([self.changed, *(tensor in cleared for tensor in tensors)])
-        changed, *absent = np.frombuffer(b"".join(step.mesh.world.stack_bytes(flags)), bool).reshape(-1, len(flags)).T
+        changed, *absent = step.mesh.world.stack_flags([self.changed, *(tensor in cleared for tensor in tensors)]).T
         is_summed = self.to_mean is not None
         self._rule.cleared = {t for t, ranks in zip(tensors, absent, strict=True) if is_summed and ranks.any()}
         if is_summed and changed.any():

@@ -62,11 +62,11 @@ class SafeAccess:
         if not self._is_attached:
             return
         world, fields = step.mesh.world, (WEIGHT, *self._rule.moments)
-        if b"\1" not in world.stack_bytes(bytes([bool(self.pending)])):
+        if not world.stack_flags([self.pending]).any():
             return
         places = [(shard, tensor, field) for shard, tensor in self._job.state.tensors() for field in fields]
         has_shrunk = bool(self.pending) and world.size < self._set_at[1]
-        told = _stack_flags(world, np.array([(tensor, field) in self.pending for _, tensor, field in places]))
+        told = world.stack_flags((tensor, field) in self.pending for _, tensor, field in places)
         for shard, tensor, field in (places[index] for index in np.flatnonzero(told.any(axis=0))):
             values = self.pending.get((tensor, field), {})
             offered = np.array(list(values), np.int64)
@@ -76,7 +76,7 @@ class SafeAccess:
             arrived = _fetch(world, tensor, rows, offered, shard.owned)
             positions = np.flatnonzero(arrived.row_of[shard.owned] >= 0)
             new_values = arrived.read(shard.owned[positions])
-            if _stack_flags(world, np.array([len(positions) < len(shard.owned) and has_shrunk])).any():
+            if world.stack_flags([len(positions) < len(shard.owned) and has_shrunk]).any():
                 raise JobError(f"a rank has left with the values that safe_set_* had set for its part of {tensor.name}")
             self._rule.overwrites[tensor, field] = to_device(positions, world.device), new_values
 
@@ -158,9 +158,8 @@ class SafeAccess:
 def _fetch(world: Group, tensor: ShardedTensor, rows: Rows, offered: Ints, wanted: Ints) -> Rows:
     """Those of the `wanted` units that some rank has `offered` in its `rows`. All ranks call it together."""
     units = np.arange(tensor.count)
-    offers, wishes = np.split(
-        _stack_flags(world, np.append(np.isin(units, offered), np.isin(units, wanted))), 2, axis=1
-    )
+    told = world.stack_flags([*np.isin(units, offered), *np.isin(units, wanted)])
+    offers, wishes = np.split(told, 2, axis=1)
     takers, sent = np.nonzero(wishes & offers.any(axis=0))
     moves = Moves(sent, world.ranks[offers.argmax(axis=0)[sent]], world.ranks[takers])
     arriving = _empty_rows(tensor, sent[takers == world.index], world.device)
@@ -171,8 +170,3 @@ def _fetch(world: Group, tensor: ShardedTensor, rows: Rows, offered: Ints, wante
 def _empty_rows(tensor: ShardedTensor, units: Ints, device: torch.device) -> Rows:
     values = torch.empty(len(units), *tensor.unit_shape, dtype=tensor.state_dtype, device=device)
     return Rows(values, row_lookup(units, tensor.count))
-
-
-def _stack_flags(world: Group, flags: np.ndarray) -> np.ndarray:
-    """[flags] -> [members, flags]"""
-    return np.frombuffer(b"".join(world.stack_bytes(flags.tobytes())), bool).reshape(world.size, -1)
