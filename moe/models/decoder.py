@@ -16,6 +16,7 @@ from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.errors import InputError
 from nonuniform.layers import Attention, GatedMLP, RMSNorm, Vocabulary
+from nonuniform.partition.layout import Ints
 
 _QK_NORM: dict[str, Literal["head", "all"]] = {"qwen3_moe": "head", "olmoe": "all"}
 
@@ -125,9 +126,12 @@ class LanguageModel(nn.Module):
         tied = sizes.tie_word_embeddings
         self.head = self.embedding if tied else Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std)
 
-    def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
-        """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
-        tokens = batch.tokens(ids.shape[1] - 1)
+    def forward(self, ids: Tensor, batch: MicroBatch, documents: Ints | Tensor | None = None) -> Tensor:
+        """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token.
+
+        `documents` is as for `MicroBatch.tokens`, and describes `ids[:, :-1]`.
+        """
+        tokens = batch.tokens(ids.shape[1] - 1, documents)
         hidden = self.embedding.embed(ids[:, :-1], tokens)
         whole = bool(self.recompute) and not isinstance(self.recompute, str)
         for block in self.layers:

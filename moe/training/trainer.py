@@ -1,10 +1,8 @@
 """One rank of `nonuniform train`. It uses the step API as any outside loop would."""
 
-import math
 import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,10 +11,11 @@ from moe import describe_experts
 from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
-from moe.training.config import Config, Train
+from moe.training.config import Config
+from moe.training.optimizer import optimizer_for
 from moe.training.recipe import Recipe
 from moe.training.setup import Setup
-from nonuniform import AdamW, Batching, Job, Step
+from nonuniform import Batching, Job, Step
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
 from nonuniform.copies import to_device
@@ -34,7 +33,7 @@ def train_rank(setup_json: str) -> None:
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     job = Job(
         recipe.model,
-        AdamW(partial(learning_rate, train), train.betas, train.eps, train.weight_decay, train.grad_clip),
+        optimizer_for(setup, recipe.model),
         Batching(
             train.global_batch,
             train.micro_batch,
@@ -77,16 +76,6 @@ def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
 def _backward(step: Step, losses: torch.Tensor) -> None:
     """Apart from the loop, where a variable would keep an aborted pass's activations alive during the redo."""
     step.backward(losses.sum(), count=len(losses))
-
-
-def learning_rate(train: Train, step: int) -> float:
-    """Of the `step`th step, from 1. The cosine starts at the full rate, so that no step has rate 0."""
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    if train.schedule == "constant":
-        return train.lr
-    done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
-    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2)
 
 
 def _profiled(steps: Iterator[Step], config: Config, rank: int) -> Iterator[Step]:

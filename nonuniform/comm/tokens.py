@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 from nonuniform.comm import collectives
+from nonuniform.comm.documents import Documents
 from nonuniform.comm.mesh import Mesh
+from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.splits import apportion
 
@@ -21,16 +25,21 @@ class MicroBatch:
     mesh: Mesh
     plan: Plan
 
-    def tokens(self, seq_len: int) -> "TokenSlice":
+    def tokens(self, seq_len: int, documents: Ints | Tensor | None = None) -> "TokenSlice":
         """Share out the tokens among the ranks of the TP group, by speed.
 
         Args:
             seq_len: The tokens of each sample.
+            documents: For packed sequences, [samples, seq_len] on the host: for each token, a number that changes
+                where a document begins, or -1 for padding. Attention and positions restart at each document.
         """
+        packed = None if documents is None else Documents(np.asarray(documents), self.mesh.device)
+        if packed is not None and packed.shape != (len(self.samples), seq_len):
+            raise InputError(f"documents has the shape {packed.shape}, but the pass has {(len(self.samples), seq_len)}")
         replica = self.mesh.tp
         rows = apportion(len(self.samples) * seq_len, self.plan.speeds[replica.ranks]).tolist()
         start = sum(rows[: replica.index])
-        return TokenSlice(self, seq_len, rows, slice(start, start + rows[replica.index]))
+        return TokenSlice(self, seq_len, rows, slice(start, start + rows[replica.index]), documents=packed)
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class TokenSlice:
     mine: slice
     turns: list[int] = field(default_factory=list)
     """The places in this pass's backward at which a transfer is in flight, for work that can wait until then."""
+    documents: Documents | None = None
+    """None if each sample is one document, without padding."""
 
     @property
     def mesh(self) -> Mesh:
