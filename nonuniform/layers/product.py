@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform.first_order import first_order
-from nonuniform.layers.swiglu import swiglu_backward, swiglu_forward
+from nonuniform.layers.swiglu import Clamp, swiglu_backward, swiglu_forward
 from nonuniform.layers.weight_gradient import WeightGradient
 from nonuniform.state.sharded import Shard
 
@@ -29,12 +29,12 @@ class Weights(Protocol):
 
 def product(rows: Tensor, weights: Weights) -> Tensor:
     """[rows, in] -> [rows, out]"""
-    return _Product.apply(rows, weights, False, *(gradient.ticket for gradient in weights.gradients))
+    return _Product.apply(rows, weights, False, None, *(gradient.ticket for gradient in weights.gradients))
 
 
-def product_of_swiglu(gate_up: Tensor, weights: Weights) -> Tensor:
+def product_of_swiglu(gate_up: Tensor, weights: Weights, clamp: Clamp | None = None) -> Tensor:
     """[rows, 2, ...] -> [rows, out]. The activation is not saved, since its backward pass makes it again anyway."""
-    return _Product.apply(gate_up, weights, True, *(gradient.ticket for gradient in weights.gradients))
+    return _Product.apply(gate_up, weights, True, clamp, *(gradient.ticket for gradient in weights.gradients))
 
 
 class ColumnParallel:
@@ -75,10 +75,12 @@ class RowParallel:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, values: Tensor, weights: Weights, gated: bool, *tickets: Tensor) -> Tensor:
-        ctx.weights, ctx.gated = weights, gated
+    def forward(
+        ctx: Any, values: Tensor, weights: Weights, gated: bool, clamp: Clamp | None, *tickets: Tensor
+    ) -> Tensor:
+        ctx.weights, ctx.gated, ctx.clamp = weights, gated, clamp
         ctx.save_for_backward(values)
-        return weights.forward(swiglu_forward(values).flatten(1) if gated else values)
+        return weights.forward(swiglu_forward(values, clamp).flatten(1) if gated else values)
 
     @staticmethod
     @first_order
@@ -87,6 +89,6 @@ class _Product(torch.autograd.Function):
         gradient = gradient.contiguous()
         to_values = ctx.weights.backward(gradient)
         if ctx.gated:
-            to_values, values = swiglu_backward(values, to_values.view(len(values), *values.shape[2:]))
+            to_values, values = swiglu_backward(values, to_values.view(len(values), *values.shape[2:]), ctx.clamp)
         ctx.weights.add_gradients(values.flatten(1).to(gradient.dtype), gradient)
-        return to_values, None, None, *[None] * len(ctx.weights.gradients)
+        return to_values, None, None, None, *[None] * len(ctx.weights.gradients)
