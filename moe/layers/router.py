@@ -15,6 +15,8 @@ from nonuniform.layers.norm import precise
 from nonuniform.state.seeded import keyed_generator
 from nonuniform.state.sharded import can_widen
 
+_TINY = 1e-20
+
 
 class Choices(NamedTuple):
     experts: Tensor
@@ -24,12 +26,38 @@ class Choices(NamedTuple):
     logits: Tensor
     """[tokens, experts]"""
     probabilities: Tensor
+    """[tokens, experts]: the scores, scaled to sum to 1."""
     dropped: Tensor | None = None
     """[tokens, k]: the choices that are beyond their expert's capacity, if it has one."""
 
 
+class Groups(NamedTuple):
+    """The experts form a `number` of equal groups, and a token chooses only within its `kept` best groups."""
+
+    number: int
+    kept: int
+    summed: int = 2
+    """A group's merit is the sum of its best so many experts'."""
+
+
 class Router(Fusing):
-    """`key` seeds its weights and its noise. `layers` is the number of routers that the losses are averaged over."""
+    """Chooses the experts with the highest scores plus `bias`, and weighs them by their scores alone.
+
+    Args:
+        hidden: The width of the model.
+        experts: The number of experts.
+        top_k: How many of them a token gets.
+        routing: The losses, the bias's update and the jitter.
+        normalise: Scales a token's weights to sum to 1. Without `sigmoid`, that is a softmax over the top k.
+        dtype: The type of the weights.
+        key: Seeds the weights and the noise.
+        layers: The number of routers that the losses are averaged over.
+        init_std: The standard deviation of the first weights.
+        sigmoid: The scores are the logits' sigmoids, and not their softmax.
+        scale: Multiplies the weights, after `normalise`.
+        groups: Limits a token to some groups of experts.
+        logit_bias: Adds a trained bias to the logits, which starts at zero.
+    """
 
     bias: Tensor
 
@@ -45,22 +73,32 @@ class Router(Fusing):
         key: tuple[int | str, ...],
         layers: int = 1,
         init_std: float = 0.02,
+        sigmoid: bool = False,
+        scale: float = 1.0,
+        groups: Groups | None = None,
+        logit_bias: bool = False,
     ) -> None:
         super().__init__()
         self.top_k, self.routing, self.normalise, self.key, self.layers = (top_k, routing, normalise, key, layers)
+        self.sigmoid, self.scale, self.groups = sigmoid, scale, groups
         drawn = keyed_generator(*key).standard_normal((experts, hidden), np.float32)
         self.weight = nn.Parameter((torch.from_numpy(drawn) * init_std).to(dtype))
         self.register_buffer("bias", torch.zeros(experts, dtype=torch.float32))
+        self.logit_bias = nn.Parameter(torch.zeros(experts, dtype=dtype)) if logit_bias else None
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Choices:
-        """`hidden` is [my tokens, hidden]. The bias sways the choice of experts, but not their weights."""
-        logits = precise_linear(self._jittered(hidden, tokens), self.weight)
-        probabilities = logits.softmax(1)
-        experts = (probabilities.detach() + self.bias).topk(self.top_k, sorted=False).indices
-        weights = probabilities.gather(1, experts)
-        return Choices(
-            experts, weights / weights.sum(1, keepdim=True) if self.normalise else weights, logits, probabilities
-        )
+        """`hidden` is [my tokens, hidden]."""
+        logits = self._logits(self._jittered(hidden, tokens))
+        if self.logit_bias is not None:
+            logits = logits + self.logit_bias
+        scores = logits.sigmoid() if self.sigmoid else logits.softmax(1)
+        experts = self._choose(logits.detach(), scores.detach())
+        weights = scores.gather(1, experts)
+        if self.normalise:
+            weights = _shares(weights)
+        if self.scale != 1:
+            weights = weights * self.scale
+        return Choices(experts, weights, logits, _shares(scores) if self.sigmoid else scores)
 
     def loss(self, choices: Choices, tokens: TokenSlice) -> Tensor:
         """This rank's part of the balance loss and z-loss, as sums over tokens like the cross-entropy."""
@@ -81,6 +119,23 @@ class Router(Fusing):
             like = precise(self.weight.detach()[:0]).to(device)
             noise(self.key, range(1), WARM_UP_TOKENS, slice(0, WARM_UP_TOKENS), self.routing.jitter, like)
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return precise_linear(hidden, self.weight)
+
+    def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
+        """Both [tokens, experts] -> [tokens, k]"""
+        merits = scores + self.bias
+        if (groups := self.groups) is not None:
+            size = len(self.bias) // groups.number
+            grouped = self._merits_for_groups(logits, merits).unflatten(1, (groups.number, size))
+            kept = grouped.topk(groups.summed).values.sum(2).topk(groups.kept).indices
+            penalty = grouped.new_full(grouped.shape[:2], -torch.inf).scatter_(1, kept, 0.0)
+            merits = merits + penalty.repeat_interleave(size, dim=1)
+        return merits.topk(self.top_k, sorted=False).indices
+
+    def _merits_for_groups(self, logits: Tensor, merits: Tensor) -> Tensor:
+        return merits
+
     def _balance(self, choices: Choices, tokens: TokenSlice, together: int = 1) -> Tensor:
         """E * sum(f_e * P_e) for each sequence, times its length. Only `f` needs the rest of the replica.
 
@@ -99,6 +154,10 @@ class Router(Fusing):
             return hidden
         wide = precise(hidden)
         return wide * noise(self.key, tokens.batch.samples, tokens.seq_len, tokens.mine, self.routing.jitter, wide)
+
+
+def _shares(scores: Tensor) -> Tensor:
+    return scores / (scores.sum(1, keepdim=True) + _TINY)
 
 
 def precise_linear(rows: Tensor, weight: Tensor) -> Tensor:

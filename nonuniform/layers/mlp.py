@@ -1,7 +1,7 @@
 """A gated MLP whose columns are spread over the ranks."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import Fusing
@@ -19,14 +19,20 @@ class GatedMLP(Fusing):
         intermediate: The number of columns.
         dtype: The type of the weights.
         init_std: The standard deviation of the first weights.
+        bias: Whether the three products have biases, which start at zero.
     """
 
-    def __init__(self, hidden: int, intermediate: int, *, dtype: torch.dtype, init_std: float = 0.02) -> None:
+    def __init__(
+        self, hidden: int, intermediate: int, *, dtype: torch.dtype, init_std: float = 0.02, bias: bool = False
+    ) -> None:
         super().__init__()
         self.block, self.dtype = block_size(intermediate), dtype
         self.columns = Shard(intermediate // self.block)
         for name in ("gate", "up", "down"):
             self.columns.add(name, (self.block, hidden), dtype, Init(init_std))
+        for name in ("gate_bias", "up_bias") if bias else ():
+            self.columns.add(name, (self.block,), dtype, Init(), decay=False)
+        self.down_bias = nn.Parameter(torch.zeros(hidden, dtype=dtype)) if bias else None
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
@@ -34,7 +40,10 @@ class GatedMLP(Fusing):
         tokens.count_work(3 * everyone.numel() * len(columns.ids) * self.block)
         gate_up = product(everyone, ColumnParallel((columns, "gate"), (columns, "up")))
         gate_up = gate_up.unflatten(1, (2, len(columns.ids), self.block))
-        return tokens.reduce_scatter(product_of_swiglu(gate_up, RowParallel(columns, "down")))
+        if self.down_bias is not None:
+            gate_up = gate_up + torch.stack([columns["gate_bias"], columns["up_bias"]]).to(gate_up.dtype)
+        output = tokens.reduce_scatter(product_of_swiglu(gate_up, RowParallel(columns, "down")))
+        return output if self.down_bias is None else output + self.down_bias.to(output.dtype)
 
     def warm_up(self, device: torch.device) -> None:
         warm_up_swiglu((61, self.block), self.dtype, device)

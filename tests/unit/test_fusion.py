@@ -9,15 +9,19 @@ import torch
 import torch._inductor.config
 from harness import distance
 
-from moe import Architecture, LanguageModel, Routing
+from moe import Architecture, ExpertPolicy, LanguageModel, Routing
+from moe.layers.experts import Experts
 from nonuniform import AdamW, Batching, Job
 from nonuniform.fusion import Region, compile_regions
+from nonuniform.layers import swiglu
 
 CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
 def regions():
+    swiglu._clamped.cache_clear()  # Other tests' constants have regions of their own.
+    gc.collect()
     found = [each for each in gc.get_objects() if type(each) is Region]
     yield found
     for region in found:
@@ -81,6 +85,21 @@ def test_regions_are_compiled_once_for_all_shapes_and_change_no_result(regions, 
             assert max(map(distance, results(build(family, *sizes), *batch, as_on_a_gpu), expected)) < 1e-12
         with pytest.raises(RuntimeError, match="recompile"):
             results(build("olmoe"), 1, 1, as_on_a_gpu)
+
+
+@pytest.mark.slow
+def test_the_clamped_activation_is_compiled_for_each_pair_of_constants():
+    def both(rows, clamp):
+        gate_up = torch.linspace(-9, 9, rows * 24, dtype=torch.float64).view(rows, 2, 12)
+        return [swiglu.swiglu_forward(gate_up, clamp), *swiglu.swiglu_backward(gate_up, gate_up[:, 1].cos(), clamp)]
+
+    strict = torch.compiler.set_stance
+    for clamp in (swiglu.Clamp(7.0, 1.702), swiglu.Clamp(2.0, 1.0)):
+        right = both(37, clamp)
+        compile_regions(Experts(3, 16, 12, ExpertPolicy(1, 0), dtype=torch.float64, clamp=clamp), CPU)
+        assert all(region.compiled for region in swiglu._clamped(clamp))
+        with mock.patch("torch.compiler.set_stance", lambda _: strict("fail_on_recompile")):
+            assert max(map(distance, both(37, clamp), right)) < 1e-12
 
 
 def test_a_shape_that_no_kernel_fits_compiles_nothing():

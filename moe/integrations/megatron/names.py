@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from moe.integrations.megatron.attention import SelfAttention
-from moe.integrations.megatron.feedforward import SelfGated
 from moe.integrations.megatron.model import NonuniformGPTModel
 from moe.layers.mixture import MoELayer
+from moe.layers.shared import SelfGated
 from nonuniform.layers import GatedMLP
 from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import ShardedTensor
@@ -69,7 +69,7 @@ def _dense(prefix: str, mlp: GatedMLP) -> Places:
         halves = [columns[name] for name in (f"gate{suffix}", f"up{suffix}") if name in columns]
         yield from _stacked(f"{prefix}.linear_fc1.{theirs}", *halves)
     yield _transposed(f"{prefix}.linear_fc2.weight", columns["down"])
-    yield from _whole(f"{prefix}.linear_fc2.bias", getattr(mlp, "down_bias", None))
+    yield from _whole(f"{prefix}.linear_fc2.bias", mlp.down_bias)
 
 
 def _mixture(prefix: str, layer: Any, has_expert_bias: bool) -> Places:

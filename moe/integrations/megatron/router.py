@@ -5,57 +5,55 @@ would outlive an aborted step.
 """
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
 
 from moe.architecture import Routing
 from moe.integrations.megatron.options import balance_losses, init_of
 from moe.integrations.megatron.versions import TransformerConfig, apply_router_token_dropping
-from moe.layers.router import Choices, Router, precise_linear
+from moe.layers.router import Choices, Groups, Router
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.state.seeded import keyed_generator
-
-_TINY = 1e-20
 
 
 class TopKRouter(Router):
     def __init__(self, config: TransformerConfig, routing: Routing, key: tuple[int | str, ...]) -> None:
         experts, top_k, dtype = config.num_moe_experts, config.moe_router_topk, config.params_dtype
         sigmoid, init = config.moe_router_score_function == "sigmoid", init_of(config.init_method)
-        normalise = top_k > 1 if sigmoid else not config.moe_router_pre_softmax
+        kept = config.moe_router_group_topk
         super().__init__(
-            config.hidden_size, experts, top_k, routing, normalise=normalise, dtype=dtype, key=key, init_std=init.std
+            config.hidden_size,
+            experts,
+            top_k,
+            routing,
+            normalise=top_k > 1 if sigmoid else not config.moe_router_pre_softmax,
+            dtype=dtype,
+            key=key,
+            init_std=init.std,
+            sigmoid=sigmoid,
+            scale=config.moe_router_topk_scaling_factor or 1.0,
+            groups=Groups(config.moe_router_num_groups, kept, top_k // kept) if kept else None,
+            logit_bias=config.add_bias_linear,
         )
         self.weight.data += init.mean
-        self.sigmoid, self.scale = sigmoid, config.moe_router_topk_scaling_factor or 1.0
-        self.groups, self.kept_groups = config.moe_router_num_groups, config.moe_router_group_topk
+        if self.logit_bias is not None:
+            drawn = keyed_generator(*key, "logit_bias").normal(init.mean, init.std, experts)
+            self.logit_bias.data.copy_(torch.from_numpy(drawn))
         self.pass_loss_coef = balance_losses(config).get("aux_loss", 0.0)
         """Of Megatron's `aux_loss`, which balances a whole pass where `seq_aux_loss` balances each sequence."""
         self.capacity_factor, self.drop_policy = config.moe_expert_capacity_factor, config.moe_token_drop_policy
-        self.precision = torch.promote_types(
-            dtype, torch.float64 if config.moe_router_dtype == "fp64" else torch.float32
-        )
-        drawn = torch.from_numpy(keyed_generator(*key, "logit_bias").normal(init.mean, init.std, experts))
-        self.logit_bias = nn.Parameter(drawn.to(dtype)) if config.add_bias_linear else None
+        self.in_float64 = config.moe_router_dtype == "fp64"
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Choices:
-        weight: Tensor = self.weight
-        if self.precision == torch.float64:
-            hidden, weight = hidden.double(), weight.double()
-        logits = precise_linear(self._jittered(hidden, tokens), weight)
-        if self.logit_bias is not None:
-            logits = logits + self.logit_bias
-        scores = logits.sigmoid() if self.sigmoid else logits.softmax(1)
-        experts = self._choose(logits.detach(), scores.detach())
-        weights = scores.gather(1, experts)
-        weights = _shares(weights) if self.normalise else weights
-        weights = weights * self.scale
-        dropped = None if self.capacity_factor is None else self._beyond_capacity(experts, weights.detach(), tokens)
-        return Choices(experts, weights, logits, _shares(scores) if self.sigmoid else scores, dropped)
+        choices = super().forward(hidden, tokens)
+        if self.capacity_factor is None:
+            return choices
+        return choices._replace(dropped=self._beyond_capacity(choices.experts, choices.weights.detach(), tokens))
 
     def loss(self, choices: Choices, tokens: TokenSlice) -> Tensor:
         if not self.training:
             return choices.logits.new_zeros(())
-        if (self.routing.aux_loss_coef or self.pass_loss_coef) and (self.sigmoid or self.kept_groups):
+        if (self.routing.aux_loss_coef or self.pass_loss_coef) and (self.sigmoid or self.groups):
             # Megatron balances the choices that would be made without the bias and the groups.
             choices = choices._replace(experts=choices.probabilities.topk(self.top_k, sorted=False).indices)
         total = super().loss(choices, tokens)
@@ -77,18 +75,9 @@ class TopKRouter(Router):
         by_sample = kept.unflatten(0, (tokens.seq_len, samples)).transpose(0, 1).flatten(0, 1)
         return ~by_sample[tokens.mine].gather(1, experts)
 
-    def _choose(self, logits: Tensor, scores: Tensor) -> Tensor:
-        """Both [tokens, experts] -> [tokens, k]"""
-        merits = scores + self.bias
-        if self.kept_groups:
-            # A group's merit is a sum, so here it matters whether the softmax comes before or after the choice.
-            after = self.normalise and not self.sigmoid
-            grouped = (logits if after else merits).unflatten(1, (self.groups, len(self.bias) // self.groups))
-            kept = grouped.topk(self.top_k // self.kept_groups).values.sum(2).topk(self.kept_groups).indices
-            penalty = grouped.new_full(grouped.shape[:2], -torch.inf).scatter_(1, kept, 0.0)
-            merits = merits + penalty.repeat_interleave(grouped.shape[2], dim=1)
-        return merits.topk(self.top_k, sorted=False).indices
+    def _logits(self, hidden: Tensor) -> Tensor:
+        return F.linear(hidden.double(), self.weight.double()) if self.in_float64 else super()._logits(hidden)
 
-
-def _shares(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(1, keepdim=True) + _TINY)
+    def _merits_for_groups(self, logits: Tensor, merits: Tensor) -> Tensor:
+        """A group's merit is a sum, so here it matters whether the softmax comes before or after the choice."""
+        return logits if self.normalise and not self.sigmoid else merits
