@@ -32,6 +32,10 @@ class Progress(BaseModel):
     """The last step whose weights were validated."""
     fallback: tuple[int, str] | None = None
     """The step and folder of the checkpoint that the caller last saved or loaded. A rollback may use it."""
+    terms_per_token: float | None = 1.0
+    """Of the last step's loss. None in a run that divides its routers' losses by the number of terms, not of tokens."""
+    terms_per_token_vary: bool = False
+    """Whether a step has been repeated because that figure changed under a mask."""
     extra: dict[str, Any] = {}
     """The caller's own state, such as a scheduler's. It must be JSON."""
 
@@ -122,6 +126,8 @@ def _parse_manifest(path: Path) -> Manifest:
         manifest = Manifest.model_validate_json(text)
     except ValidationError:
         raise invalid from None
+    if "terms_per_token" not in manifest.progress.model_fields_set:
+        manifest.progress.terms_per_token = None  # A run that an earlier release began keeps the losses that it had.
     # Without a checksum, the name of a run's own checkpoint still vouches for its step.
     folder, step = path.parent, manifest.progress.step
     in_series = folder.parent.name == "checkpoints" and re.fullmatch(r"step-\d{8,}", folder.name)

@@ -8,6 +8,7 @@ from torch import Tensor
 from nonuniform.comm import collectives
 from nonuniform.comm.documents import Documents
 from nonuniform.comm.mesh import Mesh
+from nonuniform.comm.side_losses import SideLosses
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.plan import Plan
@@ -24,6 +25,7 @@ class MicroBatch:
     training: bool
     mesh: Mesh
     plan: Plan
+    side_losses: SideLosses = field(default_factory=SideLosses)
 
     def tokens(self, seq_len: int, documents: Ints | Tensor | None = None) -> "TokenSlice":
         """Share out the tokens among the ranks of the TP group, by speed.

@@ -42,6 +42,7 @@ from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
 from nonuniform.runtime.manager import Manager, State
+from nonuniform.runtime.side_scale import SideScale
 from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching, StepPlan, StepPlanner
 from nonuniform.runtime.totals import Totals, total_up
@@ -125,6 +126,7 @@ class Job:
         self._inspector = Inspector(
             self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
         )
+        self._side_scale = SideScale(self._manager)
         self._free_again = self._was_set_aside = False
         self._last_step: Callable[[], Step | None] = lambda: None
         self.recover()
@@ -333,7 +335,7 @@ class Job:
         inspector.begin(planned, repeatable)
 
         # Compute. The gradient buckets are launched as backward fills them.
-        step = Step(planned, mesh, finish)
+        step = Step(planned, mesh, finish, self._side_scale.guess(planned))
         self._last_step = weakref.ref(step)
         yield step
 
@@ -353,10 +355,15 @@ class Job:
                 step.loss, step.grad_norm = totals.loss, totals.grad_norm
             step.set_aside = self._was_set_aside = True
             return
+        if self._side_scale.needs_repeat(planned, totals, repeatable):
+            self._step_planner.set_aside(planned)
+            inspector.repeat()
+            step.set_aside = self._was_set_aside = True
+            return
 
         # Vote.
         report = self._step_planner.report(planned, totals, self._optimizer.learning_rate)
-        report.fields = step.fields | report.fields
+        report.fields = (totals.side.means if training else {}) | step.fields | report.fields
         reply = manager.vote(self._vote_for(planned.plan), report)
 
         # Update. It is local, so every survivor gets to the same state.
@@ -368,6 +375,7 @@ class Job:
                 apply_update(state, self._optimizer, step.number, divisor, totals.grad_norm)
                 state.commit_tallies(totals.tallies)
                 state.clear_gradients()
+            self._side_scale.commit(planned, totals)
             manager.record_step(planned.plan, step.number, step.samples.stop, totals.filled_alike)
         else:
             manager.record_evaluation(planned.plan, validated=bool(step.samples))
@@ -387,7 +395,8 @@ class Job:
         fill_order = (0, 0) if sync is None else sync.fill_order()
         refined = self._manager.rebalancer.has_refinement
         save_owed = sync is not None and self._auditor.owes_save
-        return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed)
+        side = step.side_losses.sums(self.device)
+        return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed, side)
 
     def _make_model_current(self) -> None:
         """Bring each rank the weights that the next step would have."""
