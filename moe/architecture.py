@@ -97,6 +97,8 @@ class Architecture(Section):
 class Routing(Section):
     aux_loss_coef: NonNegativeFloat = 0.01
     """The coefficient of the balance loss, which is defined in docs/guarantees.md."""
+    aux_loss_scope: Literal["sequence", "batch"] = "sequence"
+    """Where the balance loss counts the experts' shares: in each sequence, or over the whole job in the step before."""
     z_loss_coef: NonNegativeFloat = 0.0
     """The coefficient of the router's z-loss."""
     bias_update_rate: NonNegativeFloat = 0.0

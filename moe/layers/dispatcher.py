@@ -86,8 +86,8 @@ class Trip:
 class Dispatch:
     """Where one micro-batch's tokens go in one layer. Making it is the layer's one synchronisation with the host.
 
-    `choices` is [tokens, k] of logical experts, with -1 for a choice that is dropped. If the caller vouches that they
-    are `dropless`, an EP group of one rank needs no synchronisation. With `in_halves`, many tokens that travel make
+    `choices` is [tokens, k] of logical experts, with -1 for a choice that is dropped. If the caller knows how many
+    are `served`, an EP group of one rank needs no synchronisation. With `in_halves`, many tokens that travel make
     two `trips`, so that the experts can work on one while the other is in flight.
     """
 
@@ -97,7 +97,7 @@ class Dispatch:
     """The number that this rank's experts get."""
 
     def __init__(
-        self, choices: Tensor, experts: Shard, batch: MicroBatch, dropless: bool = False, in_halves: bool = False
+        self, choices: Tensor, experts: Shard, batch: MicroBatch, served: int | None = None, in_halves: bool = False
     ) -> None:
         self._experts, self._meter = experts, batch.mesh.meter
         batch.mesh.reach("dispatch")
@@ -105,9 +105,9 @@ class Dispatch:
         header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
         self._counts = header[:-1]
         order = flat.argsort(stable=True)
-        if dropless and batch.mesh.ep.size == 1:
-            self.trips = [Trip(Fanout(order, *choices.shape), RowCounts(self._counts, choices.device), None)]
-            self.travels, self.rows = False, len(flat)
+        if served is not None and batch.mesh.ep.size == 1:
+            self.trips = [Trip(Fanout(order[:served], *choices.shape), RowCounts(self._counts, choices.device), None)]
+            self.travels, self.rows = False, served
             return
         parts = self._exchange_counts(header, batch, in_halves)
         self.rows = sum(int(incoming.sum()) for _, incoming in parts)

@@ -8,14 +8,18 @@ from torch import Tensor, nn
 from moe.layers.dispatcher import Dispatch
 from moe.layers.experts import Experts
 from moe.layers.permutation import warm_up_fanout
-from moe.layers.router import Router, with_loss
+from moe.layers.router import Choices, Router
+from moe.layers.router_losses import real_count, real_mask
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import Fusing
 from nonuniform.layers.weight_gradient import reserve_turn
 
 
 class MoELayer(Fusing):
-    """The router's losses join the backward pass by themselves, on the scale of a loss summed over tokens."""
+    """The router's losses join the backward pass by themselves, as means over the step's tokens.
+
+    Padding goes to no routed expert, so it costs them no work and is in no count of their load.
+    """
 
     def __init__(self, router: Router, experts: Experts, shared: nn.Module | None = None) -> None:
         super().__init__()
@@ -24,8 +28,7 @@ class MoELayer(Fusing):
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
         choices = self.router(hidden, tokens)
-        served = choices.experts if choices.dropped is None else choices.experts.masked_fill(choices.dropped, -1)
-        dispatch = Dispatch(served, self.experts, tokens.batch, dropless=choices.dropped is None, in_halves=True)
+        dispatch = self._dispatch(choices, tokens)
         arrivals = [trip.send(hidden) for trip in dispatch.trips]
         _note_transfer(dispatch, tokens)
         returns = []
@@ -37,12 +40,21 @@ class MoELayer(Fusing):
         _note_transfer(dispatch, tokens)
         tokens.count_work(dispatch.rows * self.experts.work_per_row)
         # What needs no expert runs while the outputs travel. Any earlier, its collectives would delay the first half.
-        weights = with_loss(choices.weights, self.router.loss(choices, tokens))
+        weights = self.router.with_losses(choices, tokens)
         shared = [] if self.shared is None else [self.shared(hidden, tokens)]
         return reduce(torch.add, [*shared, *(returned(weights) for returned in returns)])
 
     def warm_up(self, device: torch.device) -> None:
         warm_up_fanout(self.router.weight.shape[1], self.router.top_k, self.router.weight.dtype, device)
+
+    def _dispatch(self, choices: Choices, tokens: TokenSlice) -> Dispatch:
+        chosen = choices.experts
+        if (real := real_mask(tokens)) is not None:
+            chosen = chosen.where(real[:, None], -1)
+        if choices.dropped is not None:
+            return Dispatch(chosen.masked_fill(choices.dropped, -1), self.experts, tokens.batch, in_halves=True)
+        served = real_count(tokens) * self.router.top_k
+        return Dispatch(chosen, self.experts, tokens.batch, served, in_halves=True)
 
 
 def _note_transfer(dispatch: Dispatch, tokens: TokenSlice) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from moe.architecture import Routing
 from moe.layers.jitter import noise
+from moe.layers.router_losses import BatchBalance, real_count, sequence_balance, sum_over_tokens, with_loss
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.norm import precise
@@ -60,6 +61,8 @@ class Router(Fusing):
     """
 
     bias: Tensor
+    divides_by_count = False
+    """Whether the losses are divided by the main loss's count of terms, and not by the number of tokens."""
 
     def __init__(
         self,
@@ -85,6 +88,7 @@ class Router(Fusing):
         self.weight = nn.Parameter((torch.from_numpy(drawn) * init_std).to(dtype))
         self.register_buffer("bias", torch.zeros(experts, dtype=torch.float32))
         self.logit_bias = nn.Parameter(torch.zeros(experts, dtype=dtype)) if logit_bias else None
+        self.batch_balance = BatchBalance(experts) if routing.aux_loss_scope == "batch" else None
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Choices:
         """`hidden` is [my tokens, hidden]."""
@@ -100,14 +104,27 @@ class Router(Fusing):
             weights = weights * self.scale
         return Choices(experts, weights, logits, _shares(scores) if self.sigmoid else scores)
 
-    def loss(self, choices: Choices, tokens: TokenSlice) -> Tensor:
-        """This rank's part of the balance loss and z-loss, as sums over tokens like the cross-entropy."""
-        total = choices.logits.new_zeros(())
-        if self.routing.aux_loss_coef:
-            total = total + self.routing.aux_loss_coef * self._balance(choices, tokens)
-        if self.routing.z_loss_coef:
-            total = total + self.routing.z_loss_coef * choices.logits.logsumexp(1).square().sum()
-        return total / self.layers
+    def with_losses(self, choices: Choices, tokens: TokenSlice) -> Tensor:
+        """The weights [my tokens, k], whose backward adds this layer's losses and records them for the log."""
+        side, count = tokens.batch.side_losses, real_count(tokens)
+        side.pass_tokens = count
+        if not choices.weights.requires_grad:
+            return choices.weights
+        balanced = choices._replace(experts=self._balanced(choices))
+        total, named = self._losses(balanced, tokens)
+        # Backward must not hold the graph, which holds it.
+        logged, chosen = {name: loss.detach() for name, loss in named.items()}, balanced.experts
+        is_mean = total.requires_grad and not self.divides_by_count
+
+        def record() -> None:
+            if is_mean:
+                side.count(self, count)
+            for name, loss in logged.items():
+                side.log(name, loss, count)
+            if self.batch_balance is not None:
+                self.batch_balance.count(chosen, tokens)
+
+        return with_loss(choices.weights, total, side.factor if is_mean else lambda: side.gradient_scale, record)
 
     def update_bias(self, counts: Tensor) -> None:
         """Nudge the choice towards the experts that got fewer than their share of a step's tokens."""
@@ -118,6 +135,24 @@ class Router(Fusing):
         if self.routing.jitter:
             like = precise(self.weight.detach()[:0]).to(device)
             noise(self.key, range(1), WARM_UP_TOKENS, slice(0, WARM_UP_TOKENS), self.routing.jitter, like)
+
+    def _losses(self, choices: Choices, tokens: TokenSlice) -> tuple[Tensor, dict[str, Tensor]]:
+        """This rank's sums over its tokens: the loss to train on, and each part without its coefficient."""
+        routing = self.routing
+        logits = choices.logits if routing.z_loss_coef else choices.logits.detach()
+        named = {"z_loss": sum_over_tokens(logits.logsumexp(1).square(), tokens)}
+        total = routing.z_loss_coef / self.layers * named["z_loss"] if routing.z_loss_coef else logits.new_zeros(())
+        if routing.aux_loss_coef:  # Not just for the log, since a sequence's shares take a collective.
+            if self.batch_balance is None:
+                named["aux_loss"] = sequence_balance(choices.experts, choices.probabilities, tokens)
+            else:
+                named["aux_loss"] = self.batch_balance(choices.probabilities, tokens)
+            total = total + routing.aux_loss_coef / self.layers * named["aux_loss"]
+        return total, named
+
+    def _balanced(self, choices: Choices) -> Tensor:
+        """[tokens, k]: the choices whose shares the balance loss counts."""
+        return choices.experts
 
     def _logits(self, hidden: Tensor) -> Tensor:
         return precise_linear(hidden, self.weight)
@@ -135,19 +170,6 @@ class Router(Fusing):
 
     def _merits_for_groups(self, logits: Tensor, merits: Tensor) -> Tensor:
         return merits
-
-    def _balance(self, choices: Choices, tokens: TokenSlice, together: int = 1) -> Tensor:
-        """E * sum(f_e * P_e) for each sequence, times its length. Only `f` needs the rest of the replica.
-
-        Each run of `together` samples counts as one sequence.
-        """
-        length, sequences = together * tokens.seq_len, len(tokens.batch.samples) // together
-        experts, device = len(self.bias), self.bias.device
-        sequence = torch.arange(tokens.mine.start, tokens.mine.stop, device=device) // length
-        cells = (sequence[:, None] * experts + choices.experts).flatten()
-        counts = cells.new_zeros(sequences * experts).scatter_add_(0, cells, torch.ones_like(cells))
-        counts = tokens.mesh.tp.all_reduce(counts).view(-1, experts).to(choices.probabilities.dtype)
-        return (counts[sequence] * choices.probabilities).sum() * (experts / (self.top_k * length))
 
     def _jittered(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         if not (self.routing.jitter and tokens.batch.training):
@@ -180,19 +202,3 @@ class _WideningLinear(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         gradient = gradient.to(rows.dtype)
         return gradient @ weight, gradient.T @ rows
-
-
-def with_loss(values: Tensor, loss: Tensor) -> Tensor:
-    """`values`, with `loss` added to whatever is backpropagated through them. An aborted step leaves nothing."""
-    return _WithLoss.apply(values, loss) if loss.requires_grad else values
-
-
-class _WithLoss(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, loss: Tensor) -> Tensor:
-        ctx.one = torch.ones_like(loss)
-        return values.view_as(values)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, ctx.one

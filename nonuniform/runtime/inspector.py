@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.coordinator.protocol import Report
+from nonuniform.coordinator.protocol import Report, Vote
 from nonuniform.errors import Interrupted, JobError
 from nonuniform.partition.layout import Ints, Mask
 from nonuniform.runtime.auditor import Auditor
@@ -119,6 +119,13 @@ class Inspector:
         elif len(self._repeats.results) >= _MOST_PASSES:
             self._give_up()
         return False
+
+    def repeat(self) -> None:
+        """Vote to end a sound attempt with no update. The next one will have another gradient."""
+        manager = self._manager
+        self._case.set_aside_in = manager.generation.number
+        self._repeats.results.clear()
+        manager.vote(Vote(manager.generation.number, digest=0), Report("interlude", manager.progress.step))
 
     def accept(self, planned: StepPlan) -> None:
         """An attempt has committed, which shows that the earlier ones were wrong."""

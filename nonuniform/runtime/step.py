@@ -1,5 +1,6 @@
 """The caller's handle on one attempt at a step."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from types import TracebackType
@@ -10,8 +11,9 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.comm.side_losses import SideLosses
 from nonuniform.comm.tokens import MicroBatch
-from nonuniform.errors import Interrupted
+from nonuniform.errors import InputError, Interrupted
 from nonuniform.partition.splits import apportion
 from nonuniform.runtime.step_planner import StepPlan
 
@@ -22,7 +24,7 @@ class Step:
     Use it as `with step:`. Leaving the block commits it, or swallows the failure that aborted it.
     """
 
-    def __init__(self, planned: StepPlan, mesh: Mesh, finish: Callable[[], object]) -> None:
+    def __init__(self, planned: StepPlan, mesh: Mesh, finish: Callable[[], object], side_losses: SideLosses) -> None:
         self.number = planned.number
         """From 1. A validation has the number of the step whose weights it sees."""
         self.samples = planned.samples
@@ -46,8 +48,11 @@ class Step:
         self.batch, self.plan, self.transfer, self.mesh = planned.batch, planned.plan, planned.transfer, mesh
         self.sums = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         """This rank's loss so far, and its number of terms."""
+        self.side_losses = side_losses
         self._micro_batch, self._sync, self._finish = planned.micro_batch, planned.sync, finish
-        self._last = False
+        self._last = self._has_terms = False
+        self._owes_ratio = False
+        """Whether the other ranks expect this one in `_sum_ratio`."""
 
     def micro_batches(self) -> Iterator[MicroBatch]:
         """Yields this replica's passes. Run every one, also an empty one, since its peers need this rank."""
@@ -55,9 +60,11 @@ class Step:
         replica, per_group = int(layout.replica[self.mesh.rank]), layout.ep // layout.tp
         passes = -(-int(self.batch.reshape(-1, per_group)[replica // per_group].max()) // self._micro_batch)
         start = self.samples.start + int(self.batch[:replica].sum())
+        self._owes_ratio = self.side_losses.varies and bool(self.batch.max() <= self._micro_batch)
         for index, size in enumerate(apportion(int(self.batch[replica]), np.ones(passes)).tolist()):
             yield self.micro_batch(range(start, start + size), last=index == passes - 1)
             start += size
+        self._sum_ratio()
 
     def micro_batch(self, samples: range, last: bool) -> MicroBatch:
         """Start a pass, in a loop that chooses its own.
@@ -70,11 +77,24 @@ class Step:
         self.mesh.announce_work(self.number, samples)
         self.mesh.reach("forward")
         self._last = last
-        return MicroBatch(samples, last, self.training, self.mesh, self.plan)
+        return MicroBatch(samples, last, self.training, self.mesh, self.plan, self.side_losses)
 
     def loading(self) -> AbstractContextManager[None]:
         """Book the time in this block as data loading."""
         return self.mesh.meter.doing("data")
+
+    def expect(self, count: float, tokens: int) -> None:
+        """Spare a masked loss the repeat that finds the scale of the routers' losses. Call it alike on all ranks.
+
+        Args:
+            count: What all ranks' calls of `backward` in this step will add up to.
+            tokens: All tokens of the step, on all ranks, without padding.
+        """
+        if not (0 <= count < math.inf and 0 <= tokens < math.inf):
+            raise InputError(f"step.expect got {count} terms and {tokens} tokens; give the totals of the whole step")
+        if self._has_terms:
+            raise InputError("step.expect came after step.backward; call it before the step's first pass")
+        self.side_losses.suggest((float(count) or 1.0) / (int(tokens) or 1))
 
     def backward(self, loss: Tensor, count: float | Tensor) -> None:
         """Add to the step's loss, which is the mean of all ranks' terms, and run backward if the step trains.
@@ -85,9 +105,12 @@ class Step:
         """
         self.sums[0] += loss.detach()
         self.sums[1] += count
+        self._has_terms = True
+        self._sum_ratio()
         if self._sync is not None:
             if self._last:
                 self._sync.expect_last_backward()
+            self.side_losses.gradient_scale = self.gradient_scale
             if loss.requires_grad:
                 (loss if self.gradient_scale == 1 else loss * self.gradient_scale).backward()
 
@@ -99,6 +122,7 @@ class Step:
     def sum_gradients(self) -> None:
         """Sum the gradients over the ranks now, and not as the step commits. All ranks call this together."""
         assert self._sync is not None
+        self._sum_ratio()
         self.mesh.reach("gradient")
         self._sync.launch_rest()
         self.transfer.finish()
@@ -112,8 +136,19 @@ class Step:
     def commit(self) -> bool:
         """Finish the attempt, as leaving the `with` block does. Returns False if it was aborted or set aside."""
         with suppress(Interrupted):
+            self._sum_ratio()
             self._finish()
         return self.committed
+
+    def _sum_ratio(self) -> None:
+        """With at most one pass a replica, the step's terms per token can be summed between forward and backward."""
+        if not self._owes_ratio:
+            return
+        self._owes_ratio = False
+        self.transfer.finish()  # A peer's forward may still wait for weights from this rank.
+        mine = torch.stack([self.sums[1], self.sums.new_full((), self.side_losses.pass_tokens)])
+        count, tokens = self.mesh.world.all_reduce(mine)
+        self.side_losses.suggest(count.where(count != 0, 1) / tokens.clamp(min=1))
 
     def __enter__(self) -> Self:
         self.is_running = True

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.comm.side_losses import SideTotals
 from nonuniform.copies import to_device
 from nonuniform.partition.layout import Floats, Scope
 from nonuniform.state.sharded import Tally
@@ -33,6 +34,7 @@ class Totals:
     work: Floats
     """[world]: each rank's multiply-adds."""
     tallies: list[Floats]
+    side: SideTotals
 
     @property
     def are_finite(self) -> bool:
@@ -47,25 +49,27 @@ def total_up(
     fill_order: Sequence[int],
     refined: bool,
     save_owed: bool,
+    side_sums: Tensor,
 ) -> Totals:
     """Sum this rank's figures with all others', in one all-reduce.
 
     `sums` is its loss and its number of terms, and `squares` its part of the gradient's squared norm.
+    `side_sums` is from `SideLosses.sums`.
     """
     meter, world = mesh.meter, mesh.layout.world
     by_rank = np.zeros((4, world))
     with meter.doing("communication"):
         by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
         from_host = to_device(np.append([refined, save_owed], by_rank), mesh.device)
-        parts = torch.cat([sums, squares[None], from_host, *(tally.partial for tally in tallies)])
+        parts = torch.cat([sums, squares[None], from_host, side_sums, *(tally.partial for tally in tallies)])
         summed = mesh.world.to_host(mesh.world.all_reduce(parts))
-    sizes = [5, *[world] * len(by_rank), *(tally.size for tally in tallies)]
-    scalars, seconds, work, in_tp_group, in_ep_group, *counted = np.split(summed, np.cumsum(sizes)[:-1])
+    sizes = [5, *[world] * len(by_rank), len(side_sums), *(tally.size for tally in tallies)]
+    scalars, seconds, work, in_tp_group, in_ep_group, side, *counted = np.split(summed, np.cumsum(sizes)[:-1])
     loss, count, squared, ready, owed = scalars.tolist()
     terms = count or 1.0
     alike = _alike(mesh, Scope.REPLICA, in_tp_group) and _alike(mesh, Scope.GROUP, in_ep_group)
     norm = math.sqrt(squared) / terms if squared >= 0 else math.nan  # Junk may be negative.
-    return Totals(count, loss / terms, norm, ready > 0, owed > 0, alike, seconds, work, counted)
+    return Totals(count, loss / terms, norm, ready > 0, owed > 0, alike, seconds, work, counted, SideTotals.of(side))
 
 
 def _alike(mesh: Mesh, scope: Scope, values: Floats) -> bool:

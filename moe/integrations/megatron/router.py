@@ -12,11 +12,15 @@ from moe.architecture import Routing
 from moe.integrations.megatron.options import balance_losses, init_of
 from moe.integrations.megatron.versions import TransformerConfig, apply_router_token_dropping
 from moe.layers.router import Choices, Groups, Router
+from moe.layers.router_losses import sequence_balance
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.errors import InputError
 from nonuniform.state.seeded import keyed_generator
 
 
 class TopKRouter(Router):
+    divides_by_count = True  # As Megatron does with `calculate_per_token_loss`.
+
     def __init__(self, config: TransformerConfig, routing: Routing, key: tuple[int | str, ...]) -> None:
         experts, top_k, dtype = config.num_moe_experts, config.moe_router_topk, config.params_dtype
         sigmoid, init = config.moe_router_score_function == "sigmoid", init_of(config.init_method)
@@ -41,6 +45,11 @@ class TopKRouter(Router):
             self.logit_bias.data.copy_(torch.from_numpy(drawn))
         self.pass_loss_coef = balance_losses(config).get("aux_loss", 0.0)
         """Of Megatron's `aux_loss`, which balances a whole pass where `seq_aux_loss` balances each sequence."""
+        if self.pass_loss_coef and self.batch_balance is not None:
+            raise InputError(
+                "router.aux_loss_scope=batch cannot be combined with moe_router_load_balancing_type='aux_loss', which "
+                "counts shares in each pass; use 'seq_aux_loss', or the scope 'sequence'"
+            )
         self.capacity_factor, self.drop_policy = config.moe_expert_capacity_factor, config.moe_token_drop_policy
         self.in_float64 = config.moe_router_dtype == "fp64"
 
@@ -50,16 +59,21 @@ class TopKRouter(Router):
             return choices
         return choices._replace(dropped=self._beyond_capacity(choices.experts, choices.weights.detach(), tokens))
 
-    def loss(self, choices: Choices, tokens: TokenSlice) -> Tensor:
-        if not self.training:
-            return choices.logits.new_zeros(())
+    def with_losses(self, choices: Choices, tokens: TokenSlice) -> Tensor:
+        return super().with_losses(choices, tokens) if self.training else choices.weights
+
+    def _losses(self, choices: Choices, tokens: TokenSlice) -> tuple[Tensor, dict[str, Tensor]]:
+        total, named = super()._losses(choices, tokens)
+        if not self.pass_loss_coef:
+            return total, named
+        of_pass = sequence_balance(choices.experts, choices.probabilities, tokens, len(tokens.batch.samples) or 1)
+        return total + self.pass_loss_coef * of_pass, {"aux_loss": of_pass} | named
+
+    def _balanced(self, choices: Choices) -> Tensor:
+        """Megatron balances the choices that would be made without the bias and the groups."""
         if (self.routing.aux_loss_coef or self.pass_loss_coef) and (self.sigmoid or self.groups):
-            # Megatron balances the choices that would be made without the bias and the groups.
-            choices = choices._replace(experts=choices.probabilities.topk(self.top_k, sorted=False).indices)
-        total = super().loss(choices, tokens)
-        if self.pass_loss_coef:
-            total = total + self.pass_loss_coef * self._balance(choices, tokens, len(tokens.batch.samples) or 1)
-        return total
+            return choices.probabilities.topk(self.top_k, sorted=False).indices
+        return choices.experts
 
     def _beyond_capacity(self, experts: Tensor, weights: Tensor, tokens: TokenSlice) -> Tensor:
         """Both [my tokens, k] -> [my tokens, k]: the choices that Megatron would drop from this pass in one process."""
