@@ -18,6 +18,7 @@ from moe.integrations.megatron.versions import TransformerConfig
 from moe.integrations.megatron.weights import stock_state_dict
 from moe.integrations.saved import find_checkpoint
 from moe.integrations.transformer_engine import ExpertBackend
+from moe.layers.router import Router
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
@@ -60,11 +61,16 @@ class TrainedModel(nn.Module):
             **model_arguments(config),
             seed=config.train.seed,
             policy=ExpertPolicy(copies, config.parallel.spare_experts),
-            # Ours can also bias a softmax router, which a `TransformerConfig` cannot say.
-            routing=routing_of(stock).model_copy(update={"bias_update_rate": config.router.bias_update_rate}),
+            # A `TransformerConfig` cannot ask for a softmax router's bias, or for the last step's shares.
+            routing=routing_of(stock).model_copy(
+                update=config.router.model_dump(include={"bias_update_rate", "aux_loss_scope"})
+            ),
             expert_backend=backend,
         )
         gpt.warns_of_masked_labels = False  # The trainer has none, so the model need not look for them.
+        for module in gpt.modules():
+            if isinstance(module, Router):
+                module.divides_by_count = False  # The config's coefficients mean the same as under `nonuniform train`.
         gpt.embedding.padding_id = config.model.pad_token_id
         self.embedding, self.positions = gpt.embedding, gpt.positions
         self.layers = nn.ModuleList(
