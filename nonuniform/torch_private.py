@@ -94,6 +94,39 @@ def divide_all(tensors: Sequence[Tensor], divisor: float) -> None:
     torch._foreach_div_(list(tensors), divisor)
 
 
+def flash_attention(
+    heads: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float
+) -> tuple[Tensor, Tensor, list[Tensor]]:
+    """Causal attention within segments: the result, its log-sum-exp [heads, tokens], and a state for backward.
+
+    `heads` is the query, key and value, each [tokens, heads, width]. `bounds` is [segments + 1], in int32.
+    The public `varlen_attn` does not let backward be given another log-sum-exp, which sinks need.
+    """
+    mixed, log_sums, *state, _ = torch.ops.aten._flash_attention_forward(
+        *heads, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **_window_sizes(window)
+    )
+    return mixed, log_sums, state
+
+
+def flash_attention_backward(
+    heads: Sequence[Tensor],
+    log_sums: Tensor,
+    state: Sequence[Tensor],
+    bounds: Tensor,
+    longest: int,
+    window: int | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value. `heads` is the result's gradient, those three, and the result."""
+    return torch.ops.aten._flash_attention_backward(
+        *heads, log_sums, bounds, bounds, longest, longest, 0.0, True, *state, scale=scale, **_window_sizes(window)
+    )
+
+
+def _window_sizes(window: int | None) -> dict[str, int]:
+    return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
+
+
 def watch_loaders(taken: Callable[[Any, int], None]) -> None:
     """Call `taken` whenever a `DataLoader` yields, with its sampler and its number of batches in this epoch so far."""
     iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter
