@@ -12,6 +12,7 @@ from nonuniform.copies import to_device
 from nonuniform.partition.layout import Floats, Ints, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.units import UnitSet
+from nonuniform.state.seeded import SeededLinear
 from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor, Tally, replicated
 from nonuniform.torch_private import persistent_buffers
 
@@ -37,6 +38,8 @@ def find_shards(model: nn.Module) -> list[Shard]:
             if id(tensor) not in shards and tensor.numel():
                 shards[id(tensor)] = replicated(tensor)
                 shards[id(tensor)].name = f"{prefix}.{name}".lstrip(".")
+        if isinstance(module, SeededLinear):
+            shards[id(module.weight)].tensors[""].init = module.init
     for shard in shards.values():
         for name, sharded in shard.tensors.items():
             sharded.name = f"{shard.name}.{name}".strip(".")

@@ -4,10 +4,10 @@ import hashlib
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from nonuniform.partition.layout import Ints
-from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
+from nonuniform.state.sharded import WEIGHT, Init, ReplicatedTensor, ShardedTensor
 
 _BLOCK_VALUES = 1 << 16
 
@@ -15,6 +15,20 @@ _BLOCK_VALUES = 1 << 16
 def keyed_generator(*key: int | str) -> np.random.Generator:
     """A stream of its own for each key, such as a seed, a layer's name and a sample."""
     return np.random.default_rng(int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=16).digest()))
+
+
+class SeededLinear(nn.Linear):
+    """A replicated linear layer whose weight `SeededWeights` draws, so that building it writes no large tensor."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: torch.dtype, init: Init) -> None:
+        self.init = init
+        super().__init__(inputs, outputs, bias, dtype=dtype)
+
+    def reset_parameters(self) -> None:
+        if not self.init.std:
+            nn.init.constant_(self.weight, self.init.mean)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
 
 class SeededWeights:
@@ -30,7 +44,7 @@ class SeededWeights:
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         if field != WEIGHT:
             return None
-        if isinstance(tensor, ReplicatedTensor):
+        if isinstance(tensor, ReplicatedTensor) and not tensor.init.std:
             return tensor.fields[WEIGHT].read(units).clone()
         per_block = max(_BLOCK_VALUES // tensor.unit_size, 1)
         values = np.zeros((len(units), *tensor.unit_shape), np.float32)
