@@ -32,10 +32,24 @@ class Documents:
         """[samples, seq_len]: whether a token is no padding."""
 
     @cached_property
+    def device_bounds(self) -> Tensor:
+        """`bounds` on the device, in int32."""
+        return to_device(self.bounds.astype(np.int32), self.device)
+
+    @cached_property
+    def longest(self) -> int:
+        """The tokens of the longest segment."""
+        return int(np.diff(self.bounds).max(initial=0))
+
+    @cached_property
+    def starts(self) -> Ints:
+        """[samples * seq_len]: where each token's segment begins."""
+        return self.bounds[:-1].repeat(np.diff(self.bounds))
+
+    @cached_property
     def positions(self) -> Tensor:
         """[samples, seq_len]: each token's place in its segment."""
-        starts = self.bounds[:-1].repeat(np.diff(self.bounds))
-        return to_device((np.arange(len(starts)) - starts).reshape(self.shape), self.device)
+        return to_device((np.arange(len(self.starts)) - self.starts).reshape(self.shape), self.device)
 
     @cached_property
     def real(self) -> Tensor:

@@ -33,9 +33,12 @@ class MicroBatch:
             documents: For packed sequences, [samples, seq_len] on the host: for each token, a number that changes
                 where a document begins, or -1 for padding. Attention and positions restart at each document.
         """
-        packed = None if documents is None else Documents(np.asarray(documents), self.mesh.device)
-        if packed is not None and packed.shape != (len(self.samples), seq_len):
-            raise InputError(f"documents has the shape {packed.shape}, but the pass has {(len(self.samples), seq_len)}")
+        packed = None
+        if documents is not None:
+            numbers, shape = np.asarray(documents), (len(self.samples), seq_len)
+            if numbers.shape != shape:
+                raise InputError(f"documents has the shape {numbers.shape}, but the pass has {shape}")
+            packed = Documents(numbers, self.mesh.device)
         replica = self.mesh.tp
         rows = apportion(len(self.samples) * seq_len, self.plan.speeds[replica.ranks]).tolist()
         start = sum(rows[: replica.index])

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nonuniform.comm.documents import Documents
 from nonuniform.comm.group import Group
 from nonuniform.copies import to_device
 from nonuniform.first_order import first_order
 from nonuniform.fusion import Region
 from nonuniform.layers.norm import precise
+from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
 
 
 class Pooling(NamedTuple):
@@ -34,31 +36,63 @@ class Pooling(NamedTuple):
         return Pooling(self.members, self.shares, self.group)
 
 
-def rotate(heads: Tensor, theta: float) -> Tensor:
-    return _Rotate.apply(heads.flatten(0, 1), *_angles(heads, theta)).view(heads.shape)
+def rotate(
+    heads: Tensor, theta: float, scaling: RotaryScaling | None = None, documents: Documents | None = None
+) -> Tensor:
+    """Positions restart at each sample, and at each of `documents`."""
+    return _Rotate.apply(heads.flatten(0, 1), *_angles(heads, theta, scaling, documents)).view(heads.shape)
 
 
 def normalise_and_rotate(
-    heads: Tensor, weight: Tensor, eps: float, pooling: Pooling | None, theta: float | None
+    heads: Tensor,
+    weight: Tensor,
+    eps: float,
+    pooling: Pooling | None,
+    theta: float | None,
+    scaling: RotaryScaling | None = None,
+    documents: Documents | None = None,
 ) -> Tensor:
     """`weight` is [heads, head_dim]. Without `pooling` each head has its own norm. `theta` may be None too."""
-    cos, sin = (None, None) if theta is None else _angles(heads, theta)
+    cos, sin = (None, None) if theta is None else _angles(heads, theta, scaling, documents)
     return _NormaliseAndRotate.apply(heads.flatten(0, 1), weight, cos, sin, eps, pooling).view(heads.shape)
 
 
-def _angles(heads: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+def deinterleave(heads: Tensor) -> Tensor:
+    """Makes neighbouring features a pair. Queries and keys that are reordered alike keep their products."""
+    return heads.unflatten(3, (heads.shape[3] // 2, 2)).transpose(3, 4).flatten(3)
+
+
+def _angles(
+    heads: Tensor, theta: float, scaling: RotaryScaling | None, documents: Documents | None
+) -> tuple[Tensor, Tensor]:
     samples, seq_len, _, head_dim = heads.shape
-    return _tables(samples, seq_len, head_dim, theta, heads.dtype, heads.device)
+    cos, sin = _tables(
+        samples if documents is None else 1, seq_len, head_dim, theta, scaling, heads.dtype, heads.device
+    )
+    if documents is None:
+        return cos, sin
+    positions = documents.positions.flatten()
+    return cos.index_select(0, positions), sin.index_select(0, positions)
 
 
 @lru_cache(maxsize=8)
 def _tables(
-    samples: int, seq_len: int, head_dim: int, theta: float, dtype: torch.dtype, device: torch.device
+    samples: int,
+    seq_len: int,
+    head_dim: int,
+    theta: float,
+    scaling: RotaryScaling | None,
+    dtype: torch.dtype,
+    device: torch.device,
 ) -> tuple[Tensor, Tensor]:
     """Cosines, and sines with the first half negated: both [samples * seq_len, head_dim]."""
     frequencies = theta ** (-torch.arange(0, head_dim, 2, dtype=torch.float64) / head_dim)
+    if scaling is not None:
+        frequencies = scaling.stretch(frequencies, theta)
+    magnitude = scaling.magnitude if isinstance(scaling, YarnScaling) else 1.0
     angles = torch.arange(seq_len, dtype=torch.float64)[:, None] * torch.cat([-frequencies, frequencies])
-    cos, sin = (to_device(table.to(dtype), device).repeat(samples, 1) for table in (angles.cos(), angles.sin()))
+    tables = (magnitude * angles.cos(), magnitude * angles.sin())
+    cos, sin = (to_device(table.to(dtype), device).repeat(samples, 1) for table in tables)
     return cos, sin
 
 

@@ -7,11 +7,11 @@ from torch.utils.checkpoint import checkpoint
 from moe.integrations.megatron.dropout import Dropout
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.versions import TransformerConfig
+from nonuniform.comm.documents import Documents
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import Attention, RMSNorm
 from nonuniform.layers.norm import precise
-from nonuniform.layers.rotary import rotate
-from nonuniform.state.sharded import Init
+from nonuniform.layers.rotary import deinterleave, rotate
 
 
 def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
@@ -26,43 +26,38 @@ class SelfAttention(Attention):
     def __init__(self, config: TransformerConfig, rotary_base: float, rotated: int, dropout: Dropout) -> None:
         hidden, size, dtype = config.hidden_size, config.kv_channels, config.params_dtype
         heads, groups = config.num_attention_heads, config.num_query_groups
-        super().__init__(hidden, heads, groups, size, dtype=dtype, rope_theta=rotary_base, eps=config.layernorm_epsilon)
-        self.rotated, self.interleaved, self.scale = rotated, config.rotary_interleaved, config.softmax_scale
+        super().__init__(
+            hidden,
+            heads,
+            groups,
+            size,
+            dtype=dtype,
+            rope_theta=rotary_base,
+            eps=config.layernorm_epsilon,
+            qkv_bias=config.add_bias_linear or config.add_qkv_bias,
+            output_bias=config.add_bias_linear,
+            softmax_scale=config.softmax_scale,
+        )
+        self.rotated, self.interleaved = rotated, config.rotary_interleaved
         self.dropout = dropout
         for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
             shard.tensors[name].init = init_of(config.init_method)
-            if config.add_bias_linear or config.add_qkv_bias:
-                shard.add(f"{name}_bias", (size,), dtype, Init(), decay=False)
         self.heads.tensors["output"].init = init_of(config.output_layer_init_method)
-        self.output_bias = nn.Parameter(torch.zeros(hidden, dtype=dtype)) if config.add_bias_linear else None
         if config.qk_layernorm:
             self.qk_norm = "head"
             for name in ("query_norm", "key_norm"):
                 self.add_module(name, norm(config, size, config.layernorm_epsilon))
         plain_norm = config.normalization == "RMSNorm" or not config.qk_layernorm
-        self._usual = plain_norm and rotated == size and not self.interleaved and self.scale is None
+        self._usual = plain_norm and rotated == size and not self.interleaved
         """Whether queries and keys get what `Attention` has fused."""
-
-    def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
-        output = super().forward(hidden, tokens)
-        return output if self.output_bias is None else output + self.output_bias
-
-    def project(self, everyone: Tensor) -> Tensor:
-        heads = super().project(everyone)
-        if "query_bias" not in self.heads.tensors:
-            return heads
-        return heads + torch.cat([self.heads["query_bias"], self.kv_heads["key_bias"], self.kv_heads["value_bias"]])
 
     def position(self, query_key: Tensor, tokens: TokenSlice) -> Tensor:
         if self._usual:
             return super().position(query_key, tokens)
-        query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
         if self.qk_norm:
-            query, key = self.query_norm(query), self.key_norm(key)
-        if self.scale is not None:
-            query = query * (self.scale * self.head_dim**0.5)  # The kernel divides by the root.
-        query_key = torch.cat([query, key], dim=2)
-        return self._rotate(query_key) if self.rotated else query_key
+            query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
+            query_key = torch.cat([self.query_norm(query), self.key_norm(key)], dim=2)
+        return self._rotate(query_key, tokens.documents) if self.rotated else query_key
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, tokens: TokenSlice) -> Tensor:
         if query.numel() == 0 or not self.dropout.is_on(tokens):
@@ -72,21 +67,25 @@ class SelfAttention(Attention):
         keys, values = key.unbind(2), value.unbind(2)
         mixed = []
         for head, one_query, row in zip(self.heads.ids.tolist(), query.unbind(2), self._key_of().tolist(), strict=True):
-            arguments = (one_query, keys[row], values[row], head, tokens.batch.samples)
+            arguments = (one_query, keys[row], values[row], head, tokens)
             mixed.append(
                 checkpoint(self._attend_with_dropout, *arguments, use_reentrant=False, preserve_rng_state=False)
             )
         return torch.stack(mixed, dim=2)
 
-    def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, head: int, samples: range) -> Tensor:
+    def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, head: int, tokens: TokenSlice) -> Tensor:
         """All [samples, seq_len, head_dim], of one head."""
-        scores = precise(query @ key.mT) * self.head_dim**-0.5
-        future = torch.ones(scores.shape[1:], dtype=torch.bool, device=scores.device).triu(1)
-        probabilities = scores.masked_fill(future, -torch.inf).softmax(2)
-        return self.dropout.of_head(probabilities, head, samples).to(value.dtype) @ value
+        scale = self.head_dim**-0.5 if self.softmax_scale is None else self.softmax_scale
+        scores = precise(query @ key.mT) * scale
+        places = torch.arange(tokens.seq_len, device=scores.device)
+        unseen = places > places[:, None]
+        if tokens.documents is not None:
+            unseen = unseen | (places < (places - tokens.documents.positions)[:, :, None])
+        probabilities = scores.masked_fill(unseen, -torch.inf).softmax(2)
+        return self.dropout.of_head(probabilities, head, tokens.batch.samples).to(value.dtype) @ value
 
-    def _rotate(self, heads: Tensor) -> Tensor:
+    def _rotate(self, heads: Tensor, documents: Documents | None) -> Tensor:
         turned, rest = heads.split([self.rotated, self.head_dim - self.rotated], dim=3)
-        if self.interleaved:  # Queries and keys are reordered alike, so their products stay as they are.
-            turned = torch.cat([turned[..., 0::2], turned[..., 1::2]], dim=3)
-        return torch.cat([rotate(turned, self.rope_theta), rest], dim=3)
+        if self.interleaved:
+            turned = deinterleave(turned)
+        return torch.cat([rotate(turned, self.rope_theta, self.rope_scaling, documents), rest], dim=3)

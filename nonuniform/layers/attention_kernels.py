@@ -1,0 +1,239 @@
+"""Causal attention within documents and windows, with sinks, in memory that is linear in the number of tokens."""
+
+import math
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nonuniform import cpu
+from nonuniform.comm.documents import Documents
+from nonuniform.comm.tokens import TokenSlice
+from nonuniform.first_order import first_order
+from nonuniform.layers.norm import precise
+from nonuniform.torch_private import flash_attention, flash_attention_backward
+
+_QUERIES_AT_ONCE, _QUERIES_AT_ONCE_ON_A_GPU = 128, 512
+_MOST_SEGMENTS = 65535
+"""Flash attention has a row of its grid for each segment, and CUDA allows no more rows."""
+_LOG2_E = math.log2(math.e)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    documents: Documents | None = None,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Causal attention: [samples, seq_len, heads, value width].
+
+    Args:
+        query: [samples, seq_len, heads, width]
+        key: [samples, seq_len, key heads, width]. Each serves an equal run of the query heads.
+        value: [samples, seq_len, key heads, value width]
+        documents: A token sees only its own segment.
+        window: A token sees only this many tokens, itself included.
+        sinks: [heads]: a score that joins each softmax, and has no value.
+        scale: Multiplies the scores. The default is one over the root of the width.
+    """
+    samples, seq_len, _, width = query.shape
+    if query.numel() == 0:  # The kernels refuse this, yet backward must reach every input.
+        nothing = sum(tensor.sum() for tensor in (query, key, value, sinks) if tensor is not None)
+        return value.new_zeros(*query.shape[:3], value.shape[3]) + nothing
+    if window is not None and window >= seq_len:
+        window = None
+    if documents is None and window is None and sinks is None and value.shape[3] == width:
+        if query.is_cuda:
+            return _plain(query, key, value, scale, is_causal=True)
+        return cpu.causal_attention(lambda *heads, **masking: _plain(*heads, scale, **masking), query, key, value)
+    documents = documents or _whole_samples(samples, seq_len, query.device)
+    # Under autocast, a norm may have widened queries and keys.
+    query, key, value = (heads.flatten(0, 1).to(value.dtype) for heads in (query, key, value))
+    kind = _Flash if _Flash.serves(query, value, documents) else _Blocks
+    kernel = kind(documents, window, width**-0.5 if scale is None else scale)
+    return _Attend.apply(query, key, value, sinks, kernel).unflatten(0, (samples, seq_len))
+
+
+def scores_of_a_head(tokens: TokenSlice, window: int | None) -> int:
+    """About how many pairs of a query and a key `attend` computes for each head."""
+    if tokens.documents is None:
+        lengths = np.full(len(tokens.batch.samples), tokens.seq_len)
+    else:
+        lengths = np.diff(tokens.documents.bounds)
+    beyond = np.maximum(lengths - (window or tokens.seq_len), 0)
+    return int((lengths**2 - beyond**2).sum()) // 2
+
+
+def _plain(query: Tensor, key: Tensor, value: Tensor, /, scale: float | None, **masking: Any) -> Tensor:
+    query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
+    grouped = key.shape[1] != query.shape[1]
+    mixed = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped, **masking)
+    return mixed.transpose(1, 2)
+
+
+@lru_cache(maxsize=8)
+def _whole_samples(samples: int, seq_len: int, device: torch.device) -> Documents:
+    return Documents(np.zeros((samples, seq_len), np.int64), device)
+
+
+class _Kernel:
+    """Attention of [tokens, heads, width]. `log_sums` is [heads, tokens]: the log-sum-exp of each query's scores."""
+
+    def __init__(self, documents: Documents, window: int | None, scale: float) -> None:
+        self.documents, self.window, self.scale = documents, window, scale
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The mixed values, and `log_sums`."""
+        raise NotImplementedError
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        """The gradients of queries, keys and values. It makes the probabilities again from `log_sums`."""
+        raise NotImplementedError
+
+
+class _Attend(torch.autograd.Function):
+    """A sink only adds a term to the softmax's denominator.
+
+    So forward shrinks the kernel's result. Given that result and the larger denominator, the kernel's own backward
+    finds the probabilities with the sink, and so the right gradients.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, kernel: _Kernel) -> Tensor:
+        with _without_autocast(query.device):
+            mixed, log_sums = kernel.forward(query, key, value)
+        if sinks is not None:
+            mixed.mul_((log_sums - sinks[:, None]).sigmoid().T[:, :, None])
+            log_sums = torch.logaddexp(log_sums, sinks[:, None].to(log_sums.dtype))
+        ctx.kernel = kernel
+        ctx.save_for_backward(query, key, value, mixed, log_sums, sinks)
+        return mixed
+
+    @staticmethod
+    @first_order
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, mixed, log_sums, sinks = ctx.saved_tensors
+        with _without_autocast(query.device):
+            to_heads = ctx.kernel.backward(gradient, query, key, value, mixed, log_sums)
+        if sinks is None:
+            return *to_heads, None, None
+        along = (gradient * mixed).sum(2, dtype=log_sums.dtype)
+        to_sinks = -((sinks[:, None] - log_sums).exp() * along.T).sum(1)
+        return *to_heads, to_sinks.to(sinks.dtype), None
+
+
+def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+class _Flash(_Kernel):
+    """torch's FlashAttention-2 for segments of any lengths. Heads are padded to one width, a multiple of 8."""
+
+    @staticmethod
+    def serves(query: Tensor, value: Tensor, documents: Documents) -> bool:
+        width = _common_width(query, value)
+        return (
+            query.is_cuda
+            and query.dtype in (torch.bfloat16, torch.float16)
+            and torch.version.hip is None
+            and torch.backends.cuda.flash_sdp_enabled()
+            and torch.cuda.get_device_capability(query.device)[0] >= 8
+            and (width <= 192 or 224 < width <= 256)  # Some GPUs have no backward for the widths between.
+            and len(documents.bounds) - 1 <= _MOST_SEGMENTS
+        )
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        heads = _padded(_common_width(query, value), query, key, value)
+        mixed, log_sums, self._state = flash_attention(heads, *self._options())
+        return mixed[:, :, : value.shape[2]].contiguous(), log_sums
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        heads = _padded(_common_width(query, value), gradient.contiguous(), query, key, value, mixed)
+        found = flash_attention_backward(heads, log_sums, self._state, *self._options())
+        return tuple(wide[:, :, : own.shape[2]] for wide, own in zip(found, (query, key, value), strict=True))
+
+    def _options(self) -> tuple[Tensor, int, int | None, float]:
+        # With a longest segment of 1, the kernel would take the call for decoding, and lay out `log_sums` otherwise.
+        return self.documents.device_bounds, max(self.documents.longest, 2), self.window, self.scale
+
+
+def _common_width(query: Tensor, value: Tensor) -> int:
+    return -(-max(query.shape[2], value.shape[2]) // 8) * 8
+
+
+def _padded(width: int, *tensors: Tensor) -> list[Tensor]:
+    return [heads if heads.shape[2] == width else F.pad(heads, (0, width - heads.shape[2])) for heads in tensors]
+
+
+class _Blocks(_Kernel):
+    """Plain products in float32 at least, of a block of queries at a time with the keys that the block sees.
+
+    Scores are in base 2, since on some CPUs `exp2` is much faster than `exp`.
+    """
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        queries, keys, values = (_by_key(heads, key.shape[1]) for heads in (query, key, value))
+        mixed = queries.new_empty(*queries.shape[:2], value.shape[2])
+        log_sums = queries.new_empty(*queries.shape[:2], 1)
+        for rows, seen, scores in self._scores(queries, keys):
+            peaks = scores.amax(2, keepdim=True)
+            sums = scores.sub_(peaks).exp2_().sum(2, keepdim=True)
+            mixed[:, rows] = (scores @ values[:, seen]).div_(sums)
+            log_sums[:, rows] = sums.log2_().add_(peaks)
+        return _by_token(mixed, len(query), value.dtype), _by_token(log_sums, len(query))[:, :, 0].T / _LOG2_E
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        along = (precise(gradient) * mixed).sum(2, keepdim=True)
+        given = (query, key, value, gradient, along, log_sums.T[:, :, None] * _LOG2_E)
+        queries, keys, values, gradient, along, log_sums = (_by_key(heads, key.shape[1]) for heads in given)
+        to_queries, to_keys, to_values = torch.empty_like(queries), torch.zeros_like(keys), torch.zeros_like(values)
+        for rows, seen, scores in self._scores(queries, keys):
+            probabilities = scores.sub_(log_sums[:, rows]).exp2_()
+            to_values[:, seen] += probabilities.mT @ gradient[:, rows]
+            to_scores = (gradient[:, rows] @ values[:, seen].mT).sub_(along[:, rows]).mul_(probabilities)
+            to_queries[:, rows] = to_scores @ keys[:, seen]
+            to_keys[:, seen] += to_scores.mT @ queries[:, rows]
+        found = (to_queries.mul_(self.scale), to_keys.mul_(self.scale), to_values)
+        return tuple(_by_token(heads, len(query), value.dtype) for heads in found)
+
+    def _scores(self, queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
+        """For each block: its rows of `queries`, the rows of `keys` that it sees, and [key heads, those, these]."""
+        tokens = keys.shape[1]
+        group, reach = queries.shape[1] // tokens, (self.window or tokens) - 1
+        places = torch.arange(tokens, device=keys.device)
+        firsts = places - self.documents.positions.flatten().clamp(max=reach)
+        size = _QUERIES_AT_ONCE_ON_A_GPU if keys.is_cuda else _QUERIES_AT_ONCE
+        for start in range(0, tokens, size):
+            end = min(start + size, tokens)
+            rows = slice(start * group, end * group)
+            seen = slice(max(int(self.documents.starts[start]), start - reach), end)
+            unseen = (places[seen] > places[start:end, None]) | (places[seen] < firsts[start:end, None])
+            mask = keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
+            scores = (queries[:, rows] * (self.scale * _LOG2_E)) @ keys[:, seen].mT
+            scores.unflatten(1, (end - start, group)).add_(mask[:, None])
+            yield rows, seen, scores
+
+
+def _by_key(heads: Tensor, key_heads: int) -> Tensor:
+    """[tokens, heads, width] -> [key heads, tokens * the heads of each, width], in float32 at least."""
+    return precise(heads.unflatten(1, (key_heads, -1)).transpose(0, 1)).contiguous().flatten(1, 2)
+
+
+def _by_token(heads: Tensor, tokens: int, dtype: torch.dtype | None = None) -> Tensor:
+    """Undoes `_by_key`."""
+    return heads.unflatten(1, (tokens, -1)).transpose(0, 1).to(dtype or heads.dtype).flatten(1, 2)
