@@ -1,7 +1,6 @@
 """A decoder-only MoE language model: Mixtral, Qwen3-MoE or OLMoE."""
 
 from collections.abc import Callable
-from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,6 @@ from nonuniform.errors import InputError
 from nonuniform.layers import Attention, GatedMLP, RMSNorm, Vocabulary
 from nonuniform.partition.layout import Ints
 
-_QK_NORM: dict[str, Literal["head", "all"]] = {"qwen3_moe": "head", "olmoe": "all"}
-
 
 class Block(nn.Module):
     def __init__(self, sizes: Architecture, mlp: GatedMLP | MoELayer, dtype: torch.dtype, recompute: Recompute) -> None:
@@ -33,7 +30,7 @@ class Block(nn.Module):
             sizes.head_size,
             dtype=dtype,
             rope_theta=sizes.rope_theta,
-            qk_norm=_QK_NORM.get(sizes.model_type),
+            qk_norm=sizes.family.qk_norm,
             eps=sizes.rms_norm_eps,
             clip=sizes.clip_qkv,
             init_std=sizes.initializer_range,
@@ -86,6 +83,8 @@ class LanguageModel(nn.Module):
         super().__init__()
         if isinstance(recompute, str) and recompute not in ("attention", "mlp"):
             raise InputError(f'recompute is {recompute!r}; it must be a bool, "attention" or "mlp"')
+        if sizes.rope_scaling or sizes.sliding_window or sizes.attention_bias or sizes.family.latent_attention:
+            raise InputError("this model's attention is not supported yet")
         self.recompute = recompute
         hidden, std = sizes.hidden_size, sizes.initializer_range
 
@@ -98,10 +97,10 @@ class LanguageModel(nn.Module):
                 sizes.num_experts,
                 sizes.num_experts_per_tok,
                 routing or Routing(),
-                normalise=sizes.norm_topk_prob or sizes.model_type == "mixtral",
+                normalise=sizes.normalises,
                 dtype=dtype,
                 key=(seed, "router", layer),
-                layers=sizes.num_hidden_layers - len(set(sizes.mlp_only_layers)),
+                layers=len(sizes.moe_layers),
                 init_std=std,
             )
             experts = Experts(
@@ -120,7 +119,7 @@ class LanguageModel(nn.Module):
         self.embedding = Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std, padding_id=sizes.pad_token_id)
         self.layers = nn.ModuleList()
         for layer in range(sizes.num_hidden_layers):
-            mlp = dense(sizes.intermediate_size) if layer in sizes.mlp_only_layers else mixture(layer)
+            mlp = mixture(layer) if layer in sizes.moe_layers else dense(sizes.intermediate_size)
             self.layers.append(Block(sizes, mlp, dtype, recompute))
         self.norm = RMSNorm(hidden, sizes.rms_norm_eps, dtype)
         tied = sizes.tie_word_embeddings

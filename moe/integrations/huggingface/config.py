@@ -1,114 +1,168 @@
-"""`config.json` to and from an `Architecture`."""
+"""`config.json` to and from an `Architecture`. What differs between families is in moe/models/families."""
 
 from collections.abc import Collection
 from typing import Any
 
-from moe.architecture import Architecture
+from moe.architecture import Architecture, RopeScaling
+from moe.models.families import FAMILIES, Family
 from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
 
-_CLASSES = {"mixtral": "MixtralForCausalLM", "qwen3_moe": "Qwen3MoeForCausalLM", "olmoe": "OlmoeForCausalLM"}
-# What `transformers` assumes for a key that the file leaves out.
-_DEFAULTS: dict[str, dict[str, Any]] = {
-    "mixtral": {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "num_key_value_heads": 8, "num_experts_per_tok": 2},
-    "qwen3_moe": {"rms_norm_eps": 1e-6, "num_key_value_heads": 4, "num_experts_per_tok": 8},
-    "olmoe": {"rms_norm_eps": 1e-5, "pad_token_id": 1, "num_experts_per_tok": 8},
-}
-_ONLY_IN = {
-    "moe_intermediate_size": ("qwen3_moe",),
-    "mlp_only_layers": ("qwen3_moe",),
-    "norm_topk_prob": ("qwen3_moe", "olmoe"),
-    "clip_qkv": ("olmoe",),
-    "shared_expert_intermediate_size": (),
-}
+_REQUIRED = ("hidden_size", "num_hidden_layers", "num_attention_heads", "vocab_size")
+_COMMON = (
+    *_REQUIRED,
+    "num_key_value_heads",
+    "head_dim",
+    "intermediate_size",
+    "rms_norm_eps",
+    "rope_theta",
+    "tie_word_embeddings",
+    "pad_token_id",
+    "initializer_range",
+)
+_FIXED = {"hidden_act": "silu", "attention_dropout": 0, "partial_rotary_factor": 1, "quantization_config": None}
+_ROPE = ("rope_scaling", "rope_parameters")  # The first wins in `transformers`.
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+# What a model keeps of its config.json when it becomes one of another family.
+_OF_ANY_FAMILY = ("bos_token_id", "eos_token_id", "max_position_embeddings", "use_cache")
+# An export has no code of its own, and has this length only within its rotary scaling.
+_DROPPED = ("auto_map", _ORIGINAL_LENGTH)
 # The keys that no stored tensor's shape depends on.
 _CHANGEABLE = (
     "rope_theta",
+    "rope_scaling",
+    "sliding_window",
+    "layer_types",
     "rms_norm_eps",
     "num_experts_per_tok",
     "norm_topk_prob",
+    "n_group",
+    "topk_group",
+    "routed_scaling_factor",
+    "swiglu_limit",
+    "swiglu_alpha",
     "clip_qkv",
     "pad_token_id",
     "initializer_range",
 )
 
 
-def read_sizes(config: dict[str, Any], seq_len: int) -> Architecture:
-    """Refuses, by name, whatever would make our model compute something else on `seq_len` tokens."""
-    if not isinstance(family := config.get("model_type"), str) or family not in _CLASSES:
-        raise InputError(f"its model_type is {family!r}; the supported ones are {', '.join(_CLASSES)}")
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    windowed = family == "mixtral" or config.get("use_sliding_window")
-    unsupported = {
-        "hidden_act": config.get("hidden_act", "silu") != "silu",
-        "attention_bias": config.get("attention_bias"),
-        "attention_dropout": config.get("attention_dropout"),
-        "router_jitter_noise": config.get("router_jitter_noise"),
-        "quantization_config": config.get("quantization_config"),
-        "rope_scaling": rope.get("rope_type", rope.get("type", "default")) != "default",
-        "sliding_window": windowed and (config.get("sliding_window") or seq_len) < seq_len,
-    }
-    if refused := [key for key, used in unsupported.items() if used]:
+def read_sizes(config: dict[str, Any], seq_len: int = 0) -> Architecture:
+    """The model of a config.json. Refuses, by name, whatever would make ours compute something else."""
+    if not isinstance(name := config.get("model_type"), str) or name not in FAMILIES:
+        raise InputError(f"its model_type is {name!r}; the supported ones are {', '.join(FAMILIES)}")
+    family = FAMILIES[name]
+    given = dict(family.assumed) | config
+    rope = dict(next((each[key] for each in (config, given) for key in _ROPE if each.get(key)), {}))
+    given |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    fixed = _FIXED | dict(family.fixed)
+    if refused := [key for key, value in fixed.items() if given.get(key) not in (None, value)]:
         raise InputError(f"its config.json sets {', '.join(refused)}, which is not supported")
 
-    given = _DEFAULTS[family] | config | rope
-    values = {key: given[key] for key in _keys(family) if given.get(key) is not None}
-    values["num_experts"] = config.get("num_local_experts", config.get("num_experts"))
-    values.setdefault("moe_intermediate_size", config.get("intermediate_size"))
-    sizes = parse(Architecture, values)
-    every = config.get("decoder_sparse_step") or 1
-    layers = range(sizes.num_hidden_layers)
-    dense = [layer for layer in layers if layer in sizes.mlp_only_layers or (layer + 1) % every]
-    return sizes.model_copy(update={"mlp_only_layers": dense})
+    spellings = _spellings(family)
+    if not family.dense:
+        # `transformers` takes either of these for any family's own spelling.
+        own = spellings["num_experts"]
+        given[own] = given.get("num_local_experts", given.get(own, given.get("num_experts")))
+    widths = ("intermediate_size",) if family.dense else ("num_experts", "moe_intermediate_size")
+    if missing := [spellings[key] for key in (*_REQUIRED, *widths) if given.get(spellings[key]) is None]:
+        raise InputError(f"its config.json lacks {', '.join(missing)}")
+    values = {key: given[theirs] for key, theirs in spellings.items() if theirs in given}
+    values |= family.read(given) | {"model_type": name, "rope_scaling": _read_scaling(rope, given)}
+    if values.get("sliding_window") is None:
+        values["layer_types"] = None
+    unset = Architecture.model_construct()
+    return parse(Architecture, {key: getattr(unset, key) if value is None else value for key, value in values.items()})
+
+
+def _read_scaling(rope: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
+    old_spelling = rope.pop("type", "default")
+    if any(isinstance(value, dict) for value in rope.values()):
+        raise InputError("its config.json sets rope_parameters for each type of layer, which is not supported")
+    if (kind := rope.setdefault("rope_type", old_spelling)) == "default":
+        return None
+    if kind not in ("linear", "llama3", "yarn"):
+        raise InputError(f"its config.json sets rope_scaling of type {kind!r}; linear, llama3 and yarn are supported")
+    length = rope.pop(_ORIGINAL_LENGTH, config.get("max_position_embeddings"))
+    if kind != "linear":
+        rope[_ORIGINAL_LENGTH] = config.get(_ORIGINAL_LENGTH, length)
+    return {key: value for key, value in rope.items() if value is not None}
 
 
 def with_keys(sizes: Architecture, given: Architecture, keys: Collection[str]) -> Architecture:
     """A pretrained model's `sizes`, with those `keys` of `given`. What its weights contradict is refused."""
     values = {key: getattr(given, key) for key in Architecture.model_fields if key in keys}
-    own = dict(sizes) | {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size}
-    nulls = {
-        "num_key_value_heads": sizes.num_attention_heads,
-        "head_dim": sizes.hidden_size // sizes.num_attention_heads,
-    }
-    meant = {key: nulls.get(key) if value is None else value for key, value in values.items()}
-    if "mlp_only_layers" in meant:
-        meant["mlp_only_layers"] = sorted(set(given.mlp_only_layers))
-    if differing := [key for key in meant if key not in _CHANGEABLE and meant[key] != own[key]]:
+    fixed = {key: value for key, value in values.items() if key not in _CHANGEABLE}
+    own = sizes.resolved()
+    meant = {key: sizes.model_copy(update={key: value}).resolved()[key] for key, value in _comparable(fixed).items()}
+    if differing := [key for key in fixed if meant.get(key, fixed[key]) != own[key]]:
         listed = ", ".join(f"model.{key} is {values[key]}, not {own[key]}" for key in differing)
         raise InputError(f"the weights of model.pretrained do not fit the config: {listed}; leave those keys out")
-    return parse(Architecture, dict(sizes) | {key: values[key] for key in _CHANGEABLE if key in values})
+    changes = {key: value for key, value in values.items() if key in _CHANGEABLE}
+    if "sliding_window" in changes and None in (changes["sliding_window"], sizes.resolved()["sliding_window"]):
+        changes.setdefault("layer_types", None)  # The window is turned on or off, so the stored pattern is void.
+    return parse(Architecture, dict(sizes) | changes)
+
+
+def _comparable(values: dict[str, Any]) -> dict[str, Any]:
+    """Those that have more than one spelling."""
+    return {key: values[key] for key in ("num_key_value_heads", "head_dim", "mlp_only_layers") if key in values}
 
 
 def beyond_format(sizes: Architecture) -> str | None:
     """What of this model its family's Hugging Face folder cannot hold, if anything."""
-    family = sizes.model_type
-    for key in ("mlp_only_layers", "clip_qkv", "shared_expert_intermediate_size"):
-        if getattr(sizes, key) and family not in _ONLY_IN[key]:
-            return f"the run has model.{key}, which a Hugging Face {family} model cannot have"
-    if family == "olmoe" and sizes.head_size * sizes.num_attention_heads != sizes.hidden_size:
-        return "the run has its own model.head_dim, which a Hugging Face olmoe model cannot have"
+    family, ours = sizes.family, sizes.resolved()
+    # A key fits the format if it survives being written and read.
+    theirs = read_sizes(_described(sizes)).resolved()
+    unused = "intermediate_size" if len(sizes.moe_layers) == sizes.num_hidden_layers else None
+    lost = [f"model.{key}" for key in reversed(ours) if key != unused and ours[key] != theirs[key]]
+    if family.shared_expert and sizes.moe_layers and not sizes.shared_expert_intermediate_size:
+        lost.append("a model.shared_expert_intermediate_size of 0")
+    if "model.sliding_window" in lost and "model.layer_types" in lost:
+        lost.remove("model.layer_types")
+    if problem := next(iter(lost), None) or family.cannot_hold(ours):
+        return f"the run has {problem}, which a Hugging Face {family.name} model cannot have"
     return None
 
 
 def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dtype: str) -> dict[str, Any]:
     """The `original` config of a pretrained model is kept for what we do not use, such as its token ids."""
-    family = sizes.model_type
     if problem := beyond_format(sizes):
         raise InputError(problem)
+    before = read_sizes(original) if "model_type" in original else None
+    if before and before.model_type != sizes.model_type:
+        original = {key: original[key] for key in _OF_ANY_FAMILY if key in original}
+    elif before and sizes.sliding_window is None and (before.sliding_window or 0) >= seq_len:
+        # Such a window had no effect on the run, and older checkpoints do not record it.
+        sizes = sizes.model_copy(update={"sliding_window": before.sliding_window, "layer_types": before.layer_types})
     config: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": seq_len}
-    config |= original
-    config |= {key: getattr(sizes, key) for key in _keys(family)}
-    config |= {"num_key_value_heads": sizes.kv_heads, "head_dim": sizes.head_size}
-    config |= {"architectures": [_CLASSES[family]], "dtype": dtype, "torch_dtype": dtype}
-    for key in ("rope_parameters", "rope_scaling"):
-        if config.get(key):  # These come before the plain key.
-            config[key] = config[key] | {"rope_theta": sizes.rope_theta}
-    if family != "qwen3_moe":
-        config["intermediate_size"] = sizes.moe_intermediate_size
-    if family == "mixtral":
-        config["num_local_experts"] = config.pop("num_experts")
+    config |= {key: value for key, value in original.items() if key not in _DROPPED}
+    config |= _described(sizes) | {"architectures": [sizes.family.model_class], "dtype": dtype, "torch_dtype": dtype}
+    for key in _ROPE:
+        if original.get(key):  # These come before the plain key.
+            config[key] = _scaling(sizes.rope_scaling) | {"rope_theta": sizes.rope_theta}
+    if (scaling := sizes.rope_scaling) and (before is None or scaling != before.rope_scaling):
+        length = scaling.original_max_position_embeddings or original.get("max_position_embeddings", 0)
+        config["max_position_embeddings"] = max(seq_len, round(scaling.factor * length))
     return config
 
 
-def _keys(family: str) -> list[str]:
-    return [key for key in Architecture.model_fields if family in _ONLY_IN.get(key, (family,))]
+def _described(sizes: Architecture) -> dict[str, Any]:
+    """The keys of config.json that decide what the model computes."""
+    family, values = sizes.family, sizes.resolved()
+    config = {theirs: values[key] for key, theirs in _spellings(family).items()}
+    if sizes.rope_scaling or "rope_parameters" in family.assumed:
+        config["rope_scaling"] = _scaling(sizes.rope_scaling)
+    return config | family.write(values) | {"model_type": family.name}
+
+
+def _scaling(scaling: RopeScaling | None) -> dict[str, Any]:
+    if scaling is None:
+        return {"rope_type": "default"}
+    return scaling.in_use() | {"type": scaling.rope_type}  # DeepSeek's own code reads the older spelling.
+
+
+def _spellings(family: Family) -> dict[str, str]:
+    """The keys that the family's config.json has, from our names to its. Of two that share a name, the last counts."""
+    keys = (*_COMMON, *(() if family.dense else ("num_experts", "num_experts_per_tok")), *family.keys)
+    return {key: family.spellings.get(key, key) for key in keys}

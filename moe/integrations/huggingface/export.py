@@ -24,9 +24,9 @@ FILE_BYTES = 2 << 30
 
 
 def write_folder(reader: CheckpointReader, sizes: Architecture, config: dict[str, Any], folder: Path) -> None:
-    """The weights are written in the `dtype` of `config`."""
+    """The weights are written in the `dtype` of `config`, and a balancing bias in float32 at least."""
     dtype = getattr(torch, config["dtype"])
-    write_weights(((name, tensor.to(dtype)) for name, tensor in _tensors(reader, sizes)), folder)
+    write_weights(_tensors(reader, sizes, dtype), folder)
     (folder / CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True))
 
 
@@ -68,15 +68,24 @@ def staged(out: Path) -> Iterator[Path]:
             raise JobError(f"cannot write {out}: {error}") from None
 
 
-def _tensors(reader: CheckpointReader, sizes: Architecture) -> Iterator[tuple[str, Tensor]]:
+def _tensors(reader: CheckpointReader, sizes: Architecture, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
     for ours, stored in stored_tensors(sizes).items():
         if isinstance(stored, Stored):
-            units = reader.units(ours)
+            # Rounding the balancing bias would change which experts are picked.
+            wanted = torch.promote_types(dtype, torch.float32) if ours.endswith("router.bias") else dtype
+            units = reader.units(ours).to(wanted)
             yield stored.name, units.flatten(0, 1).T if stored.transposed else units.reshape(stored.shape)
             continue
-        for expert in range(sizes.num_experts):
-            parts = reader.units(ours, units=np.array([expert]))[0].chunk(len(stored.parts))
-            yield from zip((name.format(expert) for name in stored.parts), parts, strict=True)
+        experts = (reader.units(ours, units=np.array([expert])).to(dtype) for expert in range(sizes.num_experts))
+        if stored.parts:
+            for expert, unit in enumerate(experts):
+                names = (name.format(expert) for name in stored.parts)
+                yield from zip(names, unit[0].chunk(len(stored.parts)), strict=True)
+        else:
+            fused = torch.empty(stored.fused_shape(sizes.num_experts), dtype=dtype)
+            for expert, unit in enumerate(experts):
+                fused[expert] = stored.to_fused(unit)[0]
+            yield stored.fused, fused
 
 
 def _in_files(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
