@@ -15,8 +15,8 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from moe.architecture import Architecture
-from moe.integrations.huggingface.folder import CONFIG, INDEX, WEIGHTS
 from moe.integrations.huggingface.names import Stored, stored_tensors
+from moe.integrations.huggingface.tensors import CONFIG, INDEX, WEIGHTS
 from nonuniform.checkpoint.files import CheckpointReader, save_tensors
 from nonuniform.errors import InputError, JobError
 
