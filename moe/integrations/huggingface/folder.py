@@ -1,27 +1,33 @@
 """Finding a pretrained model and checking it, without torch and without reading its weights."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from moe.architecture import Architecture
 from moe.data.tokenizer import HUB_FILES
 from moe.integrations.huggingface.config import read_sizes
 from moe.integrations.huggingface.names import Stored, stored_tensors
+from moe.integrations.huggingface.tensors import (
+    CONFIG,
+    INDEX,
+    QUANTISATION,
+    Quantisation,
+    StoredTensors,
+    read_json,
+    weight_files,
+)
 from nonuniform.errors import InputError
 
-CONFIG, INDEX, WEIGHTS = "config.json", "model.safetensors.index.json", "model.safetensors"
 GENERATION = "generation_config.json"
 _SAMPLED_BYTES = 1 << 20
 _COMPARED_ROWS = 4096
-_FLOATS = ("F16", "BF16", "F32", "F64")
+_MEND = "give a folder written by `save_pretrained`, or a name on the Hugging Face Hub"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -30,6 +36,7 @@ class Pretrained:
     folder: Path
     sizes: Architecture
     config: dict[str, Any]
+    """Its config.json, less any `quantization_config`, since the weights are dequantised as they load."""
     digest: str
     """Of the start and end of each weight file: enough to tell two models of the same sizes apart."""
     generation: dict[str, Any] | None = None
@@ -44,35 +51,38 @@ class Pretrained:
             seq_len: The sequence length that it will be trained at.
             resumed: Whether the weights come from a checkpoint, so that it does not matter what else is stored.
         """
-        try:
+        with _naming(name):
             folder = _locate(name)
-            config = _read_json(folder / CONFIG)
-            try:
-                sizes = read_sizes(config, seq_len)
-            except (TypeError, AttributeError) as error:
-                raise InputError(f"its {CONFIG} has a value of the wrong type ({error})") from None
-            used = _check_shapes(sizes, {key: shape for key, _, shape in tensors_in(folder)})
+            config, sizes = _read_config(folder / CONFIG, seq_len)
+            tensors = StoredTensors(folder)
+            used = _check_shapes(sizes, tensors.shapes)
             if not resumed:
-                _check_nothing_is_lost(folder, used)
-            return cls(folder, sizes, config, _digest(_weight_files(folder)), read_generation(folder))
-        except InputError as error:
-            raise InputError(f"model.pretrained: {name}: {error}") from None
-        except OSError as error:
-            raise InputError(f"model.pretrained: cannot read {error.filename}: {error.strerror}") from None
+                _check_nothing_is_lost(tensors, used)
+            return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder))
+
+
+def read_architecture(name: str, seq_len: int) -> Architecture:
+    """The sizes of a folder, a model on the Hub or a config.json. No weights are needed, or fetched."""
+    with _naming(name):
+        return _read_config(_find_config(name), seq_len)[1]
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not name.endswith((".json", ".yaml", ".yml"))
+
+
+@contextmanager
+def _naming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"model.pretrained: {name}: {error}") from None
+    except OSError as error:
+        raise InputError(f"model.pretrained: cannot read {error.filename}: {error.strerror}") from None
 
 
 def read_generation(folder: Path) -> dict[str, Any] | None:
-    return _read_json(folder / GENERATION) if (folder / GENERATION).is_file() else None
-
-
-def tensors_in(folder: Path) -> Iterator[tuple[str, Path, tuple[int, ...]]]:
-    """Each stored tensor's name, file and shape."""
-    for path in _weight_files(folder):
-        try:
-            file = safe_open(path, "numpy")
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"cannot read {path.name} ({error}); download it again") from None
-        yield from ((key, path, tuple(file.get_slice(key).get_shape())) for key in file.keys())  # noqa: SIM118
+    return read_json(folder / GENERATION) if (folder / GENERATION).is_file() else None
 
 
 def either_name(name: str, present: dict[str, Any]) -> str:
@@ -98,15 +108,11 @@ def _check_shapes(sizes: Architecture, shapes: dict[str, tuple[int, ...]]) -> se
     return set(expected)
 
 
-def _check_nothing_is_lost(folder: Path, used: set[str]) -> None:
-    paths: dict[str, Path] = {}
-    for name, path, _ in tensors_in(folder):
-        if paths.setdefault(name, path) != path:
-            raise InputError(f"{name} is in both {paths[name].name} and {path.name}; save the model again")
+def _check_nothing_is_lost(tensors: StoredTensors, used: set[str]) -> None:
     # Old files hold the rotary frequencies, which `transformers` also computes anew.
-    unused = sorted(name for name in paths.keys() - used if not name.endswith("rotary_emb.inv_freq"))
+    unused = sorted(name for name in tensors.shapes.keys() - used if not name.endswith("rotary_emb.inv_freq"))
     if unused == [_HEAD]:
-        if not _head_is_embedding(paths):
+        if not _head_is_embedding(tensors):
             raise InputError(f"its {_HEAD} differs from {_EMBEDDING}; set tie_word_embeddings to false in its {CONFIG}")
     elif unused:
         more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
@@ -114,29 +120,16 @@ def _check_nothing_is_lost(folder: Path, used: set[str]) -> None:
             f"it stores {', '.join(unused[:3])}{more}, for which the model of its {CONFIG} has no place; "
             "dequantise the weights if they are quantised, or else correct the config or remove those tensors"
         )
-    for path in _weight_files(folder):
-        file = safe_open(path, "numpy")
-        for name in sorted(used.intersection(file.keys())):
-            if (dtype := file.get_slice(name).get_dtype()) not in _FLOATS:
-                raise InputError(f"{name} is quantised, as {dtype}; save the model in bfloat16, float16 or float32")
+    for name in sorted(used):
+        tensors.check_readable(name)
 
 
-def _head_is_embedding(paths: dict[str, Path]) -> bool:
+def _head_is_embedding(tensors: StoredTensors) -> bool:
     """This alone loads torch, since NumPy has no bfloat16."""
-    head, table = (safe_open(paths[name], "pt").get_slice(name) for name in (_HEAD, _EMBEDDING))
+    head, table = tensors.open(_HEAD), tensors.open(_EMBEDDING)
     rows = head.get_shape()[0] if head.get_shape() == table.get_shape() else 0
     blocks = [slice(start, min(start + _COMPARED_ROWS, rows)) for start in range(0, rows, _COMPARED_ROWS)]
     return bool(blocks) and all(head[block].double().equal(table[block].double()) for block in blocks)
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).is_file():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).is_file():
-        raise InputError(f"it has no {WEIGHTS}; write one with `save_pretrained`")
-    if not isinstance(files := _read_json(folder / INDEX).get("weight_map"), dict):
-        raise InputError(f"its {INDEX} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, files.values())))]
 
 
 def _digest(files: list[Path]) -> str:
@@ -149,27 +142,40 @@ def _digest(files: list[Path]) -> str:
     return hashed.hexdigest()
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, seq_len: int) -> tuple[dict[str, Any], Architecture]:
+    """The config of the dequantised model, and its sizes."""
+    config = {key: value for key, value in read_json(path).items() if key != QUANTISATION}
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError) as error:
-        raise InputError(f"its {path.name} is not a JSON object ({error})") from None
+        return config, read_sizes(config, seq_len)
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"its {CONFIG} has a value of the wrong type ({error})") from None
+
+
+def _find_config(name: str) -> Path:
+    """The config.json of a folder or of a model on the Hub, or the file `name` itself."""
+    if (path := Path(os.path.expanduser(name))).exists():
+        return path / CONFIG if path.is_dir() else path
+    if not is_hub_name(name):
+        raise InputError(f"there is no such folder; {_MEND}")
+    import huggingface_hub  # Slow to import, and most runs do not need it.
+
+    try:
+        return Path(huggingface_hub.hf_hub_download(name, CONFIG))
+    except Exception as error:  # The types depend on the hub library's release and HTTP client.
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise InputError(f"there is no such folder, and downloading it failed ({cause}); {_MEND}") from None
 
 
 def _locate(name: str) -> Path:
     if (path := Path(os.path.expanduser(name))).is_dir():
         return path.resolve()
-    mend = "give a folder written by `save_pretrained`, or a name on the Hugging Face Hub"
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
-        raise InputError(f"there is no such folder; {mend}")
-    import huggingface_hub  # Slow to import, and most runs do not need it.
+    if path.exists():
+        raise InputError(f"there is no such folder, and training needs the weights too; {_MEND}")
+    # The config comes first, so that an unsupported model is refused before its weights are fetched.
+    config = _find_config(name)
+    _read_config(config, seq_len=1)
+    Quantisation.of(read_json(config))
+    import huggingface_hub
 
-    try:
-        # The config comes first, so that an unsupported model is refused before its weights are fetched.
-        config = _read_json(Path(huggingface_hub.hf_hub_download(name, CONFIG)))
-    except Exception as error:  # The types depend on the hub library's release and HTTP client.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"there is no such folder, and downloading it failed ({cause}); {mend}") from None
-    read_sizes(config, seq_len=1)
     wanted = [CONFIG, GENERATION, INDEX, "model*.safetensors", *HUB_FILES]
     return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))

@@ -1,16 +1,15 @@
 """A pretrained model's weights as a `Source`: each rank reads only its own units."""
 
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
-from moe.integrations.huggingface.folder import Pretrained, either_name, tensors_in
+from moe.integrations.huggingface.folder import Pretrained, either_name
 from moe.integrations.huggingface.names import Stored, stored_tensors
+from moe.integrations.huggingface.tensors import StoredTensors
 from nonuniform.checkpoint.files import read_rows
 from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
@@ -27,9 +26,9 @@ class PretrainedWeights:
         self._folder, self._stored = pretrained.folder, stored_tensors(pretrained.sizes)
 
     @cached_property
-    def _paths(self) -> dict[str, Path]:
+    def _tensors(self) -> StoredTensors:
         """Found on first use, since a run that resumes or a rank that rejoins never opens the folder."""
-        return {name: path for name, path, _ in tensors_in(self._folder)}
+        return StoredTensors(self._folder)
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         if field != WEIGHT:
@@ -37,7 +36,7 @@ class PretrainedWeights:
         if (stored := self._stored.get(tensor.name)) is None:
             return torch.zeros(len(units), *tensor.unit_shape)
         if not isinstance(stored, Stored):
-            if stored.fused in self._paths:
+            if stored.fused in self._tensors.shapes:
                 return read_rows(self._slice(stored.fused), units)
             parts = [self._slice(part.format(unit))[:] for unit in units for part in stored.parts]
             return torch.cat(parts).view(len(units), *tensor.unit_shape)
@@ -45,9 +44,18 @@ class PretrainedWeights:
         if isinstance(tensor, ReplicatedTensor):
             return values[:].reshape(tensor.count, -1)[units]
         rows = (units[:, None] * tensor.unit_shape[0] + np.arange(tensor.unit_shape[0])).ravel()
-        found = read_rows(values[:].T if stored.transposed else values, rows)
+        found = read_rows(_Columns(values) if stored.transposed else values, rows)
         return found.reshape(len(units), *tensor.unit_shape)
 
     def _slice(self, name: str) -> Any:
-        name = either_name(name, self._paths)
-        return safe_open(self._paths[name], "pt").get_slice(name)
+        return self._tensors.open(either_name(name, self._tensors.shapes))
+
+
+class _Columns:
+    """A stored matrix's columns as rows, so that the others are not read."""
+
+    def __init__(self, values: Any) -> None:
+        self._values = values
+
+    def __getitem__(self, columns: slice) -> Tensor:
+        return self._values[:, columns].T
