@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import router_script
+import stand_in
 import torch
 from harness import EXACT, configure, distance, fault, of_kind, run_ranks, slow, train
 
@@ -17,7 +18,7 @@ from nonuniform.metrics.events import read_events
 
 def run(fork_server, output, scope, dp, tp, steps, *, expect=False, micro_batch=2, faults=(), ep=None):
     """Returns the events, once all steps so far have been found equal to one process's."""
-    parallel = {"dp": dp, "tp": tp, "ep": ep, "device": "cpu"}
+    parallel = {"dp": dp, "tp": tp, "ep": ep, "device": "auto" if stand_in.is_on() else "cpu"}
     settings = {"output": str(output), "parallel": parallel, "faults": faults, "checkpoint": {"every": 2}}
     given = {"scope": scope, "steps": steps, "expect": expect, "micro_batch": micro_batch, "settings": settings}
     _, events = run_ranks(fork_server, router_script.loop, dp * tp, json.dumps(given))
@@ -71,6 +72,12 @@ def test_with_one_pass_a_replica_a_changing_mask_soon_needs_no_repeat(fork_serve
 def test_a_replica_without_a_pass_takes_part_in_the_early_sum(fork_server, tmp_path):
     run(fork_server, tmp_path, "sequence", 6, 1, 4, micro_batch=1, ep=1)
     assert attempts(tmp_path) == [1, 1, 2, 2, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_early_sum_keeps_nccls_rules(fork_server, on_stand_in, tmp_path):
+    run(fork_server, tmp_path, "batch", 2, 2, 6, micro_batch=5, faults=[fault(4, 3, phase="dispatch")])
+    assert attempts(tmp_path) == [1, 1, 2, 2, 3, 4, 4, 5, 6]
 
 
 def test_with_several_passes_a_changing_mask_is_repeated_and_warned_of(fork_server, tmp_path):
