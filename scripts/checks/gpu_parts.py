@@ -51,6 +51,7 @@ def pytest_part(name: str, *tests: str) -> Part:
 PARTS = [
     pytest_part("bfloat16", "bfloat16_follows_transformers"),
     pytest_part("empty_expert", "an_empty_expert_gets_a_zero_gradient"),
+    pytest_part("attention", "tests/gpu/test_gpu_attention.py"),
     pytest_part("kill_in_dispatch", "a_kill_over_nccl[dispatch]"),
     pytest_part("kill_in_backward", "a_kill_over_nccl[backward]"),
     pytest_part("kill_in_recovery", "a_kill_over_nccl[recovery]"),
