@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from moe.data.kinds import Kind
-from moe.data.parquet import parquet_texts
+from moe.data.parquet import parquet_documents
 from moe.data.progress import Progress
-from moe.data.text import Document, line_texts, refuse_json_lines, text_blocks
+from moe.data.rows import Document
+from moe.data.text import line_documents, refuse_json_lines, text_blocks
 
 
 def documents(files: Sequence[tuple[Path, Kind]], text_key: str, check_names: bool, what: str) -> Iterator[Document]:
@@ -15,9 +16,9 @@ def documents(files: Sequence[tuple[Path, Kind]], text_key: str, check_names: bo
     progress = Progress(f"tokenizing {what}", sum(sizes))
     for (file, kind), size in zip(files, sizes, strict=True):
         if kind == "parquet":
-            yield from ([text] for text in parquet_texts(file, text_key, progress))
+            yield from parquet_documents(file, text_key, progress)
         elif kind == "lines":
-            yield from ([text] for text in line_texts(file, text_key, progress, check_names))
+            yield from line_documents(file, text_key, progress, check_names)
         else:
             if check_names:
                 refuse_json_lines(file, text_key)

@@ -3,7 +3,7 @@
 import bisect
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import pairwise
@@ -11,9 +11,11 @@ from itertools import pairwise
 import numpy as np
 
 from moe.data.reader import TokenReader
-from moe.data.samples import Samples
+from moe.data.samples import Batch, Samples, Totals
 from moe.data.tokens import TokenFile
 from nonuniform.partition.layout import Ints
+
+Split = Callable[[TokenFile, float], tuple[TokenFile, TokenFile]]
 
 
 @dataclass(frozen=True)
@@ -49,14 +51,18 @@ class Mixture:
         """The tokenizer's; None if all sources are ready-made ids."""
         return next((size for source in self.sources if (size := source.tokens.vocab_size) is not None), None)
 
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        return tuple(sorted({token for source in self.sources for token in source.tokens.stop_tokens}))
+
     def holds_type(self, dtype: str) -> bool:
         return any(source.tokens.holds_type(dtype) for source in self.sources)
 
-    def split(self, fraction: float) -> tuple["Mixture", "Mixture"]:
+    def split(self, fraction: float, split: Split = TokenFile.split) -> tuple["Mixture", "Mixture"]:
         """The sources' heads, for training, and the last `fraction` of each, for validation."""
         heads, tails = [], []
         for source in self.sources:
-            head, tail = source.tokens.split(fraction)
+            head, tail = split(source.tokens, fraction)
             heads.append(replace(source, tokens=head))
             tails.append(replace(source, tokens=tail))
         return Mixture(tuple(heads)), Mixture(tuple(tails))
@@ -67,7 +73,7 @@ class MixedSamples:
 
     def __init__(self, mixture: Mixture, seq_len: int, shuffle: bool, seed: int) -> None:
         self.seq_len = seq_len
-        self._names = [source.name for source in mixture.sources]
+        self.names = [source.name for source in mixture.sources]
         self._weights = mixture.weights
         # Sources of one length would otherwise be shuffled alike.
         self._parts = [
@@ -86,20 +92,32 @@ class MixedSamples:
 
     def readers(self) -> list[TokenReader]:
         """Opens each source, as `Samples.open` does."""
-        return [part.open() for part in self._parts]
+        return [reader for part in self._parts for reader in part.readers()]
 
     def batch(self, positions: range) -> Ints:
         """As `Samples.batch`, for consecutive positions."""
-        batch = np.empty((len(positions), self.seq_len + 1), np.int64)
+        return self.read(positions).ids
+
+    def read(self, positions: range) -> Batch:
+        """As `Samples.read`. If any source has masks or documents, every batch does."""
+        shape = len(positions), self.seq_len
+        ids = np.empty((len(positions), self.seq_len + 1), np.int64)
+        indexes = [part.tokens.index for part in self._parts if part.tokens.index]
+        counted = np.ones(shape, bool) if indexes else None
+        documents = np.zeros(shape, np.int64) if any(index.by_document for index in indexes) else None
+        batch = Batch(ids, counted, documents)
         chosen = choose(self._weights, positions)
         for index, own in enumerate(shares(self._weights, positions)):
             if own:
-                batch[chosen == index] = self._parts[index].batch(own)
+                for whole, part in zip(batch, self._parts[index].read(own), strict=True):
+                    if whole is not None and part is not None:
+                        whole[chosen == index] = part
         return batch
 
-    def tokens_by_source(self, positions: range) -> dict[str, int]:
+    def totals(self, positions: range) -> list[Totals]:
+        """For each source."""
         taken = shares(self._weights, positions)
-        return {name: len(own) * self.seq_len for name, own in zip(self._names, taken, strict=True)}
+        return [part.totals(own)[0] for part, own in zip(self._parts, taken, strict=True)]
 
 
 def samples_of(tokens: TokenFile | Mixture, seq_len: int, shuffle: bool, seed: int) -> Samples | MixedSamples:

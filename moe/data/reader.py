@@ -43,6 +43,10 @@ class TokenReader:
         skipped = start % CHECKED_IDS
         return self._checked_blocks(blocks)[skipped : skipped + count]
 
+    def read_unchecked(self, start: int, count: int) -> np.ndarray:
+        """As `read`, without reading whole blocks, for a caller that checks the values itself."""
+        return self._ids(self._first + start, self._first + start + count)
+
     def disturbed(self) -> Path | None:
         """A file that has been written to, replaced or removed since it was opened."""
         return self._storage.disturbed()

@@ -1,31 +1,55 @@
 """Which tokens the n-th sample of a run holds. Nothing here depends on rank or layout."""
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from moe.data.index import IndexReader
 from moe.data.reader import TokenReader
-from moe.data.tokens import TokenFile
-from nonuniform.partition.layout import Ints
+from moe.data.tokens import IGNORED, MARK_BITS, TokenFile
+from nonuniform.partition.layout import Ints, Mask
 
 ROUNDS = 8
+PADDING = -1
+
+
+class Batch(NamedTuple):
+    ids: Ints
+    """[samples, seq_len + 1]: inputs are `[:, :-1]` and targets `[:, 1:]`."""
+    counted: Mask | None = None
+    """[samples, seq_len]: whether each target counts in the loss. None if the data has no masks."""
+    documents: Ints | None = None
+    """[samples, seq_len]: the number of each input's document in its sample, or -1 for padding. None in a stream."""
+
+
+class Totals(NamedTuple):
+    counted: int
+    """Targets that count in the loss."""
+    tokens: int
+    """Inputs that are no padding."""
 
 
 class Samples:
-    """Sample i is `tokens[i*seq_len : (i+1)*seq_len + 1]`.
+    """Sample i is `tokens[i*seq_len : (i+1)*seq_len + 1]`, or the pieces that the tokens' index lists for it.
 
     A position counts samples since the start of the run, and wraps over epochs.
     """
 
     def __init__(self, tokens: TokenFile, seq_len: int, shuffle: bool, seed: int | str) -> None:
+        if (tokens.marked or tokens.index) and not (tokens.index and tokens.index.seq_len == seq_len):
+            raise ValueError(f"packed or masked tokens need an index for a seq_len of {seq_len}")
         self.tokens = tokens
         self.seq_len = seq_len
         self.shuffle = shuffle
         self.seed = seed
         self._reader: TokenReader | None = None
+        self._index: IndexReader | None = None
 
     def __len__(self) -> int:
+        if self.tokens.index is not None:
+            return self.tokens.index.samples
         return max(self.tokens.count - 1, 0) // self.seq_len
 
     def __reduce__(self) -> tuple[type, tuple[TokenFile, int, bool, int | str]]:
@@ -35,11 +59,13 @@ class Samples:
     def open(self) -> TokenReader:
         """Open the file now instead of at the first batch. Raises a `JobError` if it does not hold these tokens."""
         if self._reader is None:
+            self._index = None if self.tokens.index is None else IndexReader(self.tokens.index)
             self._reader = TokenReader(self.tokens)
         return self._reader
 
     def readers(self) -> list[TokenReader]:
-        return [self.open()]
+        tokens = self.open()
+        return [tokens] if self._index is None else [tokens, self._index.reader]
 
     def ids(self, positions: range) -> Ints:
         """The sample at each position."""
@@ -57,14 +83,38 @@ class Samples:
 
     def batch(self, positions: range) -> Ints:
         """[len(positions), seq_len + 1]: inputs are `[:, :-1]` and targets `[:, 1:]`."""
-        if not positions:
-            return np.zeros((0, self.seq_len + 1), np.int64)
-        starts = self.ids(positions) * self.seq_len
-        reader = self.open()
-        batch = np.empty((len(starts), self.seq_len + 1), np.int64)
-        for row, start in zip(batch, starts.tolist(), strict=True):
-            row[:] = reader.read(start, len(row))
-        return batch
+        return self.read(positions).ids
+
+    def read(self, positions: range) -> Batch:
+        """The ids, with their loss masks and documents if they have any. Padding has the id 0."""
+        values = np.zeros((len(positions), self.seq_len + 1), np.int64)
+        pieces = np.full(values.shape, PADDING)
+        for row, sample in enumerate(self.ids(positions).tolist()):
+            at = 0
+            for number, (start, length) in enumerate(self._pieces(sample)):
+                values[row, at : at + length] = self.open().read(start, length)
+                pieces[row, at : at + length] = number
+                at += length
+        if self.tokens.index is None:
+            return Batch(values)
+        documents = pieces[:, :-1]
+        counted = (documents == pieces[:, 1:]) & (documents != PADDING)
+        if self.tokens.marked:
+            counted &= (values[:, 1:] & IGNORED) == 0
+            values >>= MARK_BITS
+        return Batch(values, counted, documents if self.tokens.index.by_document else None)
+
+    def totals(self, positions: range) -> list[Totals]:
+        """For each source, of which there is one. It reads no token."""
+        self.open()
+        if self._index is None:
+            return [Totals(len(positions) * self.seq_len, len(positions) * self.seq_len)]
+        return [Totals(*self._index.totals(self.ids(positions)))]
+
+    def _pieces(self, sample: int) -> list[tuple[int, int]]:
+        """The start and length of each."""
+        self.open()
+        return [(sample * self.seq_len, self.seq_len + 1)] if self._index is None else self._index.pieces(sample)
 
 
 def permute(indices: Ints, size: int, key: str) -> Ints:

@@ -4,7 +4,7 @@ import codecs
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import accumulate
 from pathlib import Path
@@ -13,10 +13,8 @@ from typing import BinaryIO, TextIO
 from xopen import xopen
 
 from moe.data.progress import Progress
-from moe.data.rows import row_text
+from moe.data.rows import Document, row_document
 from nonuniform.errors import InputError
-
-Document = Iterable[str]  # its text, in blocks
 
 BLOCK_CHARS = 1 << 16
 MAX_LINE_CHARS = 64 << 20
@@ -32,7 +30,8 @@ _MARKS = {
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _BRACKET = re.compile(r"[][{}]")
 _LFS_POINTER = "version https://git-lfs.github.com/spec/"
-_JSON = json.JSONDecoder(parse_int=float, strict=False)  # float, as Python refuses very long integers
+# Python refuses very long integers. Others must stay integers, since a chat template writes a tool call's arguments.
+_JSON = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 600 else float(digits), strict=False)
 
 # Bytes that do not decode become NUL, which no text holds. One check then finds both, and on which line.
 codecs.register_error("nonuniform.nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
@@ -58,7 +57,7 @@ def refuse_json_lines(file: Path, text_key: str) -> None:
             return
         lines = (start + stream.readline(MAX_LINE_CHARS) + stream.readline(MAX_LINE_CHARS)).split("\n")
     first, *second = [_object_in(line) for line in lines[:2]]
-    if first and (text_key in first or any(second)):
+    if first and ({text_key, "completion", "messages"} & first.keys() or any(second)):
         raise InputError(f"{file} holds JSON Lines, but is named like plain text. Put .jsonl in its name.")
 
 
@@ -70,7 +69,7 @@ def _object_in(line: str) -> dict[str, object]:
     return value if isinstance(value, dict) else {}
 
 
-def line_texts(file: Path, text_key: str, progress: Progress, check_name: bool) -> Iterator[str]:
+def line_documents(file: Path, text_key: str, progress: Progress, check_name: bool) -> Iterator[Document]:
     with _open(file, check_name) as (stream, raw):
         unreported = 0
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARS + 1), ""), 1):
@@ -80,18 +79,20 @@ def line_texts(file: Path, text_key: str, progress: Progress, check_name: bool) 
                 progress.reach(raw.tell())
             _check_decoded(line, file, number)
             try:
-                text = _record_text(line, text_key)
+                record = _record(line, text_key)
+                document = [] if record is None else row_document(record, text_key, file, "line", number)
             except InputError as error:
                 raise InputError(f"{file}, line {number}, {error}") from None
-            yield text
+            yield document
 
 
-def _record_text(line: str, text_key: str) -> str:
+def _record(line: str, text_key: str) -> dict[str, object] | None:
+    """None for a blank line."""
     if len(line.removesuffix("\n")) > MAX_LINE_CHARS:
         raise InputError(f"is longer than {MAX_LINE_CHARS:,} characters. Split it into several documents.")
     line = line.removeprefix("\ufeff").rstrip()  # files joined with `cat` keep their marks
     if not line:
-        return ""
+        return None
     if _too_deep(line):
         raise InputError(f"is nested more than {MAX_NESTING} levels deep. Keep only the text field.")
     mend = f"Write one object on each line, such as {json.dumps({text_key: '...'}, ensure_ascii=False)}."
@@ -101,7 +102,7 @@ def _record_text(line: str, text_key: str) -> str:
         raise InputError(f"is not valid JSON ({error.msg}: column {error.colno}). {mend}") from None
     if not isinstance(record, dict):
         raise InputError(f"is not a JSON object. {mend}")
-    return row_text(record, text_key)
+    return record
 
 
 def _too_deep(line: str) -> bool:

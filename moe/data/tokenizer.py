@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,7 +15,8 @@ from typing import Any, Protocol
 import numpy as np
 import tokenizers
 
-from moe.data.text import Document
+from moe.data.chat import ChatTemplate
+from moe.data.rows import Text
 from nonuniform.errors import InputError
 
 PIECE_CHARS = 1 << 14
@@ -39,6 +40,7 @@ TEMPLATES = "additional_chat_templates"
 RAW = "raw:"
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _WRITE_ONE = "Write one with `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and give that folder."
+_FOR_CHAT = "Set data.tokenizer to a folder or Hub name with one, or give 'prompt' and 'completion' as strings."
 
 # The last end of a word: before white space or, in scripts without spaces, before punctuation.
 _CUTS = (re.compile(r".*\w(?=\s)", re.DOTALL), re.compile(r".*\w(?=\W)", re.DOTALL))
@@ -49,9 +51,20 @@ class Tokenizer(Protocol):
     vocab_size: int
     files: tuple[Path, ...]
     end_token: int | None  # what separates documents, if that is one token
+    separator: list[int]
+    chat_identity: str  # differs between tokenizers that may write a conversation differently
 
-    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+    def encode(self, documents: Iterable[Text]) -> Iterator[np.ndarray]:
         """Blocks of ids, with a separator between documents. Empty documents are left out."""
+
+    def ids_after(self, pieces: list[tuple[str, str]]) -> list[list[int]]:
+        """For each (lead, text), the ids that the text has in a document where it follows the lead."""
+
+    def ids_and_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        """For each text that the chat template wrote, its ids and the characters of each."""
+
+    def chat_template(self, place: str) -> ChatTemplate:
+        """Raises an `InputError` about the conversation at `place` if there is none."""
 
 
 def load_tokenizer(name: str) -> Tokenizer:
@@ -68,8 +81,24 @@ class ByteTokenizer:
     vocab_size = 256
     files: tuple[Path, ...] = ()
     end_token: int | None = ord("\n")
+    chat_identity = ""
 
-    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+    def __init__(self) -> None:
+        self.separator = [ord("\n")]
+
+    def ids_after(self, pieces: list[tuple[str, str]]) -> list[list[int]]:
+        return [list(text.encode()) for _, text in pieces]
+
+    def ids_and_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        assert not texts, "bytes have no chat template"
+        return []
+
+    def chat_template(self, place: str) -> ChatTemplate:
+        raise InputError(
+            f"{place} has messages, but data.tokenizer is `bytes`, which has no chat template. {_FOR_CHAT}"
+        )
+
+    def encode(self, documents: Iterable[Text]) -> Iterator[np.ndarray]:
         pending = bytearray()
         for separate, _, text in _pieces(documents):
             pending += b"\n" * separate + text.encode()
@@ -103,9 +132,12 @@ class HuggingFaceTokenizer:
         self._tokenizer.no_padding()
         if isinstance(self._tokenizer.model, tokenizers.models.BPE):
             self._tokenizer.model.dropout = None
-        self._separator = self._find_separator(ends)
-        self.end_token = self._separator[0] if len(self._separator) == 1 else None
-        self.identity = f"{hashlib.sha256(content).hexdigest()} {self._separator}"
+        self.separator = self._find_separator(ends)
+        self.end_token = self.separator[0] if len(self.separator) == 1 else None
+        self.identity = f"{hashlib.sha256(content).hexdigest()} {self.separator}"
+        has_template = self._auto is not None and self._auto.chat_template
+        self._chat = ChatTemplate(self._auto) if has_template else None
+        self.chat_identity = str([self._auto.chat_template, self._auto.special_tokens_map]) if has_template else ""
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
         self.files = tuple(each.absolute() for each in (file, *map(folder.joinpath, FILES[1:])) if each.is_file())
 
@@ -125,7 +157,12 @@ class HuggingFaceTokenizer:
         if (templates := self.files[0].parent / TEMPLATES).is_dir():
             shutil.copytree(templates, folder / TEMPLATES)
 
-    def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
+    def chat_template(self, place: str) -> ChatTemplate:
+        if self._chat is None:
+            raise InputError(f"{place} has messages, but data.tokenizer has no chat template. {_FOR_CHAT}")
+        return self._chat
+
+    def encode(self, documents: Iterable[Text]) -> Iterator[np.ndarray]:
         batch, chars = [], 0
         for piece in _pieces(documents):
             batch.append(piece)
@@ -136,20 +173,31 @@ class HuggingFaceTokenizer:
         yield self._encode_pieces(batch)
 
     def _encode_pieces(self, pieces: list[tuple[bool, str, str]]) -> np.ndarray:
-        # Some tokenizers mark the start of a text. Encoding a piece behind its lead, and then
-        # dropping the lead's ids, gives the ids that it has within the whole document.
-        joined = self._ids([lead + text for _, lead, text in pieces])
         out: list[int] = []
-        for (separate, lead, text), ids in zip(pieces, joined, strict=True):
-            if lead:
-                (known,) = self._ids([lead])
-                ids = ids[len(known) :] if ids[: len(known)] == known else self._ids([text])[0]
-            out += self._separator * separate + ids
+        for (separate, _, _), ids in zip(pieces, self.ids_after([piece[1:] for piece in pieces]), strict=True):
+            out += self.separator * separate + ids
         return np.array(out, np.uint32)
 
+    def ids_after(self, pieces: list[tuple[str, str]]) -> list[list[int]]:
+        # Some tokenizers mark the start of a text. Encoding a piece behind its lead, and then
+        # dropping the lead's ids, gives the ids that it has within the whole document.
+        joined = self._ids([lead + text for lead, text in pieces])
+        leads = iter(self._ids([lead for lead, _ in pieces if lead]))
+        out = []
+        for (lead, text), ids in zip(pieces, joined, strict=True):
+            known = next(leads) if lead else []
+            out.append(ids[len(known) :] if ids[: len(known)] == known else self._ids([text])[0])
+        return out
+
+    def ids_and_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
+        return [(each.ids, each.offsets) for each in self._encodings(self._tokenizer.encode_batch, texts)]
+
     def _ids(self, texts: list[str]) -> list[list[int]]:
+        return [each.ids for each in self._encodings(self._tokenizer.encode_batch_fast, texts)]
+
+    def _encodings(self, encode: Callable[..., list[Any]], texts: list[str]) -> list[Any]:
         try:
-            return [each.ids for each in self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+            return encode(texts, add_special_tokens=False)
         except Exception as error:
             raise InputError(
                 f"data.tokenizer cannot encode this text ({error}). Choose a tokenizer that covers it."
@@ -163,17 +211,17 @@ class HuggingFaceTokenizer:
         return self._ids(["\n"])[0]
 
 
-def _pieces(documents: Iterable[Document]) -> Iterator[tuple[bool, str, str]]:
+def _pieces(documents: Iterable[Text]) -> Iterator[tuple[bool, str, str]]:
     """(whether a separator comes first, the end of the document's previous piece, the text)."""
     started = False
     for document in documents:
         lead = ""
-        for text in _cut(document):
+        for text in cut(document):
             yield started and not lead, lead, text
             started, lead = True, text[-LEAD_CHARS:]
 
 
-def _cut(document: Document) -> Iterator[str]:
+def cut(document: Text) -> Iterator[str]:
     """Pieces of at most PIECE_CHARS, ending with a word where they can so that no token is split."""
     rest = ""
     for block in document:
@@ -181,7 +229,7 @@ def _cut(document: Document) -> Iterator[str]:
         start = 0
         while len(rest) - start > PIECE_CHARS:
             stop = start + PIECE_CHARS
-            ends = (cut.match(rest, start + PIECE_CHARS // 2, stop) for cut in _CUTS)
+            ends = (pattern.match(rest, start + PIECE_CHARS // 2, stop) for pattern in _CUTS)
             stop = next((end.end() for end in ends if end), stop)
             yield rest[start:stop]
             start = stop

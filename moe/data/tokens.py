@@ -1,12 +1,18 @@
 """A run of token ids on disk."""
 
 import hashlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from moe.data.checksums import Digest
+
+MARK_BITS = 2
+"""In a marked file, each value is `id << MARK_BITS`, plus these:"""
+BEGINS = 1  # it is a document's first token
+IGNORED = 2  # predicting it does not count in the loss
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,19 @@ class WholeFile:
 
 
 @dataclass(frozen=True)
+class Index:
+    """The samples of packed or masked data, at one `seq_len`."""
+
+    file: "TokenFile"
+    seq_len: int
+    by_document: bool
+    samples: int
+    pieces: int
+    counted: int  # targets, in all samples
+    cuts: int  # the places at which a piece ends before its document does
+
+
+@dataclass(frozen=True)
 class TokenFile:
     """Where the ids are and what is known of them. Small enough to hand to every worker."""
 
@@ -44,16 +63,20 @@ class TokenFile:
     digest: str  # the same for the same ids, whatever the file's name, format or integer type
     vocab_size: int | None = None  # the tokenizer's; None for ready-made ids
     whole: WholeFile | None = None  # the same after a split; None in older checkpoints
+    marked: bool = False  # whether the stored values have marks
+    stop_tokens: tuple[int, ...] = ()  # those that end its completions and assistant's turns
+    index: Index | None = None
 
     def open(self) -> np.ndarray:
-        """The ids, as a read-only memory map of shape [count], or a copy of shards. It checks nothing."""
+        """The ids, as a read-only memory map of shape [count], or a copy of shards or marked ids. It checks nothing."""
         if self.count == 0:  # mmap refuses an empty range
             return np.frombuffer(b"", self.dtype)
         if self.whole is not None and self.whole.shards:
             parts = [np.fromfile(each.path, each.dtype, each.count, offset=each.offset) for each in self.whole.shards]
             first = self.offset // np.dtype(self.dtype).itemsize
             return np.concatenate([part.astype("<u4") for part in parts])[first : first + self.count]
-        return np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
+        values = np.memmap(self.path, self.dtype, "r", self.offset, (self.count,))
+        return values >> MARK_BITS if self.marked else values
 
     def holds_type(self, dtype: str) -> bool:
         """Whether any of these are ready-made ids of that type."""
@@ -65,7 +88,11 @@ class TokenFile:
         """The head, for training, and the last `fraction` of the ids, for validation."""
         if not 0 <= fraction <= 1:
             raise ValueError(f"fraction must be from 0 to 1, not {fraction}")
-        cut = self.count - round(self.count * fraction)
+        return self.split_at(self.count - round(self.count * fraction))
+
+    def split_at(self, cut: int) -> tuple["TokenFile", "TokenFile"]:
+        if self.index is not None:
+            raise ValueError("these tokens have an index; split them before it is built")
         return self._part(0, cut), self._part(cut, self.count)
 
     def _part(self, start: int, stop: int) -> "TokenFile":
@@ -103,3 +130,4 @@ class Summary:
     count: int
     max_id: int
     digest: str
+    notes: dict[str, Any] = field(default_factory=dict)  # what else the pass found

@@ -1,5 +1,6 @@
 """One rank of `nonuniform train`. It uses the step API as any outside loop would."""
 
+import inspect
 import pkgutil
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -11,26 +12,32 @@ from moe import describe_experts
 from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
+from moe.data.samples import Batch
 from moe.training.config import Config
 from moe.training.optimizer import optimizer_for
 from moe.training.recipe import Recipe
 from moe.training.setup import Setup
 from nonuniform import Batching, Job, Step
+from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
 from nonuniform.copies import to_device
+from nonuniform.errors import InputError
 
 
 def train_rank(setup_json: str) -> None:
     setup = Setup.model_validate_json(setup_json)
     config, train, seq_len = setup.config, setup.config.train, setup.config.data.seq_len
     training = samples_of(setup.tokens, seq_len, config.data.shuffle, train.seed)
-    samples = ReadAhead(training)
+    samples = ReadAhead(training.read)
+    totals = ReadAhead(training.totals)
     held_out = samples_of(setup.validation or setup.tokens, seq_len, shuffle=False, seed=0)
     # Before the job is joined, so that a rank without the job's data harms no other.
     readers = (held_out.readers() if setup.validation else []) + training.readers()
     watched = {reader.path: reader for reader in readers}
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
+    if config.data.packing == "documents":
+        _check_takes_documents(recipe.model, setup.recipe)
     job = Job(
         recipe.model,
         optimizer_for(setup, recipe.model),
@@ -52,12 +59,24 @@ def train_rank(setup_json: str) -> None:
             if job.is_leader:
                 with step.loading():
                     _warn_of_changes(watched)
-            if step.training and isinstance(training, MixedSamples):
-                step.fields["source_tokens"] = training.tokens_by_source(step.samples)
+            if step.training:
+                with step.loading():
+                    by_source = totals.read(step.samples, step.samples)
+                if isinstance(training, MixedSamples):
+                    taken = [source.tokens for source in by_source]
+                    step.fields["source_tokens"] = dict(zip(training.names, taken, strict=True))
             for batch in step.micro_batches():
                 with step.loading():
-                    ids = samples.batch(batch.samples, step.samples) if step.training else held_out.batch(batch.samples)
-                _backward(step, recipe.model(to_device(ids, job.device), batch))
+                    data = samples.read(batch.samples, step.samples) if step.training else held_out.read(batch.samples)
+                _run_pass(step, recipe.model, data, batch)
+
+
+def _check_takes_documents(model: torch.nn.Module, recipe: str) -> None:
+    if "documents" not in inspect.signature(model.forward).parameters:
+        raise InputError(
+            f"data.packing is documents, but the model of {recipe} takes no `documents`; "
+            "add that argument and pass it to `batch.tokens`, or set data.packing to stream"
+        )
 
 
 def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
@@ -73,9 +92,21 @@ def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
         Client.current().send(Warn(message))
 
 
-def _backward(step: Step, losses: torch.Tensor) -> None:
+def _run_pass(step: Step, model: torch.nn.Module, data: Batch, batch: MicroBatch) -> None:
     """Apart from the loop, where a variable would keep an aborted pass's activations alive during the redo."""
-    step.backward(losses.sum(), count=len(losses))
+    ids = to_device(data.ids, batch.mesh.device)
+    losses = model(ids, batch) if data.documents is None else model(ids, batch, documents=data.documents)
+    if data.counted is None:
+        step.backward(losses.sum(), count=len(losses))
+        return
+    counted = data.counted.flatten()[batch.tokens(data.counted.shape[1]).mine]
+    if losses.shape != counted.shape:
+        raise InputError(
+            f"the data has loss masks, so the model must return one loss for each of this rank's {len(counted)} "
+            f"tokens, not the shape {tuple(losses.shape)}"
+        )
+    # A pass with nothing to count still runs backward, since its peers and the router's losses need it.
+    step.backward(losses.where(to_device(counted, losses.device), 0).sum(), count=int(counted.sum()))
 
 
 def _profiled(steps: Iterator[Step], config: Config, rank: int) -> Iterator[Step]:

@@ -118,7 +118,7 @@ def test_lists_keep_their_order_and_globs_are_sorted(tmp_path):
         ("a.txt.bz2", bz2.compress(PROSE.encode())[:-30], "damaged"),
         ("a.parquet", JSONL, "cannot be read as Parquet"),
         ("a.parquet", parquet_bytes({"text": RECORDS})[:-9], "cannot be read as Parquet"),
-        ("a.parquet", parquet_bytes({"prompt": ["a"], "completion": ["b"]}), "no key 'text'.*'prompt'"),
+        ("a.parquet", parquet_bytes({"prompt": ["a"], "answer": ["b"]}), "no key 'text'.*'prompt'"),
         ("a.parquet", parquet_bytes({"text": ["a", None]}), "row 2, has no string"),
         ("a.dat", IDS.astype("<u2").tobytes(), r"binary.*data\.dtype"),
     ],

@@ -58,7 +58,7 @@ def test_each_source_goes_through_its_own_epochs_however_the_run_is_sliced(tmp_p
     assert all((np.sort(each) == np.arange(each.shape[1])).all() for each in epochs)
     assert np.array_equal(epochs[0][0], epochs[1][0]) != shuffle
     assert len(set(whole[: len(samples), 0])) == len(set(whole[: len(samples) + 1, 0])) == len(samples)
-    assert samples.tokens_by_source(range(8, 21)) == dict(zip("012", np.bincount(source[8:21]), strict=True))
+    assert [each.tokens for each in samples.totals(range(8, 21))] == np.bincount(source[8:21]).tolist()
 
 
 def test_one_source_is_read_like_a_path(tmp_path):
@@ -77,7 +77,7 @@ def test_sources_have_formats_and_held_out_ends_of_their_own(tmp_path):
     training, held_out = (MixedSamples(tokens, 10, True, 0) for tokens in (setup.tokens, setup.validation))
     assert set(training.batch(range(100)).flat) == {ord("c"), 7}
     assert set(held_out.batch(range(100)).flat) == {ord("C"), 8}
-    assert training.tokens_by_source(range(4)) == {"code": 10, str(tmp_path / "web.bin"): 30}
+    assert training.names == ["code", str(tmp_path / "web.bin")] and training.totals(range(4)) == [(10, 10), (30, 30)]
 
 
 def test_a_resume_needs_the_same_tokens_and_shares_but_not_the_same_names(tmp_path):
