@@ -55,11 +55,15 @@ class Data(Section):
     """`bytes` (256 ids), or a Hugging Face tokenizer: a folder, a Hub name or a `tokenizer.json`. Null means the one
     that a resumed run had, else that of `model.pretrained` if it has one, else `bytes`."""
     text_key: str = "text"
-    """The field of each JSON line or Parquet row that holds the document."""
+    """The field of each JSON line or Parquet row that holds the document. A row without it has `messages`, or
+    `prompt` and `completion`."""
     cache: str | None = None
     """Where tokenized text is kept. Null means `$XDG_CACHE_HOME/nonuniform`, or else `~/.cache/nonuniform`."""
     seq_len: int = Field(default=128, gt=0, le=1 << 24)
     """The tokens in a sequence."""
+    packing: Literal["stream", "documents"] = "stream"
+    """`stream` joins the documents and cuts them into sequences. With `documents`, attention and positions restart at
+    each document, none that fits a sequence is cut, and the rest of a sequence is padding."""
     shuffle: bool = True
     """Draws a new order for each epoch. If false, the data is read from the start."""
 

@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 
-from moe.data import Samples, TokenFile, prepare_tokens
+from moe.data import TokenFile, prepare_tokens
 from moe.data.files import Paths, describe
 from moe.data.mixture import Mixture, Source
 from moe.data.prepare import has_rows
@@ -16,6 +16,7 @@ from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config, DataSource
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
 from moe.training.origin import open_pretrained, pretrained_model, tokenizer_name
+from moe.training.packing import Packer
 from moe.training.setup import MEGATRON, NATIVE, RULES, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
@@ -34,6 +35,7 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         config.random_faults.check_drawable()
     found = newest_checkpoint(config.output)
     saved = None if found is None else Setup.saved_in(*found[:2])
+    tokenizer_named = config.data.tokenizer is not None or saved is not None
     config, pretrained = resolve_model(config, saved)
     _check_memory(config, hosts)
     model = config.model
@@ -45,19 +47,20 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         raise InputError("the megatron section is for scripts/train_megatron_moe.py; run that, or remove the section")
     rules = RULES if saved is None else saved.rules
     check_names = rules > 1
-    tokens = _read_training_data(config, check_names)
+    packer = Packer(config, tokenizer_named)
+    tokens = _read_training_data(config, packer, check_names)
     validation: TokenFile | Mixture | None = None
     if config.validation.path is not None:
-        validation = _read_tokens(config, config.validation.path, "validation.path", check_names)
+        validation = _read_tokens(config, packer, config.validation.path, "validation.path", check_names)
     elif config.validation.every:
-        tokens, validation = tokens.split(config.validation.fraction)
+        tokens, validation = packer.split(tokens, config.validation.fraction)
         _check_length(config, tokens, "the data, less validation.fraction,")
         _check_length(config, validation, "validation.fraction of the data")
     _check_dtype_is_used(config.data.dtype, [tokens, validation or tokens], "data.dtype")
     setup = Setup(
         config=config,
-        tokens=tokens,
-        validation=validation,
+        tokens=packer.pack(tokens, "the training data"),
+        validation=validation and packer.pack(validation, "the validation data"),
         pretrained=pretrained,
         expert_copies=copies,
         recipe=recipe,
@@ -163,23 +166,24 @@ def _has_gpu() -> bool:
     return torch.cuda.device_count() > 0
 
 
-def _read_training_data(config: Config, check_names: bool) -> TokenFile | Mixture:
+def _read_training_data(config: Config, packer: Packer, check_names: bool) -> TokenFile | Mixture:
     if config.data.sources is None:
-        return _read_tokens(config, config.data.path, "data.path", check_names)
+        return _read_tokens(config, packer, config.data.path, "data.path", check_names)
     numbered = enumerate(config.data.sources)
-    return Mixture(tuple(_read_source(config, source, f"data.sources[{index}]") for index, source in numbered))
+    return Mixture(tuple(_read_source(config, packer, source, f"data.sources[{index}]") for index, source in numbered))
 
 
-def _read_source(config: Config, source: DataSource, key: str) -> Source:
+def _read_source(config: Config, packer: Packer, source: DataSource, key: str) -> Source:
     data = config.data.model_copy(update=source.model_dump(include={"dtype", "text_key"}, exclude_none=True))
-    tokens = _read_tokens(config.model_copy(update={"data": data}), source.path, f"{key}.path", check_names=True)
+    config = config.model_copy(update={"data": data})
+    tokens = _read_tokens(config, packer, source.path, f"{key}.path", check_names=True)
     _check_dtype_is_used(source.dtype, [tokens], f"{key}.dtype")
     if source.text_key is not None and not has_rows(source.path, data.cache):
         raise InputError(f"{key}.text_key is set, but {describe(source.path)} has no JSON Lines or Parquet; unset it")
     return Source(source.label, source.weight, tokens)
 
 
-def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool) -> TokenFile:
+def _read_tokens(config: Config, packer: Packer, path: Paths | None, key: str, check_names: bool) -> TokenFile:
     data = config.data
     tokens = prepare_tokens(
         path,
@@ -189,6 +193,7 @@ def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool
         key=key,
         dtype=data.dtype,
         check_names=check_names,
+        by_document=data.packing == "documents",
     )
     if tokens.max_id >= (size := config.model.vocab_size):
         mend = "use the model's own data.tokenizer" if config.model.pretrained else "raise model.vocab_size"
@@ -197,6 +202,7 @@ def _read_tokens(config: Config, path: Paths | None, key: str, check_names: bool
             f"{key}: {describe(path)} has token id {tokens.max_id}, beyond the vocabulary of {size}; {mend}"
         )
     _check_length(config, tokens, f"{key}: {describe(path)}")
+    packer.check(tokens, describe(path))
     return tokens
 
 
@@ -209,11 +215,12 @@ def _check_length(config: Config, tokens: TokenFile | Mixture, what: str) -> Non
     parts = (
         {f" in {each.name}": each.tokens for each in tokens.sources} if isinstance(tokens, Mixture) else {"": tokens}
     )
+    needed = 2 if config.data.packing == "documents" else config.data.seq_len + 1
     for where, part in parts.items():
-        if not len(Samples(part, config.data.seq_len, shuffle=False, seed=0)):
+        if part.count < needed:
             raise InputError(
                 f"{what} is too short: it has {part.count} tokens{where}, and one sample needs "
-                f"{config.data.seq_len + 1}; give more data or lower data.seq_len"
+                f"{needed}; give more data or lower data.seq_len"
             )
 
 

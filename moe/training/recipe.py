@@ -18,7 +18,10 @@ from nonuniform.state.seeded import SeededWeights
 
 class Recipe(NamedTuple):
     model: nn.Module
-    """Called with ids [samples, seq_len + 1] and the `MicroBatch`, it returns the loss of this rank's tokens."""
+    """Called with ids [samples, seq_len + 1] and the `MicroBatch`, it returns the loss of this rank's tokens.
+
+    Those are `batch.tokens(seq_len).mine`, and the trainer applies any loss mask. Under `data.packing: documents` the
+    model also gets `documents=`, for `MicroBatch.tokens`."""
     initial: Source | None
 
 

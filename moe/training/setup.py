@@ -78,6 +78,7 @@ class Setup(BaseModel):
             "data.path": None if config.data.sources else self.tokens.digest,
             "data.sources": self.tokens.digest if config.data.sources else None,
             "data.seq_len": config.data.seq_len,
+            "data.packing": config.data.packing,
             "data.shuffle": config.data.shuffle,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
