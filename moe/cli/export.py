@@ -118,4 +118,4 @@ def _write_tokens(folder: Path, setup: Setup, out: Path) -> list[str]:
     if (pretrained := setup.pretrained) is not None:
         generation = read_generation(pretrained.folder) if setup.rules == 1 else None
         generation = pretrained.generation or generation
-    return warnings + write_stop_tokens(out, generation, end_token)
+    return warnings + write_stop_tokens(out, generation, end_token, setup.tokens.stop_tokens)

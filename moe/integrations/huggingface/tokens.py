@@ -1,6 +1,7 @@
 """The tokenizer and the stop tokens of an exported model."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,8 +32,13 @@ def write_tokenizer(source: HuggingFaceTokenizer, folder: Path) -> list[str]:
     return [f"AutoTokenizer may give other ids than the run had; load {_TOKENIZER} with `tokenizers.Tokenizer`"]
 
 
-def write_stop_tokens(folder: Path, generation: dict[str, Any] | None, end_token: int | None) -> list[str]:
-    """Keep a pretrained model's `generation` config, and give `end_token` to a model without one. Returns warnings."""
+def write_stop_tokens(
+    folder: Path, generation: dict[str, Any] | None, end_token: int | None, trained: Sequence[int] = ()
+) -> list[str]:
+    """Keep a pretrained model's `generation` config, and give `end_token` to a model without one. Returns warnings.
+
+    The tokens in `trained` ended the run's completions or assistant's turns, so generation stops at those too.
+    """
     config = _read(folder / CONFIG)
     if generation is None:
         generation = {key: config[key] for key in _SPECIAL_IDS if config.get(key) is not None}
@@ -40,12 +46,19 @@ def write_stop_tokens(folder: Path, generation: dict[str, Any] | None, end_token
         named = config["eos_token_id"]
         generation = generation | {"eos_token_id": end_token if named is None else named}
     stops = generation["eos_token_id"]
+    if missing := [token for token in trained if token not in _listed(stops)]:
+        stops = _listed(stops) + missing
+        generation = generation | {"eos_token_id": stops}
     if config["eos_token_id"] is None:
         _write(folder / CONFIG, config | {"eos_token_id": stops})
     _write(folder / GENERATION, generation)
-    if end_token is None or end_token in (stops if isinstance(stops, list) else [stops]):
+    if end_token is None or trained or end_token in _listed(stops):
         return []
     return [f"the run's documents end with token {end_token}, but {GENERATION} keeps the model's eos_token_id, {stops}"]
+
+
+def _listed(stops: int | list[int] | None) -> list[int]:
+    return [stops] if isinstance(stops, int) else list(stops or ())
 
 
 def _loads_as(folder: Path, trained: tokenizers.Tokenizer) -> bool:
