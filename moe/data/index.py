@@ -118,15 +118,15 @@ class IndexReader:
 
         Every rank asks this of a step's whole batch. So a record has a checksum of its own, and is read alone.
         """
-        counted = tokens = 0
-        for sample in samples.tolist():
-            data = self.reader.read_unchecked(self._first + sample * _SAMPLE_WORDS, _SAMPLE_WORDS).tobytes()
-            record = np.frombuffer(data, SAMPLE)[0]
-            if record["crc"] != _crc(data, sample):
-                record = self._checked_record(sample)
-            counted += int(record["counted"])
-            tokens += int(record["tokens"])
-        return counted, tokens
+        numbers = samples.tolist()
+        found = [self.reader.read_unchecked(self._place(sample), _SAMPLE_WORDS).tobytes() for sample in numbers]
+        records = np.frombuffer(bytearray().join(found), SAMPLE)
+        for at in np.flatnonzero(records["crc"] != np.array(list(map(_crc, found, numbers)))):
+            records[at] = self._checked_record(numbers[at])
+        return int(records["counted"].sum()), int(records["tokens"].sum())
 
     def _checked_record(self, sample: int) -> Any:
-        return self.reader.read(self._first + sample * _SAMPLE_WORDS, _SAMPLE_WORDS).view(SAMPLE)[0]
+        return self.reader.read(self._place(sample), _SAMPLE_WORDS).view(SAMPLE)[0]
+
+    def _place(self, sample: int) -> int:
+        return self._first + sample * _SAMPLE_WORDS

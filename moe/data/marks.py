@@ -3,7 +3,7 @@
 The marks are the low bits of each stored value, so digests, checksums and splits cover them as they do the ids.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +104,7 @@ class Marker:
             self.stop_tokens.add(token)
 
 
-def _marked(ids: list[int], counted: bool | np.ndarray, begins: bool) -> np.ndarray:
+def _marked(ids: Sequence[int], counted: bool | np.ndarray, begins: bool) -> np.ndarray:
     values = np.array(ids, np.uint32) << MARK_BITS
     values |= np.where(counted, np.uint32(0), np.uint32(IGNORED))
     if begins:

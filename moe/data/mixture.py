@@ -80,6 +80,9 @@ class MixedSamples:
             Samples(source.tokens, seq_len, shuffle, f"{seed}/source {index}" if index else seed)
             for index, source in enumerate(mixture.sources)
         ]
+        indexes = [source.tokens.index for source in mixture.sources if source.tokens.index]
+        self.has_masks = bool(indexes)
+        self._by_document = any(index.by_document for index in indexes)
 
     def __len__(self) -> int:
         """The positions before any source begins its second epoch."""
@@ -102,9 +105,8 @@ class MixedSamples:
         """As `Samples.read`. If any source has masks or documents, every batch does."""
         shape = len(positions), self.seq_len
         ids = np.empty((len(positions), self.seq_len + 1), np.int64)
-        indexes = [part.tokens.index for part in self._parts if part.tokens.index]
-        counted = np.ones(shape, bool) if indexes else None
-        documents = np.zeros(shape, np.int64) if any(index.by_document for index in indexes) else None
+        counted = np.ones(shape, bool) if self.has_masks else None
+        documents = np.zeros(shape, np.int64) if self._by_document else None
         batch = Batch(ids, counted, documents)
         chosen = choose(self._weights, positions)
         for index, own in enumerate(shares(self._weights, positions)):

@@ -44,6 +44,7 @@ class Samples:
         self.seq_len = seq_len
         self.shuffle = shuffle
         self.seed = seed
+        self.has_masks = tokens.index is not None
         self._reader: TokenReader | None = None
         self._index: IndexReader | None = None
 

@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
@@ -35,8 +35,8 @@ FILES = (
 )
 VOCABULARIES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model", "spiece.model", "tekken.json")
 CONFIGS = ("tokenizer_config.json", "config.json")
-HUB_FILES = sorted({*FILES, *VOCABULARIES, *CONFIGS})
 TEMPLATES = "additional_chat_templates"
+HUB_FILES = sorted({*FILES, *VOCABULARIES, *CONFIGS, f"{TEMPLATES}/*.jinja"})
 RAW = "raw:"
 END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _WRITE_ONE = "Write one with `AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)` and give that folder."
@@ -57,7 +57,7 @@ class Tokenizer(Protocol):
     def encode(self, documents: Iterable[Text]) -> Iterator[np.ndarray]:
         """Blocks of ids, with a separator between documents. Empty documents are left out."""
 
-    def ids_after(self, pieces: list[tuple[str, str]]) -> list[list[int]]:
+    def ids_after(self, pieces: list[tuple[str, str]]) -> Sequence[Sequence[int]]:
         """For each (lead, text), the ids that the text has in a document where it follows the lead."""
 
     def ids_and_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
@@ -86,8 +86,8 @@ class ByteTokenizer:
     def __init__(self) -> None:
         self.separator = [ord("\n")]
 
-    def ids_after(self, pieces: list[tuple[str, str]]) -> list[list[int]]:
-        return [list(text.encode()) for _, text in pieces]
+    def ids_after(self, pieces: list[tuple[str, str]]) -> Sequence[Sequence[int]]:
+        return [bytearray(text.encode()) for _, text in pieces]
 
     def ids_and_offsets(self, texts: list[str]) -> list[tuple[list[int], list[tuple[int, int]]]]:
         assert not texts, "bytes have no chat template"
