@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.packing import packing
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -16,6 +17,7 @@ BENCHMARKS = {
         healthy.verification,
         healthy.scaling,
         preparation,
+        packing,
         coordinator.coordinator,
         large.planning,
         recovery.many_ranks,
