@@ -20,5 +20,10 @@ def check_limits(config: Config) -> None:
         )
     if section is not None and section.moe_token_drop_policy != "probs" and section.moe_expert_capacity_factor is None:
         raise InputError("megatron.moe_token_drop_policy needs megatron.moe_expert_capacity_factor; set or unset both")
+    if section is not None and section.moe_expert_capacity_factor is not None and config.data.packing == "documents":
+        raise InputError(
+            "data.packing is documents, whose padding would use up the experts' capacity; "
+            "unset megatron.moe_expert_capacity_factor, or set data.packing to stream"
+        )
     if section is not None and model.pretrained is not None:
         raise InputError("model.pretrained gives the whole model; remove it or the megatron section")

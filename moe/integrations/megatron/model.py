@@ -34,6 +34,7 @@ from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.errors import InputError
 from nonuniform.layers import Vocabulary
+from nonuniform.partition.layout import Ints
 
 _MASKED_LABELS = (
     "some labels are masked, and calculate_per_token_loss is False. Megatron would then average each micro-batch by "
@@ -145,14 +146,17 @@ class NonuniformGPTModel(GPTModel):
         self.warns_of_masked_labels = not stated.calculate_per_token_loss
         warn_of_routing(config, stated.calculate_per_token_loss)
 
-    def forward(self, input_ids: Tensor, batch: MicroBatch, labels: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input_ids: Tensor, batch: MicroBatch, labels: Tensor | None = None, documents: Ints | Tensor | None = None
+    ) -> Tensor:
         """[samples, seq_len] -> the logits [my tokens, vocab_size] or, given `labels`, the losses [my tokens].
 
         This rank's tokens are `batch.tokens(seq_len).mine` of the flattened ids. A negative label has loss 0.
+        `documents` is as for `MicroBatch.tokens`.
         """
         if not isinstance(batch, MicroBatch):
             raise InputError("call model(input_ids, batch, labels) with a step's micro-batch, and no positions or mask")
-        tokens = batch.tokens(seq_len := input_ids.shape[1])
+        tokens = batch.tokens(seq_len := input_ids.shape[1], documents)
         if labels is not None and tokens.mesh.tp.index == 0:
             self._warn_of_masks(labels)  # It waits for the device, so it comes before the pass is queued there.
         hidden = self.embedding.embed(input_ids, tokens)
@@ -162,6 +166,8 @@ class NonuniformGPTModel(GPTModel):
                     f"a sample has {seq_len} tokens; raise max_sequence_length ({self.max_sequence_length})"
                 )
             positions = torch.arange(seq_len, device=input_ids.device).expand_as(input_ids)
+            if tokens.documents is not None:
+                positions = tokens.documents.positions
             hidden = hidden + self.positions.embed(positions, tokens)
         hidden = self.embedding_dropout(hidden, tokens)
         # Attention is always causal, which frees the mask's seat: it is what Megatron hands to every layer.

@@ -23,6 +23,7 @@ from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
 
 
 class StockModel(NamedTuple):
@@ -64,7 +65,7 @@ class TrainedModel(nn.Module):
             routing=routing_of(stock).model_copy(update={"bias_update_rate": config.router.bias_update_rate}),
             expert_backend=backend,
         )
-        gpt.warns_of_masked_labels = False  # The trainer has none, so the model need not look for them.
+        gpt.warns_of_masked_labels = False  # The trainer masks the losses itself.
         gpt.embedding.padding_id = config.model.pad_token_id
         self.embedding, self.positions = gpt.embedding, gpt.positions
         self.layers = nn.ModuleList(
@@ -81,9 +82,9 @@ class TrainedModel(nn.Module):
         self.norm, self.head = gpt.decoder.final_layernorm, gpt.output_layer
         self.gpt = gpt  # Last, because a module is named by the first path that reaches it.
 
-    def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
+    def forward(self, ids: Tensor, batch: MicroBatch, documents: Ints | None = None) -> Tensor:
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
-        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:])
+        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:], documents=documents)
 
 
 def model_for_weights(config: Config) -> TrainedModel:
