@@ -4,12 +4,24 @@ from functools import partial
 
 from torch import nn
 
+from moe.training.config import Train
 from moe.training.schedule import learning_rate
 from moe.training.setup import Setup
-from nonuniform import AdamW
-from nonuniform.state.optimizer import Optimizer
+from nonuniform import AdamW, Muon
 
 
-def optimizer_for(setup: Setup, model: nn.Module) -> Optimizer:
-    train = setup.config.train
-    return AdamW(partial(learning_rate, train), train.betas, train.eps, train.weight_decay, train.grad_clip)
+def optimizer_for(setup: Setup, model: nn.Module) -> AdamW | Muon:
+    return configured_optimizer(setup.config.train)
+
+
+def configured_optimizer(train: Train) -> AdamW | Muon:
+    shared = partial(learning_rate, train), train.betas, train.eps, train.weight_decay, train.grad_clip
+    if train.optimizer == "adamw":
+        return AdamW(*shared)
+    of_matrices = train if train.muon_lr is None else train.model_copy(update={"lr": train.muon_lr})
+    return Muon(
+        *shared,
+        matrix_lr=partial(learning_rate, of_matrices),
+        momentum=train.muon_momentum,
+        adjust_lr_fn=train.muon_adjust_lr,
+    )

@@ -1,7 +1,7 @@
 """Everything in a model that a job must keep, move and save."""
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,6 +19,18 @@ Copy = tuple[Shard, ShardedTensor, Tensor]
 """Another rank's values of an ordinary tensor."""
 
 
+class Needs(NamedTuple):
+    """What an optimizer keeps for one weight."""
+
+    moments: Sequence[str]
+    """The names of its state tensors."""
+    scratch_bytes: int = 0
+    """For each value, from the sum of the gradients until the update."""
+
+
+NeedsOf = Callable[[ShardedTensor], Needs]
+
+
 class Source(Protocol):
     """Where state comes from when no rank has it: a seed, pretrained weights or a checkpoint."""
 
@@ -32,11 +44,15 @@ def find_shards(model: nn.Module) -> list[Shard]:
     for prefix, module in model.named_modules():
         if isinstance(module, Shard):
             module.name = prefix
+            module.follow_handles()
             shards[id(module)] = module
         for name, tensor in (*module.named_parameters(recurse=False), *persistent_buffers(module)):
             if id(tensor) not in shards and tensor.numel():
                 shards[id(tensor)] = replicated(tensor)
                 shards[id(tensor)].name = f"{prefix}.{name}".lstrip(".")
+    for module in model.modules():
+        for name in getattr(module, "hidden_matrices", ()):
+            shards[id(module.get_parameter(name))].tensors[""].matrix = "rows"
     for shard in shards.values():
         for name, sharded in shard.tensors.items():
             sharded.name = f"{shard.name}.{name}".strip(".")
@@ -49,16 +65,21 @@ def find_shards(model: nn.Module) -> list[Shard]:
     return list(shards.values())
 
 
-def unit_set(shard: Shard, moments: int) -> UnitSet:
-    """What the planner needs to know of `shard`."""
-    trained = [tensor for tensor in shard.tensors.values() if tensor.trainable]
+def unit_set(shard: Shard, moments: int | NeedsOf) -> UnitSet:
+    """What the planner needs to know of `shard`, whose weights have so many `moments`."""
+    state_bytes = gradient_bytes = 0
+    for tensor in (tensor for tensor in shard.tensors.values() if tensor.trainable):
+        needs = moments(tensor) if callable(moments) else Needs([""] * moments)
+        wide, has_master = tensor.state_dtype.itemsize, tensor.state_dtype != tensor.dtype
+        state_bytes += tensor.unit_size * wide * (len(needs.moments) + has_master)
+        gradient_bytes += tensor.unit_size * (wide + needs.scratch_bytes)
     return UnitSet(
         shard.name,
         shard.count,
         shard.scope,
         weight_bytes=sum(t.unit_size * t.dtype.itemsize for t in shard.tensors.values()),
-        state_bytes=sum(t.unit_size * t.state_dtype.itemsize * (moments + (t.state_dtype != t.dtype)) for t in trained),
-        gradient_bytes=sum(t.unit_size * t.state_dtype.itemsize for t in trained),
+        state_bytes=state_bytes,
+        gradient_bytes=gradient_bytes,
         policy=shard.policy,
         follows=shard.followed[0].name if shard.followed else None,
         copies=shard.copies,
@@ -68,16 +89,20 @@ def unit_set(shard: Shard, moments: int) -> UnitSet:
 class ModelState:
     """A model's shards and tallies on one rank."""
 
-    def __init__(self, model: nn.Module, moments: Sequence[str], rank: int, device: torch.device) -> None:
-        self.moments, self.rank, self.device = tuple(moments), rank, device
+    def __init__(self, model: nn.Module, moments: Sequence[str] | NeedsOf, rank: int, device: torch.device) -> None:
+        """`moments` names the optimizer state of all weights, or tells what each needs."""
+        needs_of = moments if callable(moments) else lambda _: Needs(moments)
+        self.rank, self.device = rank, device
         self.shards = find_shards(model)
-        self.sets = [unit_set(shard, len(moments)) for shard in self.shards]
+        self.sets = [unit_set(shard, needs_of) for shard in self.shards]
         self.tallies = [module for module in model.modules() if isinstance(module, Tally)]
         self.being_copied: torch.cuda.Event | None = None
         """The end of a checkpoint's copy of the master weights and moments, which runs beside the step."""
         self._plan: Plan | None = None
         for _, tensor in self.tensors():
-            tensor.allocate(device, moments)
+            tensor.allocate(device, needs_of(tensor).moments if tensor.trainable else ())
+        self.moments = tuple(dict.fromkeys(name for _, tensor in self.tensors() for name in tensor.moments))
+        """The names of the moments that any weight has."""
         self._buffers = [tensor.fields[WEIGHT].values for _, tensor in self.tensors() if tensor.is_buffer]
 
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
@@ -131,7 +156,7 @@ class ModelState:
             tensor.fields[WEIGHT].write(shard.held, weight)
             if MASTER in tensor.fields:
                 tensor.fields[MASTER].write(shard.owned, weight[torch.from_numpy(np.isin(shard.held, shard.owned))])
-            for field in self.moments if tensor.trainable and len(shard.owned) else ():
+            for field in tensor.moments if len(shard.owned) else ():
                 if (moment := source.read(tensor, field, shard.owned)) is None:
                     tensor.fields[field].values.zero_()
                 else:

@@ -1,5 +1,6 @@
 """The update: purely local, and the same on every owner of a unit."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from nonuniform.state.model import ModelState
+from nonuniform.comm.mesh import Mesh
+from nonuniform.partition.plan import Plan
+from nonuniform.state.model import ModelState, Needs
 from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
 from nonuniform.torch_private import divide_all, is_view
 
@@ -42,6 +45,48 @@ class Optimizer(Protocol):
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         """Take the `step`th step (from 1) in place, with each gradient divided by `divisor`."""
+
+
+class Rule(ABC):
+    """What a job needs of any optimizer, for one model."""
+
+    clip: float | None
+    """The most that the gradient's norm may be."""
+
+    @abstractmethod
+    def needs(self, tensor: ShardedTensor) -> Needs:
+        """What it keeps for a weight that is trained."""
+
+    @abstractmethod
+    def learning_rate(self, step: int) -> float: ...
+
+    def prepare(self, state: ModelState, plan: Plan, mesh: Mesh, divisor: float) -> None:  # noqa: B027
+        """Fetch what `update` needs from other ranks, and change no state. All members call it before they vote."""
+
+    def abandon(self) -> None:  # noqa: B027
+        """Free what `prepare` has kept, after an abort."""
+
+    @abstractmethod
+    def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
+        """As for an `Optimizer`."""
+
+
+class UnitRule(Rule):
+    """The rule of an `Optimizer`."""
+
+    clip = property(lambda self: self._optimizer.clip)  # type: ignore[assignment]
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+
+    def needs(self, tensor: ShardedTensor) -> Needs:
+        return Needs(self._optimizer.moments)
+
+    def learning_rate(self, step: int) -> float:
+        return self._optimizer.learning_rate(step)
+
+    def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
+        self._optimizer.update(rows, step, divisor)
 
 
 @dataclass(frozen=True)
@@ -121,22 +166,26 @@ def in_whole_vectors(rows: Sequence[Owned]) -> Iterator[list[Owned]]:
         tail.copy_(updated)
 
 
+def gradient_divisor(rule: Rule, count: float, norm: float) -> float:
+    """What averages and clips a gradient that is summed over `count` terms, and whose mean has `norm`."""
+    return count * (max((norm + 1e-6) / rule.clip, 1.0) if rule.clip else 1.0)
+
+
 @torch.no_grad()
-def apply_update(state: ModelState, optimizer: Optimizer, step: int, count: float, norm: float) -> None:
+def apply_update(state: ModelState, rule: Rule, step: int, count: float, norm: float) -> None:
     """Update the units that this rank owns, from gradients summed over `count` terms whose mean has `norm`."""
-    clipping = max((norm + 1e-6) / optimizer.clip, 1.0) if optimizer.clip else 1.0
     owning = [(shard.owned, tensor) for shard, tensor in state.tensors() if tensor.trainable and len(shard.owned)]
     rows = [
         Owned(
             tensor,
             tensor.exact.read(units),
             tensor.gradient_rows().read(units),
-            [tensor.fields[moment].values for moment in state.moments],
+            [tensor.fields[moment].values for moment in tensor.moments],
         )
         for units, tensor in owning
     ]
     state.await_copy()
-    optimizer.update(rows, step, count * clipping)
+    rule.update(rows, step, gradient_divisor(rule, count, norm))
     for (units, tensor), owned in zip(owning, rows, strict=True):
         if MASTER in tensor.fields or not is_view(owned.weight):
             tensor.fields[WEIGHT].write(units, owned.weight)

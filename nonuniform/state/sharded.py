@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints, Mask, Scope
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.policy import Policy
@@ -18,6 +20,8 @@ from nonuniform.state.rows import Rows
 WEIGHT, MASTER = "weight", "master"
 Term = tuple[int, Tensor, Tensor]
 """`start, left, right`: `left @ right` is a gradient, taken as a matrix of all its rows, from row `start` on."""
+Matrix = Literal["rows", "columns", "unit", "none"]
+"""How a weight's units make up hidden matrices; see `Shard.add`."""
 
 
 @dataclass(frozen=True)
@@ -57,8 +61,15 @@ class ShardedTensor:
         self.aliases: list[str] = []
         """Its other names in the model, if it is tied."""
         self.count, self.unit_shape, self.dtype = count, tuple(unit_shape), dtype
-        self.init, self.decay, self.trainable = init, decay, trainable
-        self.state_dtype = torch.promote_types(dtype, torch.float32) if trainable else dtype
+        self.init, self.decay = init, decay
+        self.set_trainable(trainable)
+        self.matrix: Matrix | None = None
+        self.fused = 1
+        """Both as for `Shard.add`."""
+        self.handle: Tensor | None = None
+        """What stands for it in `model.parameters()`."""
+        self.moments: tuple[str, ...] = ()
+        """The names of its optimizer state."""
         self.fields: dict[str, Rows] = {}
         """The weight has a row for each unit held; the master weight and moments for each unit owned."""
         self.parameter = nn.Parameter(torch.empty(0, *unit_shape, dtype=dtype), trainable)
@@ -83,10 +94,18 @@ class ShardedTensor:
         """The weight at its best precision."""
         return self.fields.get(MASTER) or self.fields[WEIGHT]
 
+    def set_trainable(self, trainable: bool) -> None:
+        """Before `allocate`: whether it gets a gradient and optimizer state."""
+        self.trainable = trainable
+        self.state_dtype = torch.promote_types(self.dtype, torch.float32) if trainable else self.dtype
+
     def allocate(self, device: torch.device, moments: Sequence[str]) -> None:
         """Start with no units."""
+        if self.handle is not None and not self.handle.is_meta:
+            self.handle.data = self.handle.data.to(device)
         dtypes = {WEIGHT: self.dtype}
         if self.trainable:
+            self.moments = tuple(moments)
             masters = [MASTER] if self.state_dtype != self.dtype else []
             dtypes |= dict.fromkeys([*masters, *moments], self.state_dtype)
         for field, dtype in dtypes.items():
@@ -188,6 +207,7 @@ class Shard(nn.Module):
     """A set of `count` units in a model. A `Job` decides which of them this rank has.
 
     Declare the weights with `add`. In forward, `shard[name]` is that weight for the units in `ids`.
+    In `parameters()`, an empty parameter stands for each weight, so that it can be frozen or given to an optimizer.
 
     Args:
         count: The number of units.
@@ -222,9 +242,20 @@ class Shard(nn.Module):
         self.ids = self.held = self.owned = np.empty(0, np.int64)
         """The units that this rank computes with, holds (the former first), and updates."""
         self.await_arrival: Callable[[], None] = lambda: None
+        self._handle_keys: dict[str, str] = {}
+        self.register_state_dict_post_hook(_leave_out_handles)
+        self.register_load_state_dict_pre_hook(_supply_handles)
 
     def add(
-        self, name: str, unit_shape: Sequence[int], dtype: torch.dtype, init: Init, decay: bool = True
+        self,
+        name: str,
+        unit_shape: Sequence[int],
+        dtype: torch.dtype,
+        init: Init,
+        decay: bool = True,
+        *,
+        matrix: Matrix | None = None,
+        fused: int = 1,
     ) -> ShardedTensor:
         """Declare a weight.
 
@@ -234,9 +265,45 @@ class Shard(nn.Module):
             dtype: Its type in forward. Gradients and optimizer state are at least float32.
             init: How `SeededWeights` draws it.
             decay: Whether weight decay applies.
+            matrix: For `Muon`, how the units make up hidden matrices [outputs, inputs]. Each has some `rows` of one
+                matrix, as [rows, inputs], or some `columns`, as [columns, outputs], or each `unit` is a matrix.
+                `none` leaves the weight to AdamW, which is the default without `decay`.
+            fused: The number of such matrices whose equal parts lie one after another in each unit.
         """
-        self.tensors[name] = ShardedTensor(self.count, unit_shape, dtype, init, decay, trainable=True)
-        return self.tensors[name]
+        if matrix not in (None, *get_args(Matrix)):
+            raise InputError(f"matrix is {matrix!r} for the weight {name}; it must be one of {get_args(Matrix)}")
+        is_matrix = matrix not in (None, "none")
+        if is_matrix and len(unit_shape) < 1 + (matrix == "unit"):
+            raise InputError(f"the weight {name} cannot have matrix={matrix!r}: a unit's shape is {list(unit_shape)}")
+        if fused != 1 and not (is_matrix and fused > 1 and math.prod(unit_shape[:-1]) % fused == 0):
+            raise InputError(f"fused is {fused} for the weight {name}; it needs `matrix`, and must divide the rows")
+        tensor = ShardedTensor(self.count, unit_shape, dtype, init, decay, trainable=True)
+        tensor.matrix = "none" if matrix is None and not decay else matrix
+        tensor.fused = fused
+        # A vector's handle has one dimension, since scripts choose what to decay by that.
+        tensor.handle = nn.Parameter(torch.empty((0, *unit_shape) if decay else 0, dtype=dtype))
+        if name not in self._handle_keys:
+            self._handle_keys[name] = name.replace(".", "_") + "_" * (not name or hasattr(self, name))
+        self.register_parameter(self._handle_keys[name], tensor.handle)
+        self.tensors[name] = tensor
+        return tensor
+
+    def remove(self, name: str) -> None:
+        """Take back the declaration of a weight."""
+        del self.tensors[name]
+        delattr(self, self._handle_keys.pop(name))
+
+    def follow_handles(self) -> None:
+        """Before there is a job: freeze the weights that the script has frozen in `parameters()`."""
+        for name, tensor in self.tensors.items():
+            if name in self._handle_keys and not tensor.fields:
+                tensor.handle = self.get_parameter(self._handle_keys[name])
+                if not tensor.handle.requires_grad:
+                    tensor.set_trainable(False)
+
+    def handles(self) -> dict[str, Tensor]:
+        """The empty parameters that stand for its weights, by their names in `named_parameters()`."""
+        return {key: self.get_parameter(key) for key in self._handle_keys.values()}
 
     def __getitem__(self, name: str) -> Tensor:
         """[len(ids), *unit_shape]. Waits if some of those units are still on their way."""
@@ -254,6 +321,17 @@ class Shard(nn.Module):
             tensor.rearrange(self.held, self.owned)
 
 
+def _leave_out_handles(shard: Shard, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """In a state dict, a handle would pass for a weight that has been saved."""
+    for key in shard.handles():
+        del state[prefix + key]
+
+
+def _supply_handles(shard: Shard, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for key, handle in shard.handles().items():
+        state.setdefault(prefix + key, handle)
+
+
 class ReplicatedTensor(ShardedTensor):
     """An ordinary parameter or buffer. It stays where the model has it; its units are equal flat blocks."""
 
@@ -261,7 +339,7 @@ class ReplicatedTensor(ShardedTensor):
         count = math.gcd(tensor.numel(), 64) if tensor.numel() >= 4096 else 1
         decay = tensor.dim() > 1
         super().__init__(count, [tensor.numel() // count], tensor.dtype, Init(), decay, tensor.requires_grad)
-        self.parameter = tensor  # type: ignore[assignment]
+        self.parameter = self.handle = tensor  # type: ignore[assignment]
 
     def allocate(self, device: torch.device, moments: Sequence[str]) -> None:
         self.parameter.data = self.parameter.data.to(device).contiguous()
