@@ -8,7 +8,6 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 from torch import Tensor
 
-from moe.integrations.deepspeed.plain import from_plain, to_plain
 from moe.integrations.deepspeed.stepper import Stepper
 from moe.integrations.deepspeed.stock_files import (
     StockWeights,
@@ -30,6 +29,7 @@ from nonuniform.errors import InputError, JobError
 from nonuniform.partition.layout import Ints
 from nonuniform.runtime.step import Step
 from nonuniform.state.model import ModelState, Source
+from nonuniform.state.plain import from_plain, to_plain
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
 
 # A script may pass on the client state of an earlier checkpoint, in which stock has described that one with these.

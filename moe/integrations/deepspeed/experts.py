@@ -63,9 +63,7 @@ class AdoptedExperts(ExpertSet):
 
     def set_trained(self, name: str, trained: bool) -> None:
         """Before there is a job: whether the weight gets optimizer state, be it frozen now or not."""
-        tensor = self.tensors[name]
-        tensor.trainable = trained
-        tensor.state_dtype = torch.promote_types(tensor.dtype, torch.float32) if trained else tensor.dtype
+        self.tensors[name].set_trainable(trained)
         self._frozen |= set() if trained else {name}
 
     def frozen(self) -> set[str]:

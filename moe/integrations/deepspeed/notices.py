@@ -10,8 +10,8 @@ from torch import nn
 from moe.architecture import ExpertParallel
 from moe.integrations.deepspeed.config import SECTION, PluginSettings
 from moe.integrations.deepspeed.layers import RoutedLayer
-from moe.integrations.deepspeed.plain import from_plain
 from nonuniform import torch_private
+from nonuniform.state.plain import from_plain
 
 NO_OPTIMIZER_STATE = "optimizer.state_dict() has no moments, since the job holds them; use engine.save_checkpoint"
 OWN_LOADER = (

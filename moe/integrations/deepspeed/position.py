@@ -10,8 +10,8 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
-from moe.integrations.deepspeed.plain import from_plain, to_plain
 from moe.integrations.deepspeed.wrapper import SCALER_STATE
+from nonuniform.state.plain import from_plain, to_plain
 from nonuniform.torch_private import set_last_rates
 
 COUNTERS = ("global_steps", "global_samples", "skipped_steps", "micro_steps")

@@ -7,7 +7,6 @@ from typing import Any
 from deepspeed import DeepSpeedEngine
 
 from moe.integrations.deepspeed.from_stock import OTHER_GROUPS, NoOptimizerState, StockOptimizer
-from moe.integrations.deepspeed.plain import to_plain
 from moe.integrations.deepspeed.position import COUNTERS, capture
 from moe.integrations.deepspeed.stepper import Stepper
 from moe.integrations.deepspeed.stock_files import UNSCALED_IN_STOCK, StockWeights, some
@@ -16,6 +15,7 @@ from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from moe.integrations.saved import STOCK_ONLY
 from nonuniform.errors import InputError
 from nonuniform.state.model import Source
+from nonuniform.state.plain import to_plain
 from nonuniform.state.sharded import MASTER
 
 # The lists in the state of torch's schedulers that have an item for each parameter group.

@@ -19,7 +19,6 @@ from deepspeed.ops.adam import FusedAdam
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from torch import Tensor
 
-from moe.integrations.deepspeed.plain import from_plain
 from moe.integrations.deepspeed.stock_files import (
     UNSCALED_IN_STOCK,
     expert_optimizer_file,
@@ -30,6 +29,7 @@ from moe.integrations.deepspeed.stock_layout import Ranks, Slot, StockLayout
 from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.state.model import ModelState
+from nonuniform.state.plain import from_plain
 from nonuniform.state.sharded import WEIGHT
 
 MOST_BYTES_IN_MEMORY = 1 << 30

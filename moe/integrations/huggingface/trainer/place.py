@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers.trainer_callback import ExportableState
 
-from moe.integrations.deepspeed.plain import from_plain, to_plain
 from nonuniform.errors import InputError
+from nonuniform.state.plain import from_plain, to_plain
 
 KEY = "trainer"
 """In `Job.extra`. The place is that at the start of a step; once the step is taken, `result` has its figures."""

@@ -8,10 +8,10 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
 
-from moe.integrations.deepspeed.plain import from_plain, to_plain
 from moe.integrations.huggingface.trainer import place
 from moe.integrations.huggingface.trainer.rounds import Round, checksum
 from moe.integrations.huggingface.trainer.team import Team, WentBack
+from nonuniform.state.plain import from_plain, to_plain
 from nonuniform.state.sharded import Tally
 
 Pass = Callable[[Any, Any], object]
