@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from nonuniform.runtime.job import Job
     from nonuniform.runtime.step import Step
     from nonuniform.runtime.step_planner import Batching
+    from nonuniform.state.muon import Muon
     from nonuniform.state.optimizer import AdamW
     from nonuniform.state.seeded import SeededWeights
     from nonuniform.state.sharded import Init, Shard
@@ -25,6 +26,7 @@ __all__ = [
     "Job",
     "JobError",
     "MicroBatch",
+    "Muon",
     "Scope",
     "SeededWeights",
     "Settings",
@@ -34,5 +36,7 @@ __all__ = [
 ]
 
 __getattr__ = lazy_exports(
-    __name__, __all__, ("errors", "config.schema", "runtime.job", "comm.tokens", "state.optimizer", "state.sharded")
+    __name__,
+    __all__,
+    ("errors", "config.schema", "runtime.job", "comm.tokens", "state.optimizer", "state.sharded", "state.muon"),
 )

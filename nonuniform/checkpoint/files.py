@@ -53,7 +53,7 @@ def snapshot(state: ModelState, owners: Placements) -> tuple[dict[str, Tensor], 
             continue
         tensors[f"{shard.name}:{_IDS}"] = torch.from_numpy(units)
         for tensor in shard.tensors.values():
-            moments = {field: tensor.fields[field] for field in state.moments if tensor.trainable}
+            moments = {field: tensor.fields[field] for field in tensor.moments}
             for field, rows in {WEIGHT: tensor.exact, **moments}.items():
                 if rows.values.is_cuda and rows is not tensor.fields[WEIGHT]:
                     beside[f"{tensor.name}:{field}"] = rows, units
@@ -131,6 +131,18 @@ class CheckpointReader:
                 raise InputError(
                     f"{self._folder} holds another model: {name} is {theirs} there and {ours} here; "
                     "choose another output"
+                )
+
+    def check_moments(self, state: ModelState) -> None:
+        """Refuse the moments of another optimizer. A weight that has none in the checkpoint starts from zeros."""
+        saved = defaultdict(set)
+        for name, _, field in (key.rpartition(":") for key in self._keys):
+            saved[name].add(field)
+        for _, tensor in state.tensors():
+            if tensor.moments and (theirs := saved[tensor.name] - {WEIGHT, _IDS}) and theirs != set(tensor.moments):
+                raise InputError(
+                    f"{self._folder} was written with another optimizer: {tensor.name} has {', '.join(sorted(theirs))} "
+                    f"there and {', '.join(tensor.moments)} here; use that optimizer, or choose another output"
                 )
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:

@@ -34,6 +34,8 @@ class Progress(BaseModel):
     """The step and folder of the checkpoint that the caller last saved or loaded. A rollback may use it."""
     extra: dict[str, Any] = {}
     """The caller's own state, such as a scheduler's. It must be JSON."""
+    optimizer: dict[str, Any] | None = None
+    """The settings of a torch optimizer's groups, and the state of its schedulers."""
 
 
 class FileRecord(BaseModel):

@@ -28,6 +28,7 @@ class Auditor:
         self._tell, self._verifying = tell, verifying
         self._unsaved: int | None = None
         """A step whose checkpoint has not begun, because a failure cut short the audit before it."""
+        self._due: tuple[int, bool] | None = None
         self._passed: Commit | None = None
         """The reply to the last audit's vote."""
         self._rollbacks = self._furthest_damage = 0
@@ -65,6 +66,23 @@ class Auditor:
             self._rollbacks = 0
         self._passed = manager.reply
         return not damage
+
+    def note_save(self, owed: bool) -> None:
+        """The step that has just committed is due for a checkpoint, or makes up for one that was `owed`."""
+        self._due = self._manager.generation.number, owed
+
+    def start_due_save(self) -> None:
+        """Begin the checkpoint that has been noted, if any. If the job has regrouped since, the next step owes it."""
+        manager, due, self._due = self._manager, self._due, None
+        if due is None:
+            return
+        generation, owed = due
+        if generation != manager.generation.number or not manager.has_committed:
+            self._unsaved = manager.progress.step
+        elif owed or self._verifying:
+            self.start_save()
+        else:
+            manager.start_save()
 
     def start_save(self) -> None:
         """Audit, and begin a checkpoint of the run's own series. After a failure, it leaves the rank to regroup."""

@@ -4,7 +4,7 @@ import gc
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,13 +42,16 @@ from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
 from nonuniform.runtime.manager import Manager, State
+from nonuniform.runtime.rates import Rates, Scheduler
 from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching, StepPlan, StepPlanner
 from nonuniform.runtime.totals import Totals, total_up
 from nonuniform.state.model import ModelState, Source
-from nonuniform.state.optimizer import Optimizer, apply_update
+from nonuniform.state.optimizer import apply_update, gradient_divisor
+from nonuniform.state.rules import AnyOptimizer, rule_for
 from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import Shard
+from nonuniform.state.torch_optimizer import TorchOptimizer
 from nonuniform.state.transfer import to_all_members
 
 T = TypeVar("T")
@@ -75,7 +78,7 @@ class Job:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: AnyOptimizer,
         batching: Batching,
         settings: Settings | Mapping[str, Any] | None = None,
         *,
@@ -83,26 +86,31 @@ class Job:
         metadata: Mapping[str, Any] | None = None,
         annotate: Annotate | None = None,
         by_invitation: bool = False,
+        clip: float | None = None,
+        schedulers: Sequence[Scheduler] = (),
     ) -> None:
         """Join the job.
 
         Args:
             model: Built alike on every rank.
-            optimizer: The update rule, such as `AdamW`.
+            optimizer: `AdamW`, `Muon`, an element-wise torch optimizer, or a rule of your own.
             batching: The sizes of a step and of a pass.
             settings: The shared config sections. By default each rank is a replica, and nothing is saved.
             initial: The source of the first weights. The default is `SeededWeights(0)`.
             metadata: JSON to keep in each checkpoint.
             annotate: Makes more fields for `layout` events.
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
+            clip: With a torch optimizer: the most that the gradient's global norm may be.
+            schedulers: With a torch optimizer: the schedulers that the script steps, whose state the job keeps.
         """
         client, settings = _connect(settings, model, batching)
         self._client, self.rank = client, client.rank
-        self._optimizer, self._batching, self._by_invitation = optimizer, batching, by_invitation
+        self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
-        self._state = state = ModelState(model, optimizer.moments, client.rank, self.device)
+        self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
+        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device)
         client.at_finish.callback(state.release)
         if self.device.type == "cuda":
             compile_regions(model, self.device)
@@ -127,7 +135,12 @@ class Job:
         )
         self._free_again = self._was_set_aside = False
         self._last_step: Callable[[], Step | None] = lambda: None
-        self.recover()
+        self._rates = None
+        if isinstance(optimizer, torch.optim.Optimizer):
+            assert isinstance(self._optimizer, TorchOptimizer)
+            self._rates = Rates(optimizer, schedulers, self._manager, state)
+            client.at_finish.enter_context(self._optimizer.guard(with_state_dict=False))
+        self._manager.retry(self._follow_rates)
 
     @property
     def completed(self) -> int:
@@ -208,6 +221,7 @@ class Job:
             with_model: Whether every rank's model must then have that step's weights too.
         """
         manager = self._manager
+        self._resume_control()
 
         def attempt() -> bool:
             if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
@@ -223,7 +237,8 @@ class Job:
     def recover(self) -> None:
         """Regroup if the last attempt did not commit, or the membership is changing. The job may roll back."""
         self._refuse_inside_step("recover")
-        self._manager.retry(lambda: None)
+        self._resume_control()
+        self._manager.retry(self._follow_rates)
 
     def abort(self) -> None:
         """Give up the attempt that is under way, on all ranks. The next `recover` regroups."""
@@ -241,6 +256,7 @@ class Job:
         Returns:
             None if it was aborted at once. It is also aborted if it raises `Interrupted`, or `commit` is false.
         """
+        self._resume_control()
         attempt = self._attempt(training, samples, repeatable, finish=lambda: next(attempt, None))
         try:
             return next(attempt)
@@ -273,6 +289,7 @@ class Job:
                 is false, it must raise `Interrupted`.
         """
         self._refuse_inside_step("retry")
+        self._resume_control()
 
         def until_applied() -> T:
             while True:
@@ -294,6 +311,7 @@ class Job:
         """
         self._refuse_inside_step("save")
         check_replaceable(Path(folder))
+        self._resume_control()
         manager, generation = self._manager, self._manager.generation
 
         def all_call() -> bool:
@@ -309,7 +327,9 @@ class Job:
             folder: The checkpoint's folder.
         """
         self._refuse_inside_step("load")
+        self._resume_control()
         self._manager.retry(partial(self._manager.load, Path(folder).resolve()))
+        self._follow_rates()
         self._step_planner.restart()
         self._inspector.forget()
 
@@ -331,6 +351,8 @@ class Job:
         with mesh.excusing_junk():
             planned = self._step_planner.plan(training, samples, overlap and not verified)
         inspector.begin(planned, repeatable)
+        if self._rates is not None:
+            self._rates.begin()
 
         # Compute. The gradient buckets are launched as backward fills them.
         step = Step(planned, mesh, finish)
@@ -354,6 +376,11 @@ class Job:
             step.set_aside = self._was_set_aside = True
             return
 
+        # Prepare what the update needs from other ranks.
+        divisor = (totals.count or 1.0) * step.gradient_scale
+        if training:
+            self._prepare_update(planned, totals, divisor)
+
         # Vote.
         report = self._step_planner.report(planned, totals, self._optimizer.learning_rate)
         report.fields = step.fields | report.fields
@@ -364,7 +391,6 @@ class Job:
         step.committed, step.loss, step.grad_norm = True, totals.loss, totals.grad_norm
         if training:
             with self._meter.doing("optimizer"):
-                divisor = (totals.count or 1.0) * step.gradient_scale
                 apply_update(state, self._optimizer, step.number, divisor, totals.grad_norm)
                 state.commit_tallies(totals.tallies)
                 state.clear_gradients()
@@ -373,15 +399,36 @@ class Job:
             manager.record_evaluation(planned.plan, validated=bool(step.samples))
         self._step_planner.observe(planned, totals)
         inspector.accept(planned)
-        if totals.save_owed or (reply.save and self._verify_every):
-            self._auditor.start_save()
-        elif reply.save:
-            manager.start_save()
+        if totals.save_owed or reply.save:
+            self._auditor.note_save(totals.save_owed)
+        if self._rates is None:
+            self._auditor.start_due_save()
+        else:
+            self._rates.commit()  # The checkpoint waits, since the script has yet to step its schedulers.
+
+    def _prepare_update(self, planned: StepPlan, totals: Totals, divisor: float) -> None:
+        mesh, rule = self.mesh, self._optimizer
+        with mesh.excusing_junk(), torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+            if self._rates is not None:
+                self._rates.check(totals)
+            rule.prepare(self._state, planned.plan, mesh, gradient_divisor(rule, divisor, totals.grad_norm))
+
+    def _resume_control(self) -> None:
+        """The script has called the job again, so it has done all that it does for the last attempt."""
+        if self._rates is not None:
+            self._rates.end()
+            self._auditor.start_due_save()
+
+    def _follow_rates(self) -> None:
+        if self._rates is not None:
+            self._rates.follow()
 
     def _sum(self, planned: StepPlan, step: Step) -> Totals:
         sync = planned.sync
         if sync is not None:
             sync.launch_rest()
+            if self._rates is not None:
+                self._rates.count()
         planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
         squares = step.sums.new_zeros(()) if sync is None else sync.finish() / step.gradient_scale**2
         fill_order = (0, 0) if sync is None else sync.fill_order()
@@ -438,6 +485,7 @@ class Job:
 
     def _forget_attempt(self) -> None:
         self._step_planner.abandon()
+        self._optimizer.abandon()
         _free_aborted_work()
         self._free_again = True
 

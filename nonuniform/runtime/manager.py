@@ -93,6 +93,8 @@ class Manager:
         self._progress = Progress()
         self._overlap = False
         """Whether the next step may sum gradients during backward: the last committed, and its ranks filled alike."""
+        self.restores = 0
+        """How often all state has been replaced: at the start, by a rollback, or by a load."""
         self._commits = 0
         """In this generation."""
         self._updating = False
@@ -348,6 +350,7 @@ class Manager:
     def _open(self, folder: Path, manifest: Manifest) -> CheckpointReader:
         reader = CheckpointReader(folder, manifest)
         reader.check_fits(self._model)
+        reader.check_moments(self._model)
         return reader
 
     @staticmethod
@@ -370,3 +373,4 @@ class Manager:
         self.vote(Vote(self.generation.number, plan.digest), report)
         self._model.adopt_replicated(copies)  # Only the commit shows that they are not junk.
         self._plan, self._progress = plan, progress
+        self.restores += 1
