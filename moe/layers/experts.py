@@ -41,8 +41,8 @@ class Experts(ExpertSet, Fusing):
     ) -> None:
         super().__init__(count, policy, on_counts)
         self.linear, self.work_per_row = linear, 3 * hidden * intermediate
-        self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std))
-        self.add("down", (hidden, intermediate), dtype, Init(init_std))
+        self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std), matrix="unit", fused=2)
+        self.add("down", (hidden, intermediate), dtype, Init(init_std), matrix="unit")
 
     def forward(self, rows: Tensor, counts: RowCounts, turns: Sequence[int] = ()) -> Tensor:
         """[rows, hidden], ordered as `ids` with `counts` rows each -> [rows, hidden]

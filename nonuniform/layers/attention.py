@@ -63,7 +63,7 @@ class Attention(Fusing):
             (self.kv_heads, "key"),
             (self.kv_heads, "value"),
         ):
-            shard.add(name, (head_dim, hidden), dtype, Init(init_std))
+            shard.add(name, (head_dim, hidden), dtype, Init(init_std), matrix="columns" if name == "output" else "rows")
         if qk_norm == "head":
             self.query_norm, self.key_norm = RMSNorm(head_dim, eps, dtype), RMSNorm(head_dim, eps, dtype)
         elif qk_norm == "all":

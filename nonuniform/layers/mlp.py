@@ -25,8 +25,9 @@ class GatedMLP(Fusing):
         super().__init__()
         self.block, self.dtype = block_size(intermediate), dtype
         self.columns = Shard(intermediate // self.block)
-        for name in ("gate", "up", "down"):
-            self.columns.add(name, (self.block, hidden), dtype, Init(init_std))
+        for name in ("gate", "up"):
+            self.columns.add(name, (self.block, hidden), dtype, Init(init_std), matrix="rows")
+        self.columns.add("down", (self.block, hidden), dtype, Init(init_std), matrix="columns")
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""

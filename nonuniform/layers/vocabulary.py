@@ -35,7 +35,7 @@ class Vocabulary(Fusing):
         super().__init__()
         self.block, self.padding_id = block_size(size), padding_id
         self.rows = Shard(size // self.block)
-        self.rows.add("weight", (self.block, hidden), dtype, Init(init_std))
+        self.rows.add("weight", (self.block, hidden), dtype, Init(init_std), matrix="none")
         self._lookup: tuple[np.ndarray, Tensor] | None = None
 
     def embed(self, ids: Tensor, tokens: TokenSlice) -> Tensor:

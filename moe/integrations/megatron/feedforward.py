@@ -62,7 +62,7 @@ class _GeneralMLP(GatedMLP):
         if config.bias_activation_fusion and config.activation_func is F.gelu:
             self.activation = partial(F.gelu, approximate="tanh")  # Megatron's fused GELU is this approximation.
         if not config.gated_linear_unit:
-            del self.columns.tensors["gate"]
+            self.columns.remove("gate")
         for name in self.inputs if biased else ():
             self.columns.add(f"{name}_bias", (width // self.columns.count,), dtype, Init(), decay=False)
         self.down_bias = nn.Parameter(torch.zeros(config.hidden_size, dtype=dtype)) if biased else None
@@ -87,7 +87,7 @@ class _GeneralExperts(Experts):
         self.activation, self.gated = config.activation_func, config.gated_linear_unit
         hidden, width, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
         if not self.gated:
-            self.add("gate_up", (width, hidden), dtype, Init())
+            self.add("gate_up", (width, hidden), dtype, Init(), matrix="unit")
             self.work_per_row = 2 * hidden * width
         for name in ("gate_up", "down") if config.add_bias_linear else ():
             self.add(f"{name}_bias", self.tensors[name].unit_shape[:1], dtype, Init(), decay=False)
