@@ -91,12 +91,21 @@ class Train(Section):
     """The steps over which the learning rate rises linearly to `lr`."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
     """The floor of the cosine, as a share of `lr`."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` takes Muon for the hidden matrices and experts, and AdamW for the rest. See docs/optimizers.md."""
+    muon_lr: NonNegativeFloat | None = None
+    """The peak learning rate of Muon's matrices, on the same schedule. Null means `lr`."""
+    muon_momentum: Beta = 0.95
+    """The decay rate of Muon's momentum, which is Nesterov's."""
+    muon_adjust_lr: Literal["match_rms_adamw", "original"] = "match_rms_adamw"
+    """How a matrix's shape scales its rate, as `adjust_lr_fn` of `torch.optim.Muon`. The default suits AdamW's
+    rates."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's decay rates for the first and second moments."""
     eps: PositiveFloat = 1e-8
     """AdamW's epsilon."""
     weight_decay: NonNegativeFloat = 0.1
-    """AdamW's weight decay. Norms and biases are not decayed."""
+    """Decoupled weight decay, for either optimizer. Norms and biases are not decayed."""
     grad_clip: NonNegativeFloat | None = 1.0
     """The limit on the global gradient norm; 0 or null turns clipping off."""
     dtype: Literal["auto", "float32", "bfloat16", "float64"] = "auto"
@@ -164,6 +173,9 @@ class Config(Settings):
             )
         if self.validation.path is not None and not self.validation.every:
             raise ValueError("validation.path is set, so set validation.every too: the steps between validations")
+        for key in ("muon_lr", "muon_momentum", "muon_adjust_lr") if self.train.optimizer != "muon" else ():
+            if getattr(self.train, key) != Train.model_fields[key].default:
+                raise ValueError(f"train.{key} is set, but train.optimizer is not muon; set that, or remove the key")
         if self.train.elastic_batch and self.parallel.max_dp is not None:
             raise ValueError("train.elastic_batch cannot be combined with parallel.max_dp; unset one of them")
         return self

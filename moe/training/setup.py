@@ -79,6 +79,7 @@ class Setup(BaseModel):
             "data.sources": self.tokens.digest if config.data.sources else None,
             "data.seq_len": config.data.seq_len,
             "data.shuffle": config.data.shuffle,
+            "train.optimizer": config.train.optimizer,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
         }
