@@ -14,7 +14,7 @@ import psutil
 import pytest
 import stand_in
 import torch
-from reference import Reference
+from muon_reference import reference_for
 
 from moe.training.config import Config
 from moe.training.launch import launch
@@ -172,11 +172,11 @@ class Run:
 
     def assert_exact(self, tolerance=EXACT, steps=None):
         """Every logged step, and the final weights and moments, are those of one process. Returns that process."""
-        reference, sizes, starts = Reference(self.setup), [], []
+        reference, sizes, starts = reference_for(self.setup), [], []
         for event in self.events():
             if event["event"] in ("rollback", "resume") and event["step"] < len(sizes):
                 # An elastic batch may have other sizes from here on, so one process goes back too.
-                reference, sizes, starts = Reference(self.setup), sizes[: event["step"]], starts[: event["step"]]
+                reference, sizes, starts = reference_for(self.setup), sizes[: event["step"]], starts[: event["step"]]
                 for size, reference.position in zip(sizes, starts, strict=True):
                     reference.step(size)
             elif event["event"] == "skipped":
@@ -196,8 +196,8 @@ class Run:
                 assert event["tokens"] == reference.steps[event["step"] - 1]["counts"]
         assert len(sizes) == (steps or self.setup.config.train.steps)
         saved = self.checkpoint()
-        for name in reference.weights:
-            for field in ("weight", "exp_avg", "exp_avg_sq"):
+        for name, weight in reference.weights.items():
+            for field in {"weight", *reference.optimizer.state[weight]} - {"step"}:
                 assert distance(saved.units(name, field), reference.state(name, field)) <= tolerance, (name, field)
         for name, bias in reference.biases.items():
             assert torch.equal(saved.units(name).flatten(), bias), name
