@@ -23,7 +23,9 @@ def least_state_bytes(config: Config) -> int:
     weight = _VALUE_BYTES[config.train.dtype]
     wide = max(weight, 4)
     master = wide if wide > weight else 0
-    return held * (weight + wide) + owned * (2 * wide + master)
+    # Muon keeps one moment, and for a while a direction in the weight's type.
+    moments = wide + (weight if config.train.optimizer == "muon" else wide)
+    return held * (weight + wide) + owned * (moments + master)
 
 
 def least_activation_bytes(config: Config) -> int:

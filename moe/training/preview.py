@@ -46,13 +46,16 @@ def preview(
     copies = config.parallel.copies(hosts)
     import torch  # Only now, so that bad input is told quickly.
 
+    from moe.training.optimizer import configured_optimizer
     from moe.training.recipe import language_model
     from nonuniform.state.model import find_shards, unit_set
+    from nonuniform.state.rules import rule_for
 
     with bounded_effort():
         with torch.device("meta"):
-            shards = find_shards(language_model(config, copies))
-        sets = [unit_set(shard, moments=2) for shard in shards]
+            shards = find_shards(model := language_model(config, copies))
+        rule = rule_for(configured_optimizer(config.train), model, torch.device("meta"))
+        sets = [unit_set(shard, rule.needs) for shard in shards]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
         return _plan(config, _planner(config, hosts, sets), failed, measured, experts)
 
