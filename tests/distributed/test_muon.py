@@ -92,8 +92,8 @@ def train_ordinary_matrices(argument):
     (model, data), iterations, iterate = regression(), [], muon.orthogonalise
 
     def rounding_by_rank(whole, steps):
-        iterations.append(len(whole))
-        return iterate(whole, steps) * (1 + job.rank * 1e-15)
+        iterations.append(len(whole) * (job.completed >= 4))
+        return iterate(whole, steps) * (1 + job.rank * 1e-12)
 
     muon.orthogonalise = rounding_by_rank
     optimizer = Muon(0.01, clip=None, matrices=[model[0].weight, model[2].weight], adjust_lr_fn="original")
@@ -111,7 +111,7 @@ def test_each_matrix_is_computed_once_and_all_copies_get_its_bits(fork_server, t
     _, events = run_ranks(fork_server, train_ordinary_matrices, 4, (str(tmp_path), sharded))
     assert [event["rank"] for event in of_kind(events, "failure")] == [3]
     copies, iterations = zip(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(3)), strict=True)
-    assert iterations == (6, 6, 0)
+    assert sum(iterations) == 2 * 2 and (sharded or max(iterations) == 2)  # In the last two steps.
 
     model, data = regression()
     hidden = [model[0].weight, model[2].weight]

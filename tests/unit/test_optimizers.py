@@ -223,8 +223,8 @@ def test_a_resume_names_another_optimizer_and_warns_of_new_settings(start, tmp_p
     run(job, 2, model, lambda _: scheduler.step())
     with pytest.raises(InputError, match=r"has used Adam with ExponentialLR .*, not AdamW with"):
         scheduled(start, tmp_path, torch.optim.AdamW)
-    with pytest.raises(InputError, match="another optimizer: linear.weight has exp_avg, exp_avg_sq there and momentum_b"):
-        (model := Mixed()).units.tensors["up"].matrix = "none"
+    (model := Mixed()).units.tensors["up"].matrix = "none"
+    with pytest.raises(InputError, match=r"another optimizer: linear\.weight has exp_avg, exp_avg_sq there and moment"):
         start(model, Muon(matrices=[model.linear.weight]), {"output": tmp_path})
     job, _, optimizer, _ = scheduled(start, tmp_path, torch.optim.Adam, lr=0.3)
     job.close()
