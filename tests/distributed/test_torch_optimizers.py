@@ -130,7 +130,7 @@ def test_a_rank_that_rejoins_gets_the_rates(fork_server, tmp_path):
 
 
 def test_ranks_with_different_rates_end_the_job_before_the_update(fork_server):
-    outcome, events = run_ranks(fork_server, train_with, 2, ("SGD", 5, {}, "differs"), status="input")
+    outcome, events = run_ranks(fork_server, train_with, 2, ("SGD", 5, {}, "differs"), status="refused")
     assert "different learning rates" in outcome.message and len(of_kind(events, "step")) == 3
 
 
