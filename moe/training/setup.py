@@ -80,6 +80,7 @@ class Setup(BaseModel):
             "data.seq_len": config.data.seq_len,
             "data.packing": config.data.packing,
             "data.shuffle": config.data.shuffle,
+            "train.optimizer": config.train.optimizer,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
         }

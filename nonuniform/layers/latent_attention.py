@@ -81,9 +81,10 @@ class LatentAttention(Fusing):
         self.key_value_down = SeededLinear(hidden, kv_rank + rotary_dim, bias, dtype, init)
         self.key_value_norm = RMSNorm(kv_rank, eps, dtype)
         self.heads = Shard(heads)
-        self.heads.add("query", (plain_dim + rotary_dim, query_rank or hidden), dtype, init)
-        self.heads.add("key_value", (plain_dim + value_dim, kv_rank), dtype, init)
-        self.heads.add("output", (value_dim, hidden), dtype, init)
+        self.heads.add("query", (plain_dim + rotary_dim, query_rank or hidden), dtype, init, matrix="rows")
+        self.heads.add("key_value", (plain_dim + value_dim, kv_rank), dtype, init, matrix="rows")
+        self.heads.add("output", (value_dim, hidden), dtype, init, matrix="columns")
+        self.hidden_matrices = ["key_value_down.weight", *["query_down.weight"] * (query_rank is not None)]
         self.output_bias = nn.Parameter(torch.zeros(hidden, dtype=dtype)) if bias else None
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
