@@ -81,6 +81,7 @@ class Setup(BaseModel):
             "data.packing": config.data.packing,
             "data.shuffle": config.data.shuffle,
             "train.optimizer": config.train.optimizer,
+            "router.aux_loss_scope": config.router.aux_loss_scope,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
         }
