@@ -3,17 +3,22 @@
 import ctypes
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform.first_order import first_order
+from nonuniform.torch_private import onednn_linear
 
 LOGITS_AT_ONCE = 1 << 20
 """A chunk of the loss that stays in the cache."""
 _VALUES_AT_ONCE = 1 << 17
 _KEY_BLOCK, _QUERIES_AT_ONCE = 512, 64
+_SMALL_PRODUCT = 1 << 22
+"""Below so many multiply-adds, calling oneDNN costs more than it saves."""
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -22,6 +27,39 @@ def keep_freed_memory() -> None:
     if (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)) is not None:
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+@cache
+def prefers_onednn(dtype: torch.dtype) -> bool:
+    """torch leaves float32 products to MKL, which on AMD's CPUs with AVX-512 takes twice as long as oneDNN."""
+    found = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot tell.
+    is_amd = found.get("cpu_name", "").startswith("AMD") and found.get("avx512_f", False)
+    return dtype == torch.float32 and is_amd and torch.backends.mkldnn.is_available()
+
+
+def suits_onednn(left: Tensor, right: Tensor) -> bool:
+    """Whether `matmul` takes oneDNN for these. Its call has no backward, and ignores autocast."""
+    if not left.is_cpu or left.dim() != 2 or len(left) * right.numel() < _SMALL_PRODUCT:
+        return False
+    is_plain = not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"))
+    return is_plain and left.dtype == right.dtype and prefers_onednn(left.dtype)
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` on any device, and on a CPU by the faster library."""
+    if not suits_onednn(left, right):
+        return left @ right
+    # oneDNN compiles and keeps a kernel for each shape, so the number of tokens is rounded up.
+    if left.stride(1) == 1:
+        return onednn_linear(_rounded_up(left), right.T).resize_(len(left), right.shape[1])
+    return onednn_linear(_rounded_up(left.T).T, _rounded_up(right).T)  # A weight's gradient, a sum over tokens.
+
+
+def _rounded_up(rows: Tensor) -> Tensor:
+    """With rows of zeros added, up to one of eight lengths in each doubling."""
+    multiple = max(1 << len(rows).bit_length() >> 4, 16)
+    missing = -len(rows) % multiple
+    return F.pad(rows, (0, 0, 0, missing)) if missing else rows
 
 
 def causal_attention(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

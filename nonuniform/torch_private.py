@@ -94,6 +94,11 @@ def divide_all(tensors: Sequence[Tensor], divisor: float) -> None:
     torch._foreach_div_(list(tensors), divisor)
 
 
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` on a CPU by oneDNN, outside autograd."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def watch_loaders(taken: Callable[[Any, int], None]) -> None:
     """Call `taken` whenever a `DataLoader` yields, with its sampler and its number of batches in this epoch so far."""
     iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nonuniform import cpu
 from nonuniform.copies import HostCopy, to_device
 from nonuniform.layers.weight_gradient import WeightGradient
 from nonuniform.partition.layout import Ints
@@ -76,7 +77,7 @@ def _multiply(rows: Tensor, matrices: Tensor, counts: RowCounts) -> Tensor:
         return rows @ matrices[:0].sum(0)  # Empty, but backward still passes through both.
     if _has_grouped_kernel(matrices):
         return F.grouped_mm(rows, matrices, offs=counts.ends)
-    return torch.cat(list(map(torch.mm, rows.split(counts.sizes.tolist()), matrices.unbind())))
+    return torch.cat(list(map(cpu.matmul, rows.split(counts.sizes.tolist()), matrices.unbind())))
 
 
 class _ZeroIdleGradients(torch.autograd.Function):
@@ -94,4 +95,5 @@ def _has_grouped_kernel(weights: Tensor) -> bool:
     aligned = all(size * weights.element_size() % 16 == 0 for size in weights.shape[1:])
     if weights.is_cuda:
         return aligned and weights.dtype == torch.bfloat16 and torch.cuda.get_device_capability(weights.device)[0] >= 8
-    return aligned and weights.dtype != torch.float64
+    loop_is_faster = cpu.prefers_onednn(weights.dtype) and not torch.is_grad_enabled()
+    return aligned and weights.dtype != torch.float64 and not loop_is_faster

@@ -116,7 +116,7 @@ def _room(kept: Tensor, hidden: Tensor, start: int, blocks: Tensor) -> Tensor | 
 def _logits(hidden: Tensor, blocks: Tensor, room: Tensor | None) -> Tensor:
     """-> [tokens, blocks, block]"""
     logits = hidden.new_empty(len(hidden), *blocks.shape[:2]) if room is None else room
-    torch.mm(hidden, blocks.flatten(0, 1).T.to(hidden.dtype), out=logits.flatten(1))
+    add_product(logits.flatten(1), hidden, blocks.flatten(0, 1).T.to(hidden.dtype), overwrite=True)
     return logits
 
 

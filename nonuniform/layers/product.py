@@ -3,9 +3,9 @@
 from typing import Any, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from nonuniform.cpu import matmul
 from nonuniform.first_order import first_order
 from nonuniform.layers.swiglu import swiglu_backward, swiglu_forward
 from nonuniform.layers.weight_gradient import WeightGradient
@@ -45,10 +45,10 @@ class ColumnParallel:
         self.gradients = [WeightGradient(shard.tensors[name]) for shard, name in named]
 
     def forward(self, rows: Tensor) -> Tensor:
-        return F.linear(rows, torch.cat(self._matrices))
+        return matmul(rows, torch.cat(self._matrices).T)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return gradient @ torch.cat(self._matrices).to(gradient.dtype)
+        return matmul(gradient, torch.cat(self._matrices).to(gradient.dtype))
 
     def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
         parts = gradient.split([len(matrix) for matrix in self._matrices], dim=1)
@@ -64,10 +64,10 @@ class RowParallel:
         self.gradients = [WeightGradient(shard.tensors[name])]
 
     def forward(self, rows: Tensor) -> Tensor:
-        return rows @ self._matrix
+        return matmul(rows, self._matrix)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return F.linear(gradient, self._matrix.to(gradient.dtype))
+        return matmul(gradient, self._matrix.to(gradient.dtype).T)
 
     def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
         self.gradients[0].add([(0, rows.T, gradient)])

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from nonuniform import cpu
 from nonuniform.partition.layout import Ints, Mask, Scope
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.policy import Policy
@@ -174,14 +175,14 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, overwrite: bool = Fa
     """`total += left @ right`, or `=`. On a GPU the product itself adds to a float32 `total`, whatever its factors."""
     if not total.numel():
         return
-    if total.dtype == left.dtype:
+    if total.dtype == left.dtype and not cpu.suits_onednn(left, right):
         total.addmm_(left, right, beta=int(not overwrite))
     elif left.numel() and can_widen(left):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(not overwrite), out=total)
     elif overwrite:
-        total.copy_(left @ right)
+        total.copy_(cpu.matmul(left, right))
     else:
-        total += left @ right
+        total += cpu.matmul(left, right)
 
 
 class Shard(nn.Module):

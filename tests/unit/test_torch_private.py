@@ -126,6 +126,12 @@ def test_tensors_are_divided_in_place():
     assert [tensor.item() for tensor in tensors] == [1, 2]
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+def test_onednn_multiplies_by_the_transposed_weight():
+    rows, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
+    assert torch_private.onednn_linear(rows, weight).equal(rows @ weight.T)
+
+
 def test_a_scheduler_reports_the_rates_that_were_set():
     scheduler = torch.optim.lr_scheduler.StepLR(torch.optim.SGD([torch.ones(1)], lr=1), 1)
     torch_private.set_last_rates(scheduler, [0.25])
