@@ -3,18 +3,28 @@
 import contextlib
 import queue
 import threading
+from collections.abc import Iterator
 from typing import Self
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
+from moe.report.log import Load
 from nonuniform.coordinator.server import Outcome
 from nonuniform.errors import InputError, JobError
 from nonuniform.metrics.events import Event, expand_layout
 
 _LINE_SECONDS = 5
-_MOST_REPLICAS_SHOWN = 8
+_MOST_REPLICAS_SHOWN = _MOST_SOURCES_SHOWN = 8
+_MAIN_FIGURES = {"loss": "loss {:.4f}", "tokens_per_second": "{:,.0f} tokens/s"}
+_MORE_FIGURES = {
+    "lr": "lr {:.3g}",
+    "mfu": "MFU {:.1%}",
+    "memory_gb": "memory {:.2f} GB",
+    "aux_loss": "aux loss {:.4g}",
+    "z_loss": "z-loss {:.4g}",
+}
 
 
 def conclude(outcome: Outcome) -> int:
@@ -24,13 +34,22 @@ def conclude(outcome: Outcome) -> int:
     return 0
 
 
+class _Bar(Progress):
+    details = ""
+    """The figures under the bar."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        yield Text(self.details, "dim", no_wrap=False, overflow="fold")
+
+
 class Display:
     """Draws on a thread of its own, so that a blocked terminal cannot hold up the coordinator."""
 
     def __init__(self, bar: bool = True, stderr: bool = False) -> None:
         self._console = Console(highlight=False, soft_wrap=True, stderr=stderr)
         self._shows_steps = bar
-        self._bar = Progress(
+        self._bar = _Bar(
             TextColumn("step"),
             MofNCompleteColumn(),
             BarColumn(),
@@ -45,6 +64,8 @@ class Display:
         self._failed_at: float | None = None
         self._said_at, self._last_step = 0.0, 0
         self._shape: object = None
+        self._latest: dict[str, str] = {}
+        """The figures that come less often than steps."""
 
     def __call__(self, event: Event) -> None:
         self._events.put(event)
@@ -74,6 +95,8 @@ class Display:
             case "start":
                 self._last_step = event.get("steps", 0)
                 self._bar.update(self._task, total=event.get("steps"))
+                if "init_from" in event:
+                    self._say(f"a stage that goes on from {event['init_from']}", "cyan")
             case "backend" if event["device"] == "cuda":
                 self._say(f"training on GPUs, over {event['backend']}", "cyan")
             case "step":
@@ -107,7 +130,10 @@ class Display:
             case "migration":
                 moved = f"{event['bytes'] / 1e6:.1f} MB, holding up training for {event['exposed_seconds']:.3f} s"
                 self._say(f"step {event['last_step']}: moved {moved}", "dim")
+            case "load" if imbalance := Load.model_validate(event).expert_imbalance:
+                self._latest["load"] = f"expert imbalance {imbalance:.2f}"
             case "validation":
+                self._latest["validation"] = f"validation {event['loss']:.4f}"
                 self._say(f"step {step}: validation loss {event['loss']:.4f}")
             case "checkpoint":
                 self._say(f"step {step}: saved {event['path']}", "dim")
@@ -128,12 +154,14 @@ class Display:
         if self._failed_at is not None:
             self._say(f"step {step}: committed after a stall of {now - self._failed_at:.2f} s", "green")
             self._failed_at = None
-        figures = f"loss {event['loss']:.4f}  {event['tokens'] / event['seconds']:,.0f} tokens/s"
+        figures = _figures(event, _MAIN_FIGURES)
+        details = [_figures(event, _MORE_FIGURES), _ranks(event), *self._latest.values(), _sources(event)]
+        self._bar.details = "  ".join(filter(None, details))
         self._bar.update(self._task, completed=step, description=figures)
         due = now - self._said_at >= _LINE_SECONDS or step == self._last_step
         if self._shows_steps and self._bar.disable and due:
             self._said_at = now
-            self._say(f"step {step}: {figures}")
+            self._say(f"step {step}: {figures}  {self._bar.details}")
 
     def _show_layout(self, event: Event) -> None:
         shape, before = (event["tp"], event["batch"], event["speeds"]), self._shape
@@ -141,6 +169,23 @@ class Display:
         if shape == before:
             return  # Only units have moved, which the `migration` line sums up.
         self._say(f"step {event['step']}: layout: {summarise_layout(event)}", "cyan")
+
+
+def _figures(step: Event, formats: dict[str, str]) -> str:
+    """Those that are known. A script's own field may have one of the names, and be no number."""
+    return "  ".join(text.format(step[key]) for key, text in formats.items() if isinstance(step.get(key), int | float))
+
+
+def _ranks(step: Event) -> str:
+    ranks = step["ranks"] if step.get("compact") else len(step.get("cpu_seconds", ()))
+    return f"ranks {ranks}" if ranks else ""
+
+
+def _sources(step: Event) -> str:
+    if not isinstance(sources := step.get("source_tokens"), dict):
+        return ""
+    shown = [f"{name} {tokens}" for name, tokens in list(sources.items())[:_MOST_SOURCES_SHOWN]]
+    return f"tokens from {', '.join(shown)}{', ...' * (len(sources) > len(shown))}"
 
 
 def summarise_layout(layout: Event) -> str:

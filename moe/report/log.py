@@ -1,10 +1,10 @@
 """The event log as a stream of typed events. Fields that some writers leave out have defaults."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError, model_validator
+from pydantic import BaseModel, Field, PositiveInt, TypeAdapter, ValidationError, WrapValidator, model_validator
 
 from nonuniform.errors import InputError
 from nonuniform.metrics.events import expand_layout
@@ -14,6 +14,18 @@ MAX_RANKS = 1 << 20
 
 Amount = Annotated[float, Field(ge=0, lt=1e18)]
 Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+
+
+def _or_none(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """A script may have given a field of its own the same name, which does not make the step unreadable."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
+
+
+_OR_NONE = WrapValidator(_or_none)
+Figure = Annotated[float | None, _OR_NONE]
 
 
 class Event(BaseModel):
@@ -42,6 +54,24 @@ class Step(Event):
     samples: Amount | None = None
     seconds: Amount | None = None
     split: dict[str, float] | None = None
+    tokens_per_second: Figure = None
+    mfu: Figure = None
+    memory_gb: Figure = None
+    aux_loss: Figure = None
+    z_loss: Figure = None
+    source_tokens: Annotated[dict[str, float] | None, _OR_NONE] = None
+    ranks: Annotated[Count | None, _OR_NONE] = None
+    """Of a compact event, whose `cpu_seconds` has only the busiest ranks."""
+    cpu_seconds: Annotated[dict[str, float] | None, _OR_NONE] = None
+
+    @property
+    def live_ranks(self) -> int | None:
+        return self.ranks or len(self.cpu_seconds or ()) or None
+
+    @property
+    def speed(self) -> float | None:
+        """In its `unit` a second."""
+        return self.tokens_per_second or (self.work / self.seconds if self.seconds else None)
 
     @property
     def unit(self) -> str:
@@ -194,8 +224,10 @@ _RELAUNCH = {"start": (), "step": ("resume",), "end": ("resume", "worker", "step
 class Log:
     """Iterates over a run's events. Time never goes back, and every launch opens with a `Start`."""
 
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, wait: Callable[[], bool] | None = None) -> None:
+        """To follow a live log, give `wait`. It is called at the file's end, and returns whether to read on."""
         self.file = run_dir / "events.jsonl"
+        self._wait = wait
         self.unreadable = 0
         if not self.file.is_file():
             raise InputError(f"{self.file} does not exist. Give the folder that was a run's `output`.")
@@ -216,14 +248,27 @@ class Log:
             yield event
 
     def _parse(self) -> Iterator[Event]:
-        try:
-            with self.file.open("rb") as stream:
-                while line := stream.readline(MAX_LINE_BYTES):
-                    try:
-                        yield _EVENT.validate_json(line.removeprefix(b"\xef\xbb\xbf"))
-                    except ValidationError as error:
-                        # Neither an unknown kind of event nor a line still being written is damage.
-                        unknown = error.errors()[0]["type"] == "union_tag_invalid"
-                        self.unreadable += bool(line.endswith(b"\n") and line.strip() and not unknown)
-        except OSError as error:
-            raise InputError(f"Cannot read {self.file} ({error.strerror}). Check its permissions.") from None
+        for line in self._lines():
+            try:
+                yield _EVENT.validate_json(line.removeprefix(b"\xef\xbb\xbf"))
+            except ValidationError as error:
+                # Neither an unknown kind of event nor a line still being written is damage.
+                unknown = error.errors()[0]["type"] == "union_tag_invalid"
+                self.unreadable += bool(line.endswith(b"\n") and line.strip() and not unknown)
+
+    def _lines(self) -> Iterator[bytes]:
+        position = 0
+        while True:
+            try:
+                # Opened anew each time, since only then must a network file system show what other hosts wrote.
+                with self.file.open("rb") as stream:
+                    stream.seek(position)
+                    while line := stream.readline(MAX_LINE_BYTES):
+                        if self._wait is not None and not line.endswith(b"\n") and len(line) < MAX_LINE_BYTES:
+                            break
+                        position += len(line)
+                        yield line
+            except OSError as error:
+                raise InputError(f"Cannot read {self.file} ({error.strerror}). Check its permissions.") from None
+            if self._wait is None or not self._wait():
+                return

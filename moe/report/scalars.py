@@ -1,57 +1,46 @@
-"""The log's numbers as TensorBoard scalars."""
+"""The log's numbers as named scalars, for TensorBoard and Weights & Biases."""
 
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from moe.report.log import Event, Layout, Load, Log, Migration, Step, Validation
-from nonuniform.errors import InputError
-
-
-def write_tensorboard(run_dir: Path) -> Path:
-    """Write every step, unthinned, to RUN_DIR/tensorboard, and return that folder."""
-    try:
-        from tensorboard.compat.proto import event_pb2
-        from tensorboard.summary.writer.record_writer import RecordWriter
-    except ImportError as error:
-        raise InputError(
-            f"TensorBoard scalars need the tensorboard package ({error}). Run `pip install tensorboard`."
-        ) from None
-    log, folder = Log(run_dir), run_dir / "tensorboard"
-    try:
-        folder.mkdir(exist_ok=True)
-        # Always the same file, which a later export extends, so that no step appears twice.
-        with (folder / "events.out.tfevents.0.nonuniform").open("wb") as file:
-            writer = RecordWriter(file)
-            # Without a version, TensorBoard drops the old points of a step that is redone.
-            for event in log:
-                step, scalars = _scalars(event)
-                record = event_pb2.Event(wall_time=event.time, step=step)
-                for tag, value in scalars.items():
-                    if value is not None:
-                        record.summary.value.add(tag=tag, simple_value=value)
-                if record.summary.value:
-                    writer.write(record.SerializeToString())
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder} ({error.strerror}). Copy events.jsonl to a writable folder and give that."
-        ) from None
-    return folder
+from moe.report.log import Event, Layout, Load, Migration, Step, Validation
 
 
-def _scalars(event: Event) -> tuple[int, dict[str, float | None]]:
+class Scalars(NamedTuple):
+    step: int
+    time: float
+    values: dict[str, float]
+
+
+def with_scalars(events: Iterable[Event]) -> Iterator[tuple[Event, Scalars | None]]:
+    """Each event, with its scalars if it has any."""
+    ranks = None
+    for event in events:
+        ranks = len(event.ranks) if isinstance(event, Layout) else ranks
+        step, values = _named(event, ranks)
+        known = {name: value for name, value in values.items() if value is not None}
+        yield event, Scalars(step, event.time, known) if known else None
+
+
+def _named(event: Event, ranks: int | None) -> tuple[int, dict[str, float | None]]:
     match event:
         case Step():
             return event.step, {
                 "train/loss": event.loss,
                 "train/grad_norm": event.grad_norm,
                 "train/lr": event.lr,
-                f"speed/{event.unit}_per_second": event.work / event.seconds if event.seconds else None,
+                "router/aux_loss": event.aux_loss,
+                "router/z_loss": event.z_loss,
+                f"speed/{event.unit}_per_second": event.speed,
+                "speed/mfu": event.mfu,
+                "job/memory_gb": event.memory_gb,
+                "job/ranks": event.live_ranks or ranks,
                 "seconds/step": event.seconds,
                 **{f"seconds/{part}": seconds for part, seconds in (event.split or {}).items()},
+                **{f"source_tokens/{name}": tokens for name, tokens in (event.source_tokens or {}).items()},
             }
         case Validation():
             return event.step, {"validation/loss": event.loss}
-        case Layout():
-            return event.step, {"job/ranks": len(event.ranks)}
         case Load():
             return event.step, {
                 "imbalance/experts": event.expert_imbalance,

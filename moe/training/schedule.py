@@ -4,12 +4,28 @@ import math
 
 from moe.training.config import Train
 
+_NOTABLE_CHANGE = 1e-3
+
 
 def learning_rate(train: Train, step: int) -> float:
-    """Of the `step`th step, from 1. The cosine starts at the full rate, so that no step has rate 0."""
+    """Of the `step`th step, from 1. A decay starts at the full rate, so that no step has rate 0."""
     if step <= train.warmup_steps:
         return train.lr * step / train.warmup_steps
-    if train.schedule == "constant":
+    before_decay = train.warmup_steps if train.decay_steps is None else train.steps - train.decay_steps
+    if train.schedule == "constant" or step <= before_decay + 1:
         return train.lr
-    done = (step - 1 - train.warmup_steps) / (train.steps - train.warmup_steps)
-    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * (1 + math.cos(math.pi * done)) / 2)
+    done = (step - 1 - before_decay) / (train.steps - before_decay)
+    left = (1 + math.cos(math.pi * done)) / 2 if train.schedule == "cosine" else 1 - done
+    return train.lr * (train.min_lr_ratio + (1 - train.min_lr_ratio) * left)
+
+
+def jump_warning(before: Train, now: Train, step: int) -> str | None:
+    """Says so if a run that was saved at `step` goes on at neither the rate that it had nor the one that was due."""
+    last, due, coming = learning_rate(before, step), learning_rate(before, step + 1), learning_rate(now, step + 1)
+    if any(math.isclose(coming, rate, rel_tol=_NOTABLE_CHANGE) for rate in (last, due)):
+        return None
+    keys = ("steps", "lr", "schedule", "warmup_steps", "decay_steps", "min_lr_ratio")
+    changes = ", ".join(
+        f"train.{key} was {getattr(before, key)}" for key in keys if getattr(before, key) != getattr(now, key)
+    )
+    return f"the learning rate jumps from {last:.4g} at step {step} to {coming:.4g} at step {step + 1} ({changes})"

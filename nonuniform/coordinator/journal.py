@@ -30,12 +30,14 @@ class Journal:
         if report.kind == "step":
             parts = zip(*(vote.split for vote in votes.values()), strict=True)
             self.last_step = report.fields | {
+                # A script may have fields of these names already.
+                **{name: value for name, value in _figures(report.fields, votes).items() if name not in report.fields},
                 "seconds": max(vote.seconds for vote in votes.values()),
                 **self._by_rank("cpu_seconds", votes, lambda vote: vote.cpu_seconds),
                 "split": {name: sum(part) / len(votes) for name, part in zip(Split._fields, parts, strict=True)},
             }
             self._log.emit("step", step=step, **self.last_step)
-        elif report.kind == "beginning":
+        elif report.kind == "beginning" or (report.kind == "resume" and report.saved and step == 0):
             if self._log.has_earlier_steps():  # An earlier launch ended before its first checkpoint.
                 self._log.emit("resume", step=step)
         elif report.kind not in ("regroup", "interlude"):
@@ -83,3 +85,18 @@ class Journal:
             }
         if not report.more_to_move and report.kind != "interlude":
             self.flush()
+
+
+def _figures(fields: Event, votes: Mapping[int, Vote]) -> Event:
+    """A loop that knows its step's `input_tokens` or `flops` gives them among the `fields`."""
+    seconds = max(vote.seconds for vote in votes.values())
+    peaks = [vote.peak_flops or 0 for vote in votes.values()]
+    return {
+        "tokens_per_second": _ratio(fields.get("input_tokens", fields.get("tokens")), seconds),
+        "mfu": _ratio(fields.get("flops"), seconds * sum(peaks)) if all(peaks) else None,
+        "memory_gb": max(vote.memory for vote in votes.values()) / 1e9,
+    }
+
+
+def _ratio(amount: object, divisor: float) -> float | None:
+    return amount / divisor if isinstance(amount, int | float) and divisor else None

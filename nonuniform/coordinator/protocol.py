@@ -155,6 +155,10 @@ class Vote(Message):
     """In a generation's first vote: of those in which it is the first member, how many were kept and built."""
     has_worked: bool = False
     """Whether the worker has done its share of an earlier step."""
+    memory: int = 0
+    """The most bytes that the worker has had in use on its device."""
+    peak_flops: float | None = None
+    """Of its device, if that is known."""
 
 
 class Broken(Message):
