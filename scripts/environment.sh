@@ -1,6 +1,6 @@
 # Sourced by the other scripts: `ensure_environment EXTRAS` makes .venv and installs into it on first use.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-all_extras=test,deepspeed,huggingface,megatron,tensorboard,power,etcd
+all_extras=test,deepspeed,huggingface,megatron,tensorboard,wandb,power,etcd
 
 ensure_environment() {
     local stamp="$root/.venv/installed-${1:-base}"

@@ -109,6 +109,9 @@ class HuggingFaceTokenizer:
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
         self.files = tuple(each.absolute() for each in (file, *map(folder.joinpath, FILES[1:])) if each.is_file())
 
+    def vocabulary(self) -> dict[str, int]:
+        return self._tokenizer.get_vocab()
+
     def save(self, folder: Path) -> None:
         """Write a copy, whose tokenizer.json gives the ids that this one does, in place of any that is there."""
         if self.files and self.files[0].parent.resolve() == folder.resolve():

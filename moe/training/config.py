@@ -1,7 +1,8 @@
 """The config of `nonuniform train`. See docs/config.md."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
@@ -24,6 +25,11 @@ class Model(Architecture):
 
     def _is_complete(self) -> bool:
         return self.pretrained is None
+
+
+class _ModelOfStage(Model):
+    def _is_complete(self) -> bool:
+        return False
 
 
 class DataSource(Section):
@@ -85,12 +91,15 @@ class Train(Section):
     """The most sequences that one replica takes in one forward and backward pass."""
     lr: NonNegativeFloat = 3e-4
     """The peak learning rate."""
-    schedule: Literal["cosine", "constant"] = "cosine"
-    """The learning rate after warm-up. The cosine starts at `lr` and would reach its floor one step after the last."""
+    schedule: Literal["cosine", "constant", "linear", "wsd"] = "cosine"
+    """The learning rate after warm-up. `wsd` stays at `lr`, and falls linearly over the last `decay_steps`. A decay
+    starts at `lr` and would reach its floor one step after the last."""
+    decay_steps: PositiveInt | None = None
+    """The steps over which `wsd` decays. Other schedules refuse it."""
     warmup_steps: NonNegativeInt = 0
     """The steps over which the learning rate rises linearly to `lr`."""
     min_lr_ratio: float = Field(default=0.0, ge=0, le=1)
-    """The floor of the cosine, as a share of `lr`."""
+    """The floor of the decay, as a share of `lr`."""
     betas: tuple[Beta, Beta] = (0.9, 0.95)
     """AdamW's decay rates for the first and second moments."""
     eps: PositiveFloat = 1e-8
@@ -111,6 +120,22 @@ class Train(Section):
     recompute: Recompute = False
     """Recomputes each layer's activations in backward instead of keeping them. `attention` or `mlp` (which includes
     the MoE layers) does so for that part alone."""
+    init_from: str | None = Field(default=None, min_length=1)
+    """A checkpoint or run folder. This run starts at step 1 with its weights and optimizer state. See
+    docs/stages.md."""
+
+    @model_validator(mode="after")
+    def _decay_fits(self) -> Self:
+        if self.schedule == "wsd" and self.decay_steps is None:
+            raise ValueError("train.schedule is wsd, so set train.decay_steps too: the last steps, in which it decays")
+        if self.schedule != "wsd" and self.decay_steps is not None:
+            raise ValueError(f"train.decay_steps is for train.schedule wsd, not {self.schedule}; set it to null")
+        if self.decay_steps is not None and self.warmup_steps + self.decay_steps > self.steps:
+            raise ValueError(
+                f"train.warmup_steps ({self.warmup_steps}) and train.decay_steps ({self.decay_steps}) together exceed "
+                f"train.steps ({self.steps}); lower one of them"
+            )
+        return self
 
 
 class Validation(Section):
@@ -133,6 +158,28 @@ class Profile(Section):
     """The ranks that write a trace."""
 
 
+class Wandb(Section):
+    project: str = Field(pattern=r"^[^/\\#?%:]{1,128}$")
+    """The project that the run belongs to."""
+    mode: Literal["online", "offline"] | None = None
+    """`offline` only writes to `OUTPUT/wandb`, for `wandb sync`. Null means `$WANDB_MODE`, or else `online`."""
+    entity: str | None = None
+    """The user or team that has the project. Null means the account's default."""
+    name: str | None = None
+    """The run's name. Null means the name of the `output` folder."""
+    group: str | None = None
+    """A name that runs share, such as the stages of one model."""
+    tags: list[Annotated[str, Field(min_length=1, max_length=64)]] = Field(default_factory=list)
+    """The run's tags."""
+
+
+class Logging(Section):
+    tensorboard: bool = False
+    """Writes the metrics to `OUTPUT/tensorboard` while the job runs. It needs the `tensorboard` extra."""
+    wandb: Wandb | None = None
+    """Sends the metrics to Weights & Biases, with the keys below. It needs the `wandb` extra."""
+
+
 class Layout(ExpertParallel):
     dp: PositiveInt = 2
     tp: PositiveInt = 4
@@ -153,8 +200,20 @@ class Config(Settings):
     """The loss on data that is not trained on."""
     profile: Profile = Profile()
     """A `torch.profiler` trace, written to `OUTPUT/traces/rank-N.json`."""
+    logging: Logging = Logging()
+    """Live metrics, besides the terminal and the event log. See docs/metrics.md."""
     parallel: Layout = Layout()
     output: Path = Path("runs/example")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _stage_has_its_sizes(cls, values: Any) -> Any:
+        """The `model` keys of a stage must fit the sizes of `train.init_from`, and not the defaults."""
+        train = values.get("train") if isinstance(values, dict) else None
+        if isinstance(train, dict) and train.get("init_from"):
+            with suppress(ValueError):  # It is raised again, under the section's name.
+                return values | {"model": _ModelOfStage.model_validate(values.get("model"))}
+        return values
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -12,4 +12,5 @@ from nonuniform.state.optimizer import Optimizer
 
 def optimizer_for(setup: Setup, model: nn.Module) -> Optimizer:
     train = setup.config.train
-    return AdamW(partial(learning_rate, train), train.betas, train.eps, train.weight_decay, train.grad_clip)
+    lr = partial(learning_rate, train)
+    return AdamW(lr, train.betas, train.eps, train.weight_decay, train.grad_clip, earlier_steps=setup.earlier_steps)

@@ -17,6 +17,7 @@ from moe.training.config import Config, DataSource
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
 from moe.training.origin import open_pretrained, pretrained_model, tokenizer_name
 from moe.training.setup import MEGATRON, NATIVE, RULES, Setup
+from moe.training.stage import carry_over, check_state_fits, find_source
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats
@@ -34,13 +35,18 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         config.random_faults.check_drawable()
     found = newest_checkpoint(config.output)
     saved = None if found is None else Setup.saved_in(*found[:2])
-    config, pretrained = resolve_model(config, saved)
+    source = find_source(config, None if found is None else found[0], saved)
+    if source is not None:
+        check_state_fits(config, recipe, source)
+    if found is not None and saved is not None and saved.stage is not None and found[1].progress.step == 0:
+        saved = None  # A stage that has saved no step of its own can still be changed.
+    config, pretrained = carry_over(config, source) if source else resolve_model(config, saved)
     _check_memory(config, hosts)
     model = config.model
     widths = {"model.hidden_size": model.hidden_size, "model.moe_intermediate_size": model.moe_intermediate_size}
     check_backend(model.expert_backend, config.train.dtype, widths, config.parallel.device)
     if recipe == MEGATRON:
-        check_megatron_run(config, resuming=saved is not None)
+        check_megatron_run(config, resuming=saved is not None or source is not None)
     elif config.megatron is not None:
         raise InputError("the megatron section is for scripts/train_megatron_moe.py; run that, or remove the section")
     rules = RULES if saved is None else saved.rules
@@ -62,6 +68,8 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         expert_copies=copies,
         recipe=recipe,
         rules=rules,
+        stage=source.stage if source else None,
+        starts_from=source.folder if source and saved is None else None,
     )
     setup.end_token = None if (name := config.data.tokenizer or "bytes") == "bytes" else load_tokenizer(name).end_token
     if saved is not None:
@@ -72,6 +80,8 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
 
 def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, Pretrained | None]:
     """Take the sizes from `model.pretrained`, or an unstated vocabulary from the tokenizer. Settle the rest."""
+    if (source := find_source(config)) is not None:
+        return carry_over(config, source)
     model, pretrained = config.model, open_pretrained(config, saved)
     tokenizer = tokenizer_name(config, pretrained, saved)
     if pretrained is not None:
@@ -220,7 +230,7 @@ def _check_length(config: Config, tokens: TokenFile | Mixture, what: str) -> Non
 def _check_same_run(saved: Setup, setup: Setup) -> None:
     before, now = saved.identity(), setup.identity()
     tokens = f"the tokens of {describe(setup.config.data.path)} (or data.tokenizer, or validation)"
-    digests = {"model.pretrained": "its weights", "data.path": tokens}
+    digests = {"model.pretrained": "its weights", "train.init_from": "the first weights", "data.path": tokens}
     digests["data.sources"] = "their tokens, order or weights (or data.tokenizer, or validation)"
     differences = [
         f"{key}: {digests[key]} differ" if key in digests else f"{key} was {before[key]}, not {now[key]}"

@@ -1,6 +1,6 @@
 """What the trainer trains. Another script can bring a recipe of its own."""
 
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import Setup
+from nonuniform.errors import JobError
 from nonuniform.state.model import Source
 from nonuniform.state.seeded import SeededWeights
 
@@ -20,6 +21,13 @@ class Recipe(NamedTuple):
     model: nn.Module
     """Called with ids [samples, seq_len + 1] and the `MicroBatch`, it returns the loss of this rank's tokens."""
     initial: Source | None
+
+
+class MissingStepZero:
+    """Stands for the first weights of a stage, which are in its checkpoint of step 0 and must never be drawn."""
+
+    def read(self, tensor: object, field: str, units: object) -> NoReturn:
+        raise JobError("the ranks do not find the checkpoint of train.init_from in output; all hosts must share that")
 
 
 def native(setup: Setup) -> Recipe:

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from moe.architecture import Architecture
 from moe.data import TokenFile
@@ -21,6 +21,21 @@ NATIVE = "moe.training.recipe:native"
 MEGATRON = "moe.integrations.megatron.recipe:build"
 TOKENIZER_FOLDER = "tokenizer"
 RULES = 2
+
+
+class Stage(BaseModel):
+    """Where a run with `train.init_from` began."""
+
+    given: Path
+    """`train.init_from`, as an absolute path."""
+    checkpoint: Path
+    """The checkpoint that it stood for then."""
+    digest: str
+    """Of that checkpoint's tensors."""
+    earlier_steps: int
+    """The steps that their optimizer state had taken, in all earlier stages."""
+    order: str
+    """Stands for the samples that the stage before drew."""
 
 
 class Setup(BaseModel):
@@ -39,6 +54,13 @@ class Setup(BaseModel):
     rules: int = 1
     """Those under which the run began, which it keeps. Under 1, a tokenizer is its tokenizer.json alone, a
     pretrained model's sizes replace all of the config's, and a data file need not be what its name says."""
+    stage: Stage | None = None
+    starts_from: Path | None = Field(default=None, exclude=True)
+    """For a stage that has saved no step yet: the checkpoint that the launcher makes its step 0."""
+
+    @property
+    def earlier_steps(self) -> int:
+        return 0 if self.stage is None else self.stage.earlier_steps
 
     @classmethod
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":
@@ -81,4 +103,5 @@ class Setup(BaseModel):
             "data.shuffle": config.data.shuffle,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
+            "train.init_from": self.stage and self.stage.digest,
         }

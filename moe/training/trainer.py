@@ -12,8 +12,9 @@ from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.training.config import Config
+from moe.training.figures import work_fields
 from moe.training.optimizer import optimizer_for
-from moe.training.recipe import Recipe
+from moe.training.recipe import MissingStepZero, Recipe
 from moe.training.setup import Setup
 from nonuniform import Batching, Job, Step
 from nonuniform.coordinator.client import Client
@@ -43,7 +44,7 @@ def train_rank(setup_json: str) -> None:
             train.nonfinite,
         ),
         config,
-        initial=recipe.initial,
+        initial=recipe.initial if setup.stage is None else MissingStepZero(),
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
     )
@@ -52,6 +53,8 @@ def train_rank(setup_json: str) -> None:
             if job.is_leader:
                 with step.loading():
                     _warn_of_changes(watched)
+            if step.training:
+                step.fields |= work_fields(config, len(step.samples))
             if step.training and isinstance(training, MixedSamples):
                 step.fields["source_tokens"] = training.tokens_by_source(step.samples)
             for batch in step.micro_batches():

@@ -32,6 +32,7 @@ from nonuniform.coordinator.protocol import (
 )
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.fusion import compile_regions
+from nonuniform.metrics.peaks import peak_flops, peak_memory
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
@@ -103,6 +104,7 @@ class Job:
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         self._state = state = ModelState(model, optimizer.moments, client.rank, self.device)
+        self._peak_flops = peak_flops(self.device, [tensor.dtype for _, tensor in state.tensors() if tensor.trainable])
         client.at_finish.callback(state.release)
         if self.device.type == "cuda":
             compile_regions(model, self.device)
@@ -428,6 +430,8 @@ class Job:
             # A rank that takes no tokens holds up nobody while it waits, and its source waits as long.
             exposed=spent["migration"] * bool(plan.speeds[self.rank]),
             routed=meter.routed,
+            memory=peak_memory(self.device),
+            peak_flops=self._peak_flops,
         )
 
     def _validation_due(self, until: int) -> bool:

@@ -54,6 +54,7 @@ class AdamW:
         eps: Added to the root of the second moment.
         weight_decay: Decoupled weight decay. Ordinary parameters that are vectors are not decayed.
         clip: The most that the gradient's global norm may be, or None for no limit.
+        earlier_steps: The steps that the moments had taken before this job's first. The bias correction counts them.
     """
 
     lr: float | Callable[[int], float] = 1e-3
@@ -61,6 +62,7 @@ class AdamW:
     eps: float = 1e-8
     weight_decay: float = 0.1
     clip: float | None = 1.0
+    earlier_steps: int = 0
 
     moments = ("exp_avg", "exp_avg_sq")
 
@@ -84,7 +86,7 @@ class AdamW:
                 [owned.moments[0] for owned in group],
                 [owned.moments[1] for owned in group],
                 [],
-                list(torch.full((len(group),), step - 1.0, device=device).unbind()),
+                list(torch.full((len(group),), self.earlier_steps + step - 1.0, device=device).unbind()),
                 fused=True,
                 grad_scale=None if dtype == torch.float64 else torch.full((), divisor, device=device),
                 amsgrad=False,

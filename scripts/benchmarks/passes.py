@@ -15,7 +15,9 @@ from benchmarks.bench import Bench, spread
 from benchmarks.counting import Count, as_on_an_h100
 from moe import Architecture, LanguageModel, Routing
 from moe.integrations.huggingface.config import write_sizes
+from moe.models.flops import flops_per_token
 from nonuniform import AdamW, Batching, Job
+from nonuniform.metrics.peaks import flops_of
 from nonuniform.state.model import ModelState
 
 OLMOE = Architecture(
@@ -40,8 +42,7 @@ QWEN3 = Architecture(
     num_experts_per_tok=8,
     norm_topk_prob=True,
 )
-H100_FLOPS_A_SECOND = 989e12
-"""NVIDIA's figure for dense bfloat16 on the SXM card."""
+H100_FLOPS_A_SECOND = flops_of("H100", torch.bfloat16)
 
 
 class Workload(NamedTuple):
@@ -60,12 +61,7 @@ class Workload(NamedTuple):
         return torch.randint(self.sizes.vocab_size, shape, generator=generator).to(self.device)
 
     def model_flops(self) -> int:
-        """Of forward and backward, with causal attention as half a square, and nothing that is recomputed."""
-        sizes, hidden = self.sizes, self.sizes.hidden_size
-        attention = sizes.head_size * (2 * hidden * (sizes.num_attention_heads + sizes.kv_heads))
-        attention += sizes.head_size * sizes.num_attention_heads * self.seq_len
-        experts = hidden * (sizes.num_experts + 3 * sizes.num_experts_per_tok * sizes.moe_intermediate_size)
-        return 6 * self.tokens * (sizes.num_hidden_layers * (attention + experts) + hidden * sizes.vocab_size)
+        return self.tokens * flops_per_token(self.sizes, self.seq_len)
 
     def read(self, tensor: Any, field: str, units: np.ndarray) -> Tensor | None:
         """The first weights, drawn on the device to save time."""
