@@ -3,18 +3,26 @@
 from moe.architecture import Architecture
 
 
-def flops_per_token(sizes: Architecture, seq_len: int, gated: bool = True) -> int:
-    """Of the matrix products in forward and backward, and nothing that is recomputed. Attention is half a square.
+def flops_per_token(sizes: Architecture, seq_len: int, gated: bool = True) -> float:
+    """Of the matrix products in forward and backward, and nothing that is recomputed.
 
     `gated` says whether an MLP has three matrices or two.
     """
-    hidden, heads = sizes.hidden_size, sizes.num_attention_heads
-    attention = sizes.head_size * (2 * hidden * (heads + sizes.kv_heads) + heads * seq_len)
-    mlp_column = (2 + gated) * hidden
+    hidden, layers, moe_layers = sizes.hidden_size, sizes.num_hidden_layers, len(sizes.moe_layers)
+    attention = sum(_attention(sizes, seq_len, sizes.window(layer)) for layer in range(layers))
     expert_columns = sizes.num_experts_per_tok * sizes.moe_intermediate_size + sizes.shared_expert_intermediate_size
-    mixture = hidden * sizes.num_experts + mlp_column * expert_columns
-    dense_layers = len(set(sizes.mlp_only_layers))
-    multiply_adds = sizes.num_hidden_layers * attention + hidden * sizes.vocab_size
-    multiply_adds += dense_layers * mlp_column * sizes.intermediate_size
-    multiply_adds += (sizes.num_hidden_layers - dense_layers) * mixture
-    return 6 * multiply_adds
+    columns = moe_layers * expert_columns + (layers - moe_layers) * sizes.intermediate_size
+    routers = moe_layers * (sizes.num_experts + (sizes.family.shared_expert == "gated"))
+    return 6 * (attention + hidden * ((2 + gated) * columns + routers + sizes.vocab_size))
+
+
+def _attention(sizes: Architecture, seq_len: int, window: int | None) -> float:
+    """One layer's multiply-adds for a token. Without a window, the mean query meets half of the keys."""
+    hidden, heads, key, latent = sizes.hidden_size, sizes.num_attention_heads, sizes.head_size, sizes.latent
+    reach = min(window or seq_len, seq_len)
+    keys_met = reach - reach * reach / (2 * seq_len)
+    if not sizes.family.latent_attention:
+        return 2 * key * (hidden * (heads + sizes.kv_heads) + heads * keys_met)
+    down = hidden * ((latent.query_rank or 0) + latent.kv_rank + latent.rotated)
+    up = key * (latent.query_rank or hidden) + (latent.plain + latent.value) * latent.kv_rank
+    return down + heads * (up + (key + latent.value) * keys_met + latent.value * hidden)

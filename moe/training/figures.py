@@ -8,4 +8,4 @@ def work_fields(config: Config, samples: int) -> dict[str, float]:
     """Prompts and padding count, since they are computed like other tokens."""
     tokens = samples * config.data.seq_len
     gated = config.megatron is None or config.megatron.gated_linear_unit
-    return {"input_tokens": tokens, "flops": float(tokens * flops_per_token(config.model, config.data.seq_len, gated))}
+    return {"input_tokens": tokens, "flops": tokens * flops_per_token(config.model, config.data.seq_len, gated)}

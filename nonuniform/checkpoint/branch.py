@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nonuniform.checkpoint.format import Manifest, Progress, checkpoint_folder, flush, publish, staging_folder
+from nonuniform.checkpoint.format import BRANCHED, Manifest, Progress, checkpoint_folder, flush, publish, staging_folder
 from nonuniform.errors import InputError
 
 _COPIES_AT_ONCE = 16
@@ -32,7 +32,7 @@ def branching(
     """
     folder = checkpoint_folder(run_dir, 0)
     staging = staging_folder(folder, uuid.uuid4().hex)
-    first = manifest.model_copy(update={"progress": Progress(), "metadata": metadata})
+    first = manifest.model_copy(update={"progress": Progress(), "metadata": metadata | {BRANCHED: True}})
 
     def commit() -> None:
         with _explained(source, folder):

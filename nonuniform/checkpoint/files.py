@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nonuniform.checkpoint.format import FileRecord, Manifest, TensorRecord, flush
+from nonuniform.checkpoint.format import BRANCHED, FileRecord, Manifest, TensorRecord, flush
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import one_holder
@@ -114,6 +114,7 @@ class CheckpointReader:
         self._folder, self._records = folder, manifest.tensors
         self._files: dict[str, list[tuple[Any, Ints]]] = defaultdict(list)
         self._keys: set[str] = set()
+        self._is_branched = BRANCHED in manifest.metadata
         for name in manifest.files:
             file = safe_open(folder / name, "pt")
             self._keys.update(keys := file.keys())
@@ -124,7 +125,12 @@ class CheckpointReader:
 
     def check_fits(self, state: ModelState) -> None:
         expected = tensor_records(state)
-        for name in sorted(expected.keys() | self._records.keys()):
+        names = expected.keys() | self._records.keys()
+        if self._is_branched:
+            trained = {key.rpartition(":")[0] for key in self._keys if not key.endswith((f":{WEIGHT}", f":{_IDS}"))}
+            parameters = {tensor.name for _, tensor in state.tensors() if not tensor.is_buffer}
+            names = (expected.keys() & self._records.keys()) | trained | parameters
+        for name in sorted(names):
             here, there = expected.get(name), self._records.get(name)
             if here is None or there is None or (here.units, here.shape) != (there.units, there.shape):
                 ours, theirs = ("missing" if record is None else record.shape for record in (here, there))
@@ -134,7 +140,10 @@ class CheckpointReader:
                 )
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
-        return self.units(tensor.name, field, units) if f"{tensor.name}:{field}" in self._keys else None
+        if f"{tensor.name}:{field}" in self._keys:
+            return self.units(tensor.name, field, units)
+        is_new_buffer = self._is_branched and tensor.is_buffer
+        return torch.zeros(len(units), *tensor.unit_shape, dtype=tensor.dtype) if is_new_buffer else None
 
     def units(self, name: str, field: str = WEIGHT, units: Ints | None = None) -> Tensor:
         """[len(units), *unit_shape] of a weight or moment; all its units by default."""

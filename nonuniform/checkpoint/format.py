@@ -15,6 +15,8 @@ from nonuniform.errors import InputError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKSUM = "checksum"
+BRANCHED = "nonuniform.branched"
+"""A key of the metadata: the tensors are another run's, whose model may have other buffers."""
 _KEYS_WITHOUT_CHECKSUM = {"format_version", "progress", "metadata", "tensors", "files"}
 
 

@@ -60,7 +60,7 @@ class Workload(NamedTuple):
         shape, generator = (self.samples, self.seq_len + 1), torch.Generator().manual_seed(0)
         return torch.randint(self.sizes.vocab_size, shape, generator=generator).to(self.device)
 
-    def model_flops(self) -> int:
+    def model_flops(self) -> float:
         return self.tokens * flops_per_token(self.sizes, self.seq_len)
 
     def read(self, tensor: Any, field: str, units: np.ndarray) -> Tensor | None:

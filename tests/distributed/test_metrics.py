@@ -252,17 +252,42 @@ def test_a_gpu_is_known_by_its_name(name, dtype, teraflops):
     assert flops_of(name, dtype) == (teraflops and teraflops * 1e12)
 
 
-def test_the_model_flops_are_those_that_torch_counts_in_transformers():
+EXPERTS = {"moe_intermediate_size": 12, "num_experts": 6, "num_experts_per_tok": 2}
+LATENT = {"q_lora_rank": 10, "kv_lora_rank": 14, "qk_nope_head_dim": 6, "qk_rope_head_dim": 4, "v_head_dim": 12}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+
+
+@pytest.mark.parametrize(
+    ("family", "shared", "ours", "theirs"),
+    [
+        ("llama", GROUPED, {}, {}),
+        ("qwen2_moe", GROUPED | EXPERTS | {"mlp_only_layers": [1], "shared_expert_intermediate_size": 18}, {}, {}),
+        (
+            "deepseek_v3",
+            LATENT | {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1},
+            EXPERTS | {"mlp_only_layers": [0]},
+            EXPERTS | {"n_routed_experts": 6, "first_k_dense_replace": 1},
+        ),
+    ],
+)
+def test_the_model_flops_are_those_that_torch_counts_in_transformers(family, shared, ours, theirs):
     import transformers
 
-    keys = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 4, "num_key_value_heads": 2}
-    keys |= {"head_dim": 8, "vocab_size": 50, "intermediate_size": 20, "moe_intermediate_size": 12}
-    keys |= {"num_experts": 5, "num_experts_per_tok": 2, "mlp_only_layers": [1]}
-    config = transformers.Qwen3MoeConfig(**keys, attn_implementation="eager", experts_implementation="eager")
-    model, length = transformers.Qwen3MoeForCausalLM(config), 16
+    keys = {"hidden_size": 24, "num_hidden_layers": 3, "num_attention_heads": 4, "intermediate_size": 20} | shared
+    config = transformers.AutoConfig.for_model(family, vocab_size=50, **keys, **theirs)
+    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    model, length = transformers.AutoModelForCausalLM.from_config(config, **eager), 16
     with FlopCounterMode(display=False) as counter:
         model(torch.randint(50, (1, length))).logits.sum().backward()
-    masked_half = 3 * 6 * length * length * 4 * 8
-    rotary_angles = 2 * length * 4
-    counted = counter.get_total_flops() - masked_half
-    assert counted - length * flops_per_token(Architecture(**keys), length) in (0, rotary_angles)
+    key_and_value = 22 if family == "deepseek_v3" else 16
+    masked_half = 3 * 3 * length * length * 4 * key_and_value
+    sizes = Architecture(model_type=family, vocab_size=50, **keys, **ours)
+    rotary_angles = length * 8
+    assert 0 <= counter.get_total_flops() - masked_half - length * flops_per_token(sizes, length) <= rotary_angles
+
+
+def test_a_window_counts_only_the_keys_in_it():
+    whole, windowed = (Architecture(model_type="mixtral", sliding_window=window) for window in (None, 24))
+    pairs_beyond = sum(query - key >= 24 for query in range(1000) for key in range(query))
+    saved = 1000 * (flops_per_token(whole, 1000) - flops_per_token(windowed, 1000))
+    assert saved == pytest.approx(6 * 2 * 2 * 128 * pairs_beyond, rel=2e-3)
