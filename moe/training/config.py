@@ -28,6 +28,13 @@ class Model(Architecture):
 
 
 class _ModelOfStage(Model):
+    """Only the keys that the user set. The rest come from `train.init_from`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _family_defaults(cls, values: Any) -> Any:
+        return values
+
     def _is_complete(self) -> bool:
         return False
 

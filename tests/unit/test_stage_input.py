@@ -109,6 +109,12 @@ def test_the_model_carries_over_and_its_keys_need_not_fit_the_defaults(tmp_path)
     assert main(["plan", *words(tmp_path / "b", *stage_of(tmp_path / "a"), "model.hidden_size=32")]) == 2
 
 
+def test_naming_the_family_again_brings_none_of_its_defaults(tmp_path):
+    saved(tmp_path / "a", "model.model_type=qwen2_moe", "model.shared_expert_intermediate_size=12")
+    stage = configure(tmp_path / "b", *stage_of(tmp_path / "a"), "model.model_type=qwen2_moe")
+    assert stage.config.model.shared_expert_intermediate_size == 12
+
+
 @pytest.mark.parametrize(
     ("override", "message"),
     [
