@@ -76,6 +76,11 @@ def check_state_fits(config: Config, recipe: str, source: Source) -> None:
             f"train.init_from: {source.folder} was trained by another script ({source.setup.recipe}); use that one"
         )
     before = source.setup.config
+    if config.train.optimizer != before.train.optimizer:
+        raise InputError(
+            f"train.optimizer is {config.train.optimizer}, but train.init_from has the state of "
+            f"{before.train.optimizer}; set it to that, or export that run and start from it with model.pretrained"
+        )
     has_positions = before.megatron is not None and before.megatron.position_embedding_type == "learned_absolute"
     if has_positions and config.data.seq_len != before.data.seq_len:
         raise InputError(

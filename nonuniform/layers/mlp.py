@@ -28,8 +28,9 @@ class GatedMLP(Fusing):
         super().__init__()
         self.block, self.dtype = block_size(intermediate), dtype
         self.columns = Shard(intermediate // self.block)
-        for name in ("gate", "up", "down"):
-            self.columns.add(name, (self.block, hidden), dtype, Init(init_std))
+        for name in ("gate", "up"):
+            self.columns.add(name, (self.block, hidden), dtype, Init(init_std), matrix="rows")
+        self.columns.add("down", (self.block, hidden), dtype, Init(init_std), matrix="columns")
         for name in ("gate_bias", "up_bias") if bias else ():
             self.columns.add(name, (self.block,), dtype, Init(), decay=False)
         self.down_bias = nn.Parameter(torch.zeros(hidden, dtype=dtype)) if bias else None

@@ -32,6 +32,8 @@ FROM_STEPS = {
     "train/lr": "lr",
     "speed/tokens_per_second": "tokens_per_second",
     "job/memory_gb": "memory_gb",
+    "router/aux_loss": "aux_loss",
+    "router/z_loss": "z_loss",
 }
 
 
@@ -124,7 +126,7 @@ def test_both_loggers_go_on_when_rank_0_and_the_coordinator_die(fork_server, tmp
         assert found["imbalance/experts"] == [(10, pytest.approx(max(load["tokens"][0]) / (70 * 2 / 7)))]
 
     line = next(line for line in capsys.readouterr().out.splitlines() if line.startswith("step 11: loss"))
-    for part in ("tokens/s", "lr ", "memory ", "ranks 3", "expert imbalance", "validation ", "tokens from web"):
+    for part in ("tokens/s", "lr ", "memory", "aux", "z-loss", "ranks 3", "imbalance", "validation", "from web"):
         assert part in line
 
 

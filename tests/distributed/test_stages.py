@@ -1,6 +1,7 @@
 """`train.init_from`, against one float64 process whose `torch.optim.AdamW` lives through all stages."""
 
 import hashlib
+import json
 import os
 import shutil
 import subprocess
@@ -8,8 +9,11 @@ import subprocess
 import pytest
 import torch
 from harness import EXACT, ROOT, Run, command, configure, distance, environment, fault, train, words
+from muon_reference import reference_for
 from reference import Reference
+from test_huggingface_fidelity import ALONE, DOCUMENTS, auto_ids, chat_model
 
+from moe.cli import main
 from moe.data.mixture import samples_of
 from moe.training.launch import launch
 from nonuniform.checkpoint.format import list_checkpoints
@@ -22,7 +26,7 @@ WSD_RATES = [0.004, 0.004, 0.004, 0.002]
 
 
 def first_stage(run):
-    reference = Reference(run.setup)
+    reference = reference_for(run.setup)
     for _ in run.events("step"):
         reference.step(run.setup.config.train.global_batch)
     return reference
@@ -42,7 +46,9 @@ def assert_goes_on(reference, run, rates):
             assert event[key] == pytest.approx(reference.steps[event["step"] - 1][key], rel=EXACT, abs=0), key
     saved = run.checkpoint()
     for name in reference.weights:
-        for field in ("weight", "exp_avg", "exp_avg_sq"):
+        for field in ("weight", *reference.optimizer.state[reference.weights[name]]):
+            if field == "step":
+                continue
             assert distance(saved.units(name, field), reference.state(name, field)) <= EXACT, (name, field)
     for name, bias in reference.biases.items():
         assert torch.equal(saved.units(name).flatten(), bias), name
@@ -106,6 +112,42 @@ def test_a_stage_keeps_the_master_weights_in_another_type(fork_server, tmp_path,
     ours, theirs = train(fork_server, tmp_path / "b", *options).checkpoint(), first.checkpoint()
     for name in Reference(first.setup).weights:
         assert torch.equal(ours.units(name), theirs.units(name)), name
+
+
+@pytest.mark.slow
+def test_a_stage_goes_on_with_muon(fork_server, tmp_path):
+    options = ["train.optimizer=muon", "parallel.dp=1"]
+    first = train(fork_server, tmp_path / "a", *options, "train.steps=2")
+    second = train(fork_server, tmp_path / "b", *options, *SECOND, *WSD, f"train.init_from={tmp_path / 'a'}")
+    assert_goes_on(first_stage(first), second, WSD_RATES)
+
+
+@pytest.mark.slow
+def test_a_stage_may_change_the_scope_of_the_balance_loss(fork_server, tmp_path):
+    alone = ["parallel.dp=1", "parallel.tp=1", "train.steps=2"]
+    train(fork_server, tmp_path / "a", *alone)
+    firsts = {}
+    for name, source, scope in (("b", "a", "batch"), ("c", "b", "batch"), ("d", "b", "sequence")):
+        options = [f"train.init_from={tmp_path / source}", f"router.aux_loss_scope={scope}"]
+        firsts[name] = train(fork_server, tmp_path / name, *alone, *options).events("step")[0]
+    assert firsts["b"]["aux_loss"] == pytest.approx(1, rel=EXACT)  # As it is for even shares.
+    assert firsts["c"]["aux_loss"] > 1.001
+    assert firsts["c"]["loss"] == firsts["d"]["loss"]
+
+
+@pytest.mark.slow
+def test_a_stage_exports_like_its_pretrained_model(fork_server, tmp_path):
+    (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in DOCUMENTS))
+    chat_model(tmp_path / "model")
+    ids, options = auto_ids(tmp_path / "model"), [*ALONE, f"data.path={corpus}"]
+    train(fork_server, tmp_path / "a", *options, f"model={{pretrained: {tmp_path / 'model'}}}")
+    shutil.rmtree(tmp_path / "model")
+    train(fork_server, tmp_path / "b", *options, "model={}", f"train.init_from={tmp_path / 'a'}")
+    shutil.rmtree(tmp_path / "a")
+    train(fork_server, tmp_path / "b", *options, "model={}", f"train.init_from={tmp_path / 'a'}", "train.steps=2")
+    assert main(["export", str(tmp_path / "b"), str(tmp_path / "export")]) == 0
+    assert auto_ids(tmp_path / "export") == ids
+    assert json.loads((tmp_path / "export" / "generation_config.json").read_text())["eos_token_id"] == [0, 1]
 
 
 @pytest.mark.slow

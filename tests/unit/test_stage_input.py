@@ -123,6 +123,7 @@ def test_naming_the_family_again_brings_none_of_its_defaults(tmp_path):
         ("model.num_experts_per_tok=8", r"model\.num_experts_per_tok \(8\) cannot exceed"),
         ("model.pretrained=other", r"model\.pretrained is other, but .*train\.init_from"),
         ("megatron.add_qkv_bias=true", r"megatron\.add_qkv_bias is True, but .*train\.init_from"),
+        ("train.optimizer=muon", r"train\.optimizer is muon, but train\.init_from has the state of adamw"),
         ("train.init_from=/nonexistent", r"train\.init_from: /nonexistent holds no checkpoint"),
     ],
 )
