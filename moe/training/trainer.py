@@ -14,8 +14,9 @@ from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.data.samples import Batch
 from moe.training.config import Config
+from moe.training.figures import work_fields
 from moe.training.optimizer import optimizer_for
-from moe.training.recipe import Recipe
+from moe.training.recipe import MissingStepZero, Recipe
 from moe.training.setup import Setup
 from nonuniform import Batching, Job, Step
 from nonuniform.comm.tokens import MicroBatch
@@ -50,7 +51,7 @@ def train_rank(setup_json: str) -> None:
             train.nonfinite,
         ),
         config,
-        initial=recipe.initial,
+        initial=recipe.initial if setup.stage is None else MissingStepZero(),
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
     )
@@ -60,6 +61,7 @@ def train_rank(setup_json: str) -> None:
                 with step.loading():
                     _warn_of_changes(watched)
             if step.training:
+                step.fields |= work_fields(config, len(step.samples))
                 with step.loading():
                     by_source = totals.read(step.samples, step.samples)
                 if isinstance(training, MixedSamples):

@@ -43,6 +43,7 @@ class Muon:
             if `original`, by sqrt(max(1, outputs / inputs)).
         ns_steps: The number of Newton-Schulz iterations.
         ns_dtype: The type that they compute in. The default is the weight's, but float32 for float16.
+        earlier_steps: As for `AdamW`.
     """
 
     lr: float | Callable[[int], float] = 1e-3
@@ -57,6 +58,7 @@ class Muon:
     adjust_lr_fn: Adjustment = "match_rms_adamw"
     ns_steps: int = 5
     ns_dtype: torch.dtype | None = None
+    earlier_steps: int = 0
 
     def __post_init__(self) -> None:
         if not (callable(self.lr) or isinstance(self.lr, int | float)):
@@ -90,7 +92,7 @@ class MuonRule(Rule):
 
     def __init__(self, muon: Muon, model: nn.Module) -> None:
         self._muon, self.clip = muon, muon.clip
-        self._adamw = AdamW(muon.lr, muon.betas, muon.eps, muon.weight_decay)
+        self._adamw = AdamW(muon.lr, muon.betas, muon.eps, muon.weight_decay, earlier_steps=muon.earlier_steps)
         self._listed = set(muon.matrices or ())
         _check_matrices(muon, model)
         self._routes: tuple[Mesh, list[bytes], WholeMatrices] | None = None
