@@ -11,7 +11,7 @@ pytest.register_assert_rewrite("harness", "deepspeed_harness", "trainer_harness"
 torch.set_num_threads(1)
 LAUNCHING = (
     *("commands", "hosts", "launchers", "power", "megatron_training", "deepspeed_scripts"),
-    *("gpu", "gpu_parts", "nccl", "releases", "etcd"),
+    *("gpu", "gpu_parts", "nccl", "releases", "etcd", "tutorial"),
 )
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
