@@ -127,6 +127,11 @@ def _window_sizes(window: int | None) -> dict[str, int]:
     return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 
+def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
+    """`F.linear` on a CPU by oneDNN, outside autograd."""
+    return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+
+
 def watch_loaders(taken: Callable[[Any, int], None]) -> None:
     """Call `taken` whenever a `DataLoader` yields, with its sampler and its number of batches in this epoch so far."""
     iterator: Any = torch.utils.data.dataloader._BaseDataLoaderIter

@@ -15,6 +15,8 @@ from nonuniform.errors import InputError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKSUM = "checksum"
+BRANCHED = "nonuniform.branched"
+"""A key of the metadata: the tensors are another run's, whose model may have other buffers."""
 _KEYS_WITHOUT_CHECKSUM = {"format_version", "progress", "metadata", "tensors", "files"}
 
 
@@ -38,6 +40,8 @@ class Progress(BaseModel):
     """Whether a step has been repeated because that figure changed under a mask."""
     extra: dict[str, Any] = {}
     """The caller's own state, such as a scheduler's. It must be JSON."""
+    optimizer: dict[str, Any] | None = None
+    """The settings of a torch optimizer's groups, and the state of its schedulers."""
 
 
 class FileRecord(BaseModel):
