@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def attend(
     if documents is None and window is None and sinks is None and value.shape[3] == width:
         if query.is_cuda:
             return _plain(query, key, value, scale, is_causal=True)
-        return cpu.causal_attention(lambda *heads, **masking: _plain(*heads, scale, **masking), query, key, value)
+        return cpu.causal_attention(partial(_plain, scale=scale), query, key, value)
     documents = documents or _whole_samples(samples, seq_len, query.device)
     # Under autocast, a norm may have widened queries and keys.
     query, key, value = (heads.flatten(0, 1).to(value.dtype) for heads in (query, key, value))
@@ -73,7 +73,7 @@ def scores_of_a_head(tokens: TokenSlice, window: int | None) -> int:
     return int((lengths**2 - beyond**2).sum()) // 2
 
 
-def _plain(query: Tensor, key: Tensor, value: Tensor, /, scale: float | None, **masking: Any) -> Tensor:
+def _plain(query: Tensor, key: Tensor, value: Tensor, scale: float | None, **masking: Any) -> Tensor:
     query, key, value = (heads.transpose(1, 2) for heads in (query, key, value))
     grouped = key.shape[1] != query.shape[1]
     mixed = F.scaled_dot_product_attention(query, key, value, scale=scale, enable_gqa=grouped, **masking)
