@@ -93,7 +93,7 @@ class Attention(Fusing):
             (self.kv_heads, "key"),
             (self.kv_heads, "value"),
         ):
-            shard.add(name, (head_dim, hidden), dtype, Init(init_std))
+            shard.add(name, (head_dim, hidden), dtype, Init(init_std), matrix="columns" if name == "output" else "rows")
         if qkv_bias:
             for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
                 shard.add(f"{name}_bias", (head_dim,), dtype, Init(), decay=False)
