@@ -243,7 +243,7 @@ class Architecture(Section):
         family = self.family
         foreign = [key for key in _FAMILY_KEYS if key not in family.keys]
         foreign += _EXPERT_KEYS if family.dense else ()
-        foreign += ("head_dim", "clip_qkv", "attention_bias") if family.latent_attention else ()
+        foreign += ("head_dim", "clip_qkv") if family.latent_attention else ()
         unset = dict(Architecture.model_construct()) | _NO_EXPERTS
         if given := [key for key in foreign if getattr(self, key) != unset[key]]:
             listed = ", ".join(f"model.{key}" for key in given)

@@ -110,19 +110,25 @@ def _attention(sizes: Architecture, theirs: str) -> _Tensors:
 
 def _latent_attention(sizes: Architecture, theirs: str) -> _Tensors:
     hidden, heads, latent = sizes.hidden_size, sizes.num_attention_heads, sizes.latent
+    queries, keys_and_values = heads * sizes.head_size, heads * (latent.plain + latent.value)
+
+    def down(ours: str, module: str, width: int) -> _Tensors:
+        yield f"{ours}.weight", Stored(f"{theirs}.{module}.weight", (width, hidden))
+        if sizes.attention_bias:
+            yield f"{ours}.bias", Stored(f"{theirs}.{module}.bias", (width,))
+
     if latent.query_rank:
-        yield "query_down", Stored(f"{theirs}.q_a_proj.weight", (latent.query_rank, hidden))
+        yield from down("query_down", "q_a_proj", latent.query_rank)
         yield "query_norm.weight", Stored(f"{theirs}.q_a_layernorm.weight", (latent.query_rank,))
-        yield "heads.query", Stored(f"{theirs}.q_b_proj.weight", (heads * sizes.head_size, latent.query_rank))
+        yield "heads.query", Stored(f"{theirs}.q_b_proj.weight", (queries, latent.query_rank))
     else:
-        yield "heads.query", Stored(f"{theirs}.q_proj.weight", (heads * sizes.head_size, hidden))
-    yield "kv_down", Stored(f"{theirs}.kv_a_proj_with_mqa.weight", (latent.kv_rank + latent.rotated, hidden))
-    yield "kv_norm.weight", Stored(f"{theirs}.kv_a_layernorm.weight", (latent.kv_rank,))
-    yield (
-        "heads.key_value",
-        Stored(f"{theirs}.kv_b_proj.weight", (heads * (latent.plain + latent.value), latent.kv_rank)),
-    )
+        yield "heads.query", Stored(f"{theirs}.q_proj.weight", (queries, hidden))
+    yield from down("key_value_down", "kv_a_proj_with_mqa", latent.kv_rank + latent.rotated)
+    yield "key_value_norm.weight", Stored(f"{theirs}.kv_a_layernorm.weight", (latent.kv_rank,))
+    yield "heads.key_value", Stored(f"{theirs}.kv_b_proj.weight", (keys_and_values, latent.kv_rank))
     yield "heads.output", Stored(f"{theirs}.o_proj.weight", (hidden, heads * latent.value), True)
+    if sizes.attention_bias:
+        yield "output_bias", Stored(f"{theirs}.o_proj.bias", (hidden,))
 
 
 def _dense(sizes: Architecture, theirs: str, width: int) -> _Tensors:

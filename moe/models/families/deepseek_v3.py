@@ -48,7 +48,7 @@ FAMILY = Family(
     scoring="sigmoid",
     shared_expert="plain",
     names=Names(shared_expert="shared_experts", balancing_bias="e_score_correction_bias"),
-    keys=("moe_intermediate_size", *_PUBLISHED),
+    keys=("moe_intermediate_size", "attention_bias", *_PUBLISHED),
     spellings={"num_experts": "n_routed_experts"},
     assumed={
         **_PUBLISHED,
@@ -57,7 +57,7 @@ FAMILY = Family(
         "n_shared_experts": 1,
         "first_k_dense_replace": 3,
     },
-    fixed={"attention_bias": False, "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+    fixed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
     read=_read,
     write=_write,
 )
