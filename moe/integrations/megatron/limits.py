@@ -3,17 +3,32 @@
 from moe.training.config import Config
 from nonuniform.errors import InputError
 
+_LACKING = {
+    "olmoe": "Megatron has no norm across all heads",
+    "deepseek_v3": "the Megatron plug-in has no latent attention",
+    "gpt_oss": "the Megatron plug-in has no attention sinks or clamped SwiGLU",
+}
+
 
 def check_limits(config: Config) -> None:
     model, section = config.model, config.megatron
-    if model.model_type == "olmoe":
-        raise InputError("model.model_type is olmoe, but Megatron has no norm across all heads; use `nonuniform train`")
-    if model.clip_qkv is not None:
-        raise InputError("model.clip_qkv is set, but Megatron does not clip; unset it, or use `nonuniform train`")
+    if lacking := _LACKING.get(model.model_type):
+        raise InputError(f"model.model_type is {model.model_type}, but {lacking}; use `nonuniform train`")
+    window = model.resolved()["sliding_window"] or config.data.seq_len
+    for key, is_set, reason in (
+        ("clip_qkv", model.clip_qkv is not None, "Megatron does not clip"),
+        ("rope_scaling", model.rope_scaling is not None, "the Megatron plug-in does not scale rotary embeddings"),
+        ("sliding_window", window < config.data.seq_len, "the Megatron plug-in has no sliding windows"),
+        ("attention_bias", model.attention_bias and model.family.output_bias, "Megatron would bias the MLPs too"),
+    ):
+        if is_set:
+            raise InputError(f"model.{key} is set, but {reason}; unset it, or use `nonuniform train`")
+    given = section.model_dump(exclude_defaults=True) if section and model.family.dense else {}
+    if unused := [f"megatron.{key}" for key in given if key.startswith("moe_")]:
+        raise InputError(f"a {model.model_type} model has no experts; leave out {', '.join(unused)}")
     if isinstance(config.train.recompute, str):
         raise InputError(f"train.recompute is {config.train.recompute}, but Megatron's script takes only true or false")
-    normalised = model.norm_topk_prob or model.model_type == "mixtral"
-    if model.num_experts_per_tok == 1 and normalised and section is None:
+    if model.num_experts_per_tok == 1 and model.normalises and section is None:
         raise InputError(
             "model.num_experts_per_tok is 1, and Megatron refuses to normalise a single weight; "
             "unset model.norm_topk_prob (Mixtral implies it)"

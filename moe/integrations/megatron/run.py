@@ -94,12 +94,14 @@ def model_for_weights(config: Config) -> TrainedModel:
 
 def transformer_config(config: Config) -> TransformerConfig:
     model, router, section = config.model, config.router, config.megatron or Megatron()
-    pattern = [int(layer not in model.mlp_only_layers) for layer in range(model.num_hidden_layers)]
+    pattern = [int(layer in model.moe_layers) for layer in range(model.num_hidden_layers)]
     options = section.model_dump(exclude={"checkpoint", "position_embedding_type", "rotary_percent"})
     options["activation_func"] = getattr(F, section.activation_func)
     options["moe_router_enable_expert_bias"] |= (
         router.bias_update_rate > 0 and section.moe_router_score_function == "sigmoid"
     )
+    options["add_qkv_bias"] |= model.attention_bias
+    options["moe_shared_expert_gate"] |= model.family.shared_expert == "gated"
     if config.train.recompute:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     try:
@@ -112,19 +114,19 @@ def transformer_config(config: Config) -> TransformerConfig:
                 kv_channels=model.head_size,
                 ffn_hidden_size=model.intermediate_size,
                 layernorm_epsilon=model.rms_norm_eps,
-                qk_layernorm=model.model_type == "qwen3_moe",
+                qk_layernorm=model.family.qk_norm == "head",
                 params_dtype=getattr(torch, config.train.dtype),
                 bf16=config.train.dtype == "bfloat16",
                 use_cpu_initialization=True,
                 moe_token_dispatcher_type="allgather",  # For `load_run`: the one that also runs on a CPU.
                 init_method_std=model.initializer_range,
                 output_layer_init_method=partial(nn.init.normal_, std=model.initializer_range),
-                num_moe_experts=model.num_experts,
+                num_moe_experts=model.num_experts or None,
                 moe_layer_freq=pattern,
-                moe_ffn_hidden_size=model.moe_intermediate_size,
+                moe_ffn_hidden_size=model.moe_intermediate_size or None,
                 moe_shared_expert_intermediate_size=model.shared_expert_intermediate_size or None,
                 moe_router_topk=model.num_experts_per_tok,
-                moe_router_pre_softmax=not (model.norm_topk_prob or model.model_type == "mixtral"),
+                moe_router_pre_softmax=not model.normalises,
                 # The config's losses are means over the layers, and Megatron's are sums.
                 moe_aux_loss_coeff=router.aux_loss_coef / max(sum(pattern), 1),
                 moe_z_loss_coeff=router.z_loss_coef / max(sum(pattern), 1) or None,
