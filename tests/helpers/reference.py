@@ -114,7 +114,8 @@ class Reference:
         behind = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
         usually = sizes.model_type != "gpt_oss" or index % 2 == 0
         slides = sizes.layer_types[index] == "sliding_attention" if sizes.layer_types else usually
-        scores = scores.masked_fill((behind < 0) | (behind >= ((slides and sizes.sliding_window) or math.inf)), -math.inf)
+        window = sizes.sliding_window if slides and sizes.sliding_window else math.inf
+        scores = scores.masked_fill((behind < 0) | (behind >= window), -math.inf)
         total = scores.logsumexp(-1, keepdim=True)
         if sizes.model_type == "gpt_oss":
             total = torch.logaddexp(total, w[f"{name}.heads.sink"][:, :, None])
