@@ -44,6 +44,7 @@ class LatentAttention(Fusing):
         rope_theta: The base of the rotary embedding.
         rope_scaling: Stretches the rotary embedding.
         interleaved: Rotates neighbouring features together, instead of one from each half.
+        sliding_window: A token sees only this many tokens, itself included.
         bias: Gives the down projections and the output a bias.
         eps: The epsilon of the latents' norms.
         init_std: The standard deviation of the first weights.
@@ -63,6 +64,7 @@ class LatentAttention(Fusing):
         rope_theta: float = 10000.0,
         rope_scaling: RotaryScaling | None = None,
         interleaved: bool = True,
+        sliding_window: int | None = None,
         bias: bool = False,
         eps: float = 1e-6,
         init_std: float = 0.02,
@@ -71,6 +73,7 @@ class LatentAttention(Fusing):
         self.query_rank, self.kv_rank, self.dtype = query_rank, kv_rank, dtype
         self.plain_dim, self.rotary_dim, self.value_dim = plain_dim, rotary_dim, value_dim
         self.rope_theta, self.rope_scaling, self.interleaved = rope_theta, rope_scaling, interleaved
+        self.sliding_window = sliding_window
         self.softmax_scale = (plain_dim + rotary_dim) ** -0.5
         if isinstance(rope_scaling, YarnScaling):
             self.softmax_scale *= rope_scaling.latent_score_factor
@@ -99,7 +102,9 @@ class LatentAttention(Fusing):
         query = torch.cat([query, query_turned], dim=3)
         key = torch.cat([key, shared_key.expand_as(query_turned)], dim=3)
         # A view of the values would keep the keys' first copy until backward.
-        mixed = attend(query, key, value.contiguous(), tokens.documents, scale=self.softmax_scale)
+        mixed = attend(
+            query, key, value.contiguous(), tokens.documents, window=self.sliding_window, scale=self.softmax_scale
+        )
         return project_output(mixed, self.heads, self.output_bias, tokens)
 
     def warm_up(self, device: torch.device) -> None:
@@ -126,5 +131,5 @@ class LatentAttention(Fusing):
         """The multiply-adds of this rank's forward pass."""
         down = sum(child.weight.numel() for child in self.children() if isinstance(child, SeededLinear))
         products = sum(tokens.rows) * sum(tensor.unit_size for tensor in self.heads.tensors.values())
-        scores = scores_of_a_head(tokens, None) * (self.plain_dim + self.rotary_dim + self.value_dim)
+        scores = scores_of_a_head(tokens, self.sliding_window) * (self.plain_dim + self.rotary_dim + self.value_dim)
         return (tokens.mine.stop - tokens.mine.start) * down + len(self.heads.ids) * (products + scores)
