@@ -12,7 +12,7 @@ from typing import Any
 from moe.architecture import Architecture
 from moe.data.tokenizer import HUB_FILES
 from moe.integrations.huggingface.config import read_sizes
-from moe.integrations.huggingface.names import Stored, stored_tensors
+from moe.integrations.huggingface.names import Stored, predicts_further_tokens, stored_tensors
 from moe.integrations.huggingface.tensors import (
     CONFIG,
     INDEX,
@@ -41,6 +41,8 @@ class Pretrained:
     """Of the start and end of each weight file: enough to tell two models of the same sizes apart."""
     generation: dict[str, Any] | None = None
     """Its generation_config.json."""
+    left_out: int = 0
+    """The number of its tensors that are of multi-token prediction, which is not trained."""
 
     @classmethod
     def open(cls, name: str, seq_len: int, resumed: bool = False) -> "Pretrained":
@@ -56,9 +58,10 @@ class Pretrained:
             config, sizes = _read_config(folder / CONFIG, seq_len)
             tensors = StoredTensors(folder)
             used = _check_shapes(sizes, tensors.shapes)
+            left_out = {key for key in tensors.shapes if predicts_further_tokens(key, config)}
             if not resumed:
-                _check_nothing_is_lost(tensors, used)
-            return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder))
+                _check_nothing_is_lost(tensors, used, left_out)
+            return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder), len(left_out))
 
 
 def read_architecture(name: str, seq_len: int) -> Architecture:
@@ -97,8 +100,8 @@ def _check_shapes(sizes: Architecture, shapes: dict[str, tuple[int, ...]]) -> se
     for stored in stored_tensors(sizes).values():
         if isinstance(stored, Stored):
             expected[either_name(stored.name, shapes)] = stored.shape
-        elif stored.fused in shapes:
-            expected[stored.fused] = (sizes.num_experts, len(stored.parts) * stored.shape[0], stored.shape[1])
+        elif stored.fused in shapes or not stored.parts:
+            expected[stored.fused] = stored.fused_shape(sizes.num_experts)
         else:
             expected |= {part.format(e): stored.shape for part in stored.parts for e in range(sizes.num_experts)}
     for name, shape in expected.items():
@@ -108,9 +111,11 @@ def _check_shapes(sizes: Architecture, shapes: dict[str, tuple[int, ...]]) -> se
     return set(expected)
 
 
-def _check_nothing_is_lost(tensors: StoredTensors, used: set[str]) -> None:
+def _check_nothing_is_lost(tensors: StoredTensors, used: set[str], left_out: set[str]) -> None:
     # Old files hold the rotary frequencies, which `transformers` also computes anew.
-    unused = sorted(name for name in tensors.shapes.keys() - used if not name.endswith("rotary_emb.inv_freq"))
+    unused = sorted(
+        name for name in tensors.shapes.keys() - used - left_out if not name.endswith("rotary_emb.inv_freq")
+    )
     if unused == [_HEAD]:
         if not _head_is_embedding(tensors):
             raise InputError(f"its {_HEAD} differs from {_EMBEDDING}; set tie_word_embeddings to false in its {CONFIG}")

@@ -37,7 +37,7 @@ class PretrainedWeights:
             return torch.zeros(len(units), *tensor.unit_shape)
         if not isinstance(stored, Stored):
             if stored.fused in self._tensors.shapes:
-                return read_rows(self._slice(stored.fused), units)
+                return stored.to_units(read_rows(self._slice(stored.fused), units))
             parts = [self._slice(part.format(unit))[:] for unit in units for part in stored.parts]
             return torch.cat(parts).view(len(units), *tensor.unit_shape)
         values = self._slice(stored.name)
