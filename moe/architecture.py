@@ -201,9 +201,13 @@ class Architecture(Section):
             return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
         return None if self.family.alternating_windows and layer % 2 else self.sliding_window
 
-    def resolved(self) -> dict[str, Any]:
-        """The keys of `Architecture`, with one spelling for each meaning, so that two models can be compared."""
-        windows = [self.window(layer) for layer in range(self.num_hidden_layers)]
+    def resolved(self, seq_len: int | None = None) -> dict[str, Any]:
+        """The keys of `Architecture`, with one spelling for each meaning, so that two models can be compared.
+
+        A window that holds all of `seq_len` tokens counts as none.
+        """
+        is_felt = seq_len is None or (self.sliding_window or seq_len) < seq_len
+        windows = [self.window(layer) if is_felt else None for layer in range(self.num_hidden_layers)]
         return {key: getattr(self, key) for key in Architecture.model_fields} | {
             "num_key_value_heads": self.kv_heads,
             "head_dim": self.head_size,
@@ -264,6 +268,8 @@ class Architecture(Section):
             raise ValueError(f"model.layer_types has {len(self.layer_types)} entries, but there are {layers} layers")
         if self.sliding_window is None and "sliding_attention" in (self.layer_types or ()):
             raise ValueError("model.layer_types has sliding_attention, so set model.sliding_window")
+        if self.rope_scaling and self.rope_theta <= 1:
+            raise ValueError(f"model.rope_theta is {self.rope_theta}; model.rope_scaling needs it above 1")
         if self.qk_rope_head_dim is not None:
             if self.kv_heads != heads:
                 raise ValueError(

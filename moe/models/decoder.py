@@ -1,4 +1,4 @@
-"""A decoder-only MoE language model: Mixtral, Qwen3-MoE or OLMoE."""
+"""The decoder-only language model of every family."""
 
 from collections.abc import Callable
 
@@ -7,34 +7,24 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from moe.architecture import Architecture, Recompute, Routing
-from moe.layers.experts import Experts
 from moe.layers.grouped import GroupedLinear, grouped_linear
 from moe.layers.mixture import MoELayer
-from moe.layers.router import Router
+from moe.models import parts
 from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.errors import InputError
-from nonuniform.layers import Attention, GatedMLP, RMSNorm, Vocabulary
+from nonuniform.layers import GatedMLP, RMSNorm, Vocabulary
 from nonuniform.partition.layout import Ints
 
 
 class Block(nn.Module):
-    def __init__(self, sizes: Architecture, mlp: GatedMLP | MoELayer, dtype: torch.dtype, recompute: Recompute) -> None:
+    def __init__(
+        self, sizes: Architecture, layer: int, mlp: GatedMLP | MoELayer, dtype: torch.dtype, recompute: Recompute
+    ) -> None:
         super().__init__()
         self.recompute = recompute
         self.attention_norm = RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype)
-        self.attention = Attention(
-            sizes.hidden_size,
-            sizes.num_attention_heads,
-            sizes.kv_heads,
-            sizes.head_size,
-            dtype=dtype,
-            rope_theta=sizes.rope_theta,
-            qk_norm=sizes.family.qk_norm,
-            eps=sizes.rms_norm_eps,
-            clip=sizes.clip_qkv,
-            init_std=sizes.initializer_range,
-        )
+        self.attention = parts.attention(sizes, layer, dtype)
         self.mlp_norm = RMSNorm(sizes.hidden_size, sizes.rms_norm_eps, dtype)
         self.mlp = mlp
 
@@ -57,7 +47,7 @@ def _run(part: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: T
 
 
 class LanguageModel(nn.Module):
-    """A MoE decoder. Building it allocates only norms and routers; a `Job` gives each rank its share of the rest.
+    """A MoE or dense decoder. Building it allocates only replicated weights; a `Job` gives each rank its other units.
 
     Args:
         sizes: The architecture.
@@ -83,44 +73,19 @@ class LanguageModel(nn.Module):
         super().__init__()
         if isinstance(recompute, str) and recompute not in ("attention", "mlp"):
             raise InputError(f'recompute is {recompute!r}; it must be a bool, "attention" or "mlp"')
-        if sizes.rope_scaling or sizes.sliding_window or sizes.attention_bias or sizes.family.latent_attention:
-            raise InputError("this model's attention is not supported yet")
         self.recompute = recompute
         hidden, std = sizes.hidden_size, sizes.initializer_range
-
-        def dense(width: int) -> GatedMLP:
-            return GatedMLP(hidden, width, dtype=dtype, init_std=std)
-
-        def mixture(layer: int) -> MoELayer:
-            router = Router(
-                hidden,
-                sizes.num_experts,
-                sizes.num_experts_per_tok,
-                routing or Routing(),
-                normalise=sizes.normalises,
-                dtype=dtype,
-                key=(seed, "router", layer),
-                layers=len(sizes.moe_layers),
-                init_std=std,
-            )
-            experts = Experts(
-                sizes.num_experts,
-                hidden,
-                sizes.moe_intermediate_size,
-                policy or ExpertPolicy(copies=2, spare=1),
-                dtype=dtype,
-                init_std=std,
-                on_counts=router.update_bias,
-                linear=expert_linear,
-            )
-            shared = sizes.shared_expert_intermediate_size
-            return MoELayer(router, experts, dense(shared) if shared else None)
-
+        routing, policy = routing or Routing(), policy or ExpertPolicy(copies=2, spare=1)
+        moe_layers = set(sizes.moe_layers)
         self.embedding = Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std, padding_id=sizes.pad_token_id)
         self.layers = nn.ModuleList()
         for layer in range(sizes.num_hidden_layers):
-            mlp = mixture(layer) if layer in sizes.moe_layers else dense(sizes.intermediate_size)
-            self.layers.append(Block(sizes, mlp, dtype, recompute))
+            mlp: GatedMLP | MoELayer
+            if layer in moe_layers:
+                mlp = parts.mixture(sizes, routing, policy, dtype, (seed, "router", layer), expert_linear)
+            else:
+                mlp = parts.dense(sizes, sizes.intermediate_size, dtype)
+            self.layers.append(Block(sizes, layer, mlp, dtype, recompute))
         self.norm = RMSNorm(hidden, sizes.rms_norm_eps, dtype)
         tied = sizes.tie_word_embeddings
         self.head = self.embedding if tied else Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std)

@@ -5,6 +5,7 @@ from typing import Any
 
 from moe.architecture import Architecture, RopeScaling
 from moe.models.families import FAMILIES, Family
+from moe.models.families.family import FULL, SLIDING
 from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
 
@@ -69,7 +70,7 @@ def read_sizes(config: dict[str, Any], seq_len: int = 0) -> Architecture:
         raise InputError(f"its config.json lacks {', '.join(missing)}")
     values = {key: given[theirs] for key, theirs in spellings.items() if theirs in given}
     values |= family.read(given) | {"model_type": name, "rope_scaling": _read_scaling(rope, given)}
-    if values.get("sliding_window") is None:
+    if values.get("sliding_window") is None and set(values.get("layer_types") or ()) <= {SLIDING, FULL}:
         values["layer_types"] = None
     unset = Architecture.model_construct()
     return parse(Architecture, {key: getattr(unset, key) if value is None else value for key, value in values.items()})
@@ -92,21 +93,19 @@ def _read_scaling(rope: dict[str, Any], config: dict[str, Any]) -> dict[str, Any
 def with_keys(sizes: Architecture, given: Architecture, keys: Collection[str]) -> Architecture:
     """A pretrained model's `sizes`, with those `keys` of `given`. What its weights contradict is refused."""
     values = {key: getattr(given, key) for key in Architecture.model_fields if key in keys}
-    fixed = {key: value for key, value in values.items() if key not in _CHANGEABLE}
     own = sizes.resolved()
-    meant = {key: sizes.model_copy(update={key: value}).resolved()[key] for key, value in _comparable(fixed).items()}
-    if differing := [key for key in fixed if meant.get(key, fixed[key]) != own[key]]:
+    if differing := [key for key in values if key not in _CHANGEABLE and _meant(sizes, key, values[key]) != own[key]]:
         listed = ", ".join(f"model.{key} is {values[key]}, not {own[key]}" for key in differing)
         raise InputError(f"the weights of model.pretrained do not fit the config: {listed}; leave those keys out")
     changes = {key: value for key, value in values.items() if key in _CHANGEABLE}
-    if "sliding_window" in changes and None in (changes["sliding_window"], sizes.resolved()["sliding_window"]):
+    if "sliding_window" in changes and None in (changes["sliding_window"], own["sliding_window"]):
         changes.setdefault("layer_types", None)  # The window is turned on or off, so the stored pattern is void.
     return parse(Architecture, dict(sizes) | changes)
 
 
-def _comparable(values: dict[str, Any]) -> dict[str, Any]:
-    """Those that have more than one spelling."""
-    return {key: values[key] for key in ("num_key_value_heads", "head_dim", "mlp_only_layers") if key in values}
+def _meant(sizes: Architecture, key: str, value: Any) -> Any:
+    """What a null, or a list in any order, stands for in this model."""
+    return sizes.model_copy(update={key: value}).resolved()[key] if value is None or isinstance(value, list) else value
 
 
 def beyond_format(sizes: Architecture) -> str | None:
