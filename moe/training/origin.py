@@ -7,6 +7,7 @@ from moe.data.tokenizer import RAW, ByteTokenizer, has_tokenizer
 from moe.integrations.huggingface.config import beyond_format, with_keys
 from moe.integrations.huggingface.folder import Pretrained
 from moe.training.config import Config, Model
+from moe.training.dense import placement_warnings
 from moe.training.setup import TOKENIZER_FOLDER, Setup
 
 
@@ -48,12 +49,14 @@ def tokenizer_name(config: Config, pretrained: Pretrained | None, saved: Setup |
 
 def model_warnings(given: Config, setup: Setup) -> list[str]:
     """What the user would otherwise find out only after training."""
-    config, warnings = setup.config, []
+    config, warnings = setup.config, placement_warnings(setup.config)
     on_bytes = config.data.tokenizer == "bytes" and setup.tokens.vocab_size is not None
     has_words = setup.pretrained is not None and config.model.vocab_size > ByteTokenizer.vocab_size
     if on_bytes and has_words and given.data.tokenizer is None:
         cause = "model.pretrained has no tokenizer" if setup.rules > 1 else "this run began without a tokenizer"
         warnings.append(f"{cause}, so the model is trained on bytes; a new run can set data.tokenizer")
+    if setup.pretrained is not None and (count := setup.pretrained.left_out):
+        warnings.append(f"the {count} multi-token prediction tensors of model.pretrained are not trained or exported")
     if config.megatron is None and (problem := beyond_format(config.model)):
         warnings.append(f"{problem}, so `nonuniform export` will write it only with --state-dict")
     return warnings

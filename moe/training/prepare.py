@@ -14,6 +14,7 @@ from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config, DataSource
+from moe.training.dense import check_dense_run
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
 from moe.training.origin import open_pretrained, pretrained_model, tokenizer_name
 from moe.training.setup import MEGATRON, NATIVE, RULES, Setup
@@ -35,6 +36,7 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
     found = newest_checkpoint(config.output)
     saved = None if found is None else Setup.saved_in(*found[:2])
     config, pretrained = resolve_model(config, saved)
+    check_dense_run(config)
     _check_memory(config, hosts)
     model = config.model
     widths = {"model.hidden_size": model.hidden_size, "model.moe_intermediate_size": model.moe_intermediate_size}

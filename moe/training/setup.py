@@ -7,7 +7,6 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from moe.architecture import Architecture
 from moe.data import TokenFile
 from moe.data.files import describe
 from moe.data.mixture import Mixture
@@ -69,8 +68,7 @@ class Setup(BaseModel):
     def identity(self) -> dict[str, Any]:
         """What a resumed run must share with its checkpoint, by config key."""
         config = self.config
-        sizes = {key: getattr(config.model, key) for key in Architecture.model_fields}
-        sizes |= {"num_key_value_heads": config.model.kv_heads, "head_dim": config.model.head_size}
+        sizes = config.model.resolved(config.data.seq_len)
         return {f"model.{key}": value for key, value in sizes.items()} | {
             **{f"megatron.{key}": value for key, value in config.megatron or Megatron()},
             "the training script": self.recipe,

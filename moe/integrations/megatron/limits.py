@@ -14,11 +14,11 @@ def check_limits(config: Config) -> None:
     model, section = config.model, config.megatron
     if lacking := _LACKING.get(model.model_type):
         raise InputError(f"model.model_type is {model.model_type}, but {lacking}; use `nonuniform train`")
-    window = model.resolved()["sliding_window"] or config.data.seq_len
+    window = model.resolved(config.data.seq_len)["sliding_window"]
     for key, is_set, reason in (
         ("clip_qkv", model.clip_qkv is not None, "Megatron does not clip"),
         ("rope_scaling", model.rope_scaling is not None, "the Megatron plug-in does not scale rotary embeddings"),
-        ("sliding_window", window < config.data.seq_len, "the Megatron plug-in has no sliding windows"),
+        ("sliding_window", window is not None, "the Megatron plug-in has no sliding windows"),
         ("attention_bias", model.attention_bias and model.family.output_bias, "Megatron would bias the MLPs too"),
     ):
         if is_set:
