@@ -125,8 +125,8 @@ def test_fused_weights_load_and_a_resume_does_not_need_them(fork_server, tmp_pat
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "model_type is 'llama'"),
-        ({"sliding_window": 4}, "sliding_window"),
+        ({"model_type": "gemma3"}, "model_type is 'gemma3'"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope_scaling"),
         ({"rope_parameters": "yarn"}, "config.json"),
         ({"hidden_size": 64}, r"embed_tokens.weight has shape \[101, 32\]"),
