@@ -18,11 +18,13 @@ from moe.integrations.megatron.versions import TransformerConfig
 from moe.integrations.megatron.weights import stock_state_dict
 from moe.integrations.saved import find_checkpoint
 from moe.integrations.transformer_engine import ExpertBackend
+from moe.layers.router import Router
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
 
 
 class StockModel(NamedTuple):
@@ -60,11 +62,16 @@ class TrainedModel(nn.Module):
             **model_arguments(config),
             seed=config.train.seed,
             policy=ExpertPolicy(copies, config.parallel.spare_experts),
-            # Ours can also bias a softmax router, which a `TransformerConfig` cannot say.
-            routing=routing_of(stock).model_copy(update={"bias_update_rate": config.router.bias_update_rate}),
+            # A `TransformerConfig` cannot ask for a softmax router's bias, or for the last step's shares.
+            routing=routing_of(stock).model_copy(
+                update=config.router.model_dump(include={"bias_update_rate", "aux_loss_scope"})
+            ),
             expert_backend=backend,
         )
-        gpt.warns_of_masked_labels = False  # The trainer has none, so the model need not look for them.
+        gpt.warns_of_masked_labels = False  # The trainer masks the losses itself.
+        for module in gpt.modules():
+            if isinstance(module, Router):
+                module.divides_by_count = False  # The config's coefficients mean the same as under `nonuniform train`.
         gpt.embedding.padding_id = config.model.pad_token_id
         self.embedding, self.positions = gpt.embedding, gpt.positions
         self.layers = nn.ModuleList(
@@ -81,9 +88,9 @@ class TrainedModel(nn.Module):
         self.norm, self.head = gpt.decoder.final_layernorm, gpt.output_layer
         self.gpt = gpt  # Last, because a module is named by the first path that reaches it.
 
-    def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
+    def forward(self, ids: Tensor, batch: MicroBatch, documents: Ints | None = None) -> Tensor:
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
-        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:])
+        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:], documents=documents)
 
 
 def model_for_weights(config: Config) -> TrainedModel:
