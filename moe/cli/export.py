@@ -90,7 +90,8 @@ def _write_family(folder: Path, manifest: Manifest, setup: Setup, out: Path, dty
     from nonuniform.checkpoint.files import CheckpointReader
 
     reader, warnings = CheckpointReader(folder, manifest), []
-    if any(reader.units(name).any() for name in manifest.tensors if name.endswith("router.bias")):
+    biases = [name for name in manifest.tensors if name.endswith("router.bias")]
+    if config.model.family.names.balancing_bias is None and any(reader.units(name).any() for name in biases):
         warnings.append("the format has no router bias, so the exported model will pick some other experts")
     with staged(out) as partial:
         write_folder(reader, config.model, described, partial)
