@@ -193,10 +193,12 @@ def _keeps_ids(name: str, before: str) -> bool:
 def _pretrained(before: Setup, seq_len: int) -> Pretrained | None:
     if (pretrained := before.pretrained) is None:
         return None
-    try:
-        read_sizes(pretrained.config, seq_len)
-    except InputError as error:
-        raise InputError(f"data.seq_len is {seq_len}, and train.init_from began with a model where {error}") from None
+    window = read_sizes(pretrained.config).resolved(seq_len)["sliding_window"]
+    if window and pretrained.sizes.sliding_window is None:  # Older checkpoints do not record it.
+        raise InputError(
+            f"data.seq_len is {seq_len}, and train.init_from began with a model whose sliding_window of {window} it "
+            "did not record; export that run and start from it with model.pretrained"
+        )
     if before.rules == 1 and pretrained.generation is None:
         return replace(pretrained, generation=read_generation(pretrained.folder))
     return pretrained
