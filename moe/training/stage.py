@@ -170,8 +170,7 @@ def _tokenizer(config: Config, source: Source) -> str:
     setup, name = source.setup, config.data.tokenizer
     unnamed = config.data.model_copy(update={"tokenizer": None})
     inherited = tokenizer_name(config.model_copy(update={"output": source.run_dir, "data": unnamed}), None, setup)
-    is_gone = name == setup.config.model.pretrained and setup.pretrained and not setup.pretrained.folder.exists()
-    if name is None or is_gone or name == inherited:
+    if name is None or name == inherited or _is_gone(name, setup):
         return inherited
     if inherited == "bytes" and setup.tokens.vocab_size is None:
         return name  # It was trained on ids, whose tokenizer only the user knows.
@@ -183,6 +182,14 @@ def _tokenizer(config: Config, source: Source) -> str:
             f"({setup.config.data.tokenizer}); leave it out"
         )
     return name
+
+
+def _is_gone(name: str, setup: Setup) -> bool:
+    """Whether `name` is where the run's tokenizer came from, and only the run's copy is left."""
+    if name == setup.config.model.pretrained and setup.pretrained is not None:
+        return not setup.pretrained.folder.exists()
+    path = name.removeprefix(RAW)
+    return name == setup.config.data.tokenizer and os.path.isabs(path) and not os.path.exists(path)
 
 
 def _keeps_ids(name: str, before: str) -> bool:

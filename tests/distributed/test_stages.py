@@ -46,9 +46,7 @@ def assert_goes_on(reference, run, rates):
             assert event[key] == pytest.approx(reference.steps[event["step"] - 1][key], rel=EXACT, abs=0), key
     saved = run.checkpoint()
     for name in reference.weights:
-        for field in ("weight", *reference.optimizer.state[reference.weights[name]]):
-            if field == "step":
-                continue
+        for field in {"weight", *reference.optimizer.state[reference.weights[name]]} - {"step"}:
             assert distance(saved.units(name, field), reference.state(name, field)) <= EXACT, (name, field)
     for name, bias in reference.biases.items():
         assert torch.equal(saved.units(name).flatten(), bias), name
@@ -144,6 +142,7 @@ def test_a_stage_exports_like_its_pretrained_model(fork_server, tmp_path):
     shutil.rmtree(tmp_path / "model")
     train(fork_server, tmp_path / "b", *options, "model={}", f"train.init_from={tmp_path / 'a'}")
     shutil.rmtree(tmp_path / "a")
+    assert main(["train", str(tmp_path / "b" / "config.yaml")]) == 0
     train(fork_server, tmp_path / "b", *options, "model={}", f"train.init_from={tmp_path / 'a'}", "train.steps=2")
     assert main(["export", str(tmp_path / "b"), str(tmp_path / "export")]) == 0
     assert auto_ids(tmp_path / "export") == ids
