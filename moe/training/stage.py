@@ -170,8 +170,7 @@ def _tokenizer(config: Config, source: Source) -> str:
     setup, name = source.setup, config.data.tokenizer
     unnamed = config.data.model_copy(update={"tokenizer": None})
     inherited = tokenizer_name(config.model_copy(update={"output": source.run_dir, "data": unnamed}), None, setup)
-    is_gone = name == setup.config.model.pretrained and setup.pretrained and not setup.pretrained.folder.exists()
-    if name is None or is_gone or name == inherited:
+    if name is None or name == inherited or _is_gone(name, setup):
         return inherited
     if inherited == "bytes" and setup.tokens.vocab_size is None:
         return name  # It was trained on ids, whose tokenizer only the user knows.
@@ -185,6 +184,14 @@ def _tokenizer(config: Config, source: Source) -> str:
     return name
 
 
+def _is_gone(name: str, setup: Setup) -> bool:
+    """Whether `name` is where the run's tokenizer came from, and only the run's copy is left."""
+    if name == setup.config.model.pretrained and setup.pretrained is not None:
+        return not setup.pretrained.folder.exists()
+    path = name.removeprefix(RAW)
+    return name == setup.config.data.tokenizer and os.path.isabs(path) and not os.path.exists(path)
+
+
 def _keeps_ids(name: str, before: str) -> bool:
     """A stage may add tokens or a chat template."""
     return HuggingFaceTokenizer(before).vocabulary().items() <= HuggingFaceTokenizer(name).vocabulary().items()
@@ -193,10 +200,12 @@ def _keeps_ids(name: str, before: str) -> bool:
 def _pretrained(before: Setup, seq_len: int) -> Pretrained | None:
     if (pretrained := before.pretrained) is None:
         return None
-    try:
-        read_sizes(pretrained.config, seq_len)
-    except InputError as error:
-        raise InputError(f"data.seq_len is {seq_len}, and train.init_from began with a model where {error}") from None
+    window = read_sizes(pretrained.config).resolved(seq_len)["sliding_window"]
+    if window and pretrained.sizes.sliding_window is None:  # Older checkpoints do not record it.
+        raise InputError(
+            f"data.seq_len is {seq_len}, and train.init_from began with a model whose sliding_window of {window} it "
+            "did not record; export that run and start from it with model.pretrained"
+        )
     if before.rules == 1 and pretrained.generation is None:
         return replace(pretrained, generation=read_generation(pretrained.folder))
     return pretrained
