@@ -155,7 +155,7 @@ class ChatTemplate:
             template = self._tokenizer.get_chat_template(None, tools)
             rendered: Any = render_jinja_template(
                 conversations=[messages],
-                tools=tools,
+                tools=None if tools is None else [*tools],
                 chat_template=_FIXED_DATE + template if "strftime_now" in template else template,
                 return_assistant_tokens_mask="endgeneration" in template and bool(_GENERATION.search(template)),
                 add_generation_prompt=prompted,

@@ -135,9 +135,11 @@ class HuggingFaceTokenizer:
         self.separator = self._find_separator(ends)
         self.end_token = self.separator[0] if len(self.separator) == 1 else None
         self.identity = f"{hashlib.sha256(content).hexdigest()} {self.separator}"
-        has_template = self._auto is not None and self._auto.chat_template
-        self._chat = ChatTemplate(self._auto) if has_template else None
-        self.chat_identity = str([self._auto.chat_template, self._auto.special_tokens_map]) if has_template else ""
+        self._chat = None
+        self.chat_identity = ""
+        if self._auto is not None and self._auto.chat_template:
+            self._chat = ChatTemplate(self._auto)
+            self.chat_identity = str([self._auto.chat_template, self._auto.special_tokens_map])
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
         self.files = tuple(each.absolute() for each in (file, *map(folder.joinpath, FILES[1:])) if each.is_file())
 

@@ -68,9 +68,7 @@ def test_the_packed_loss_and_gradients_are_those_of_the_separate_documents(fork_
     theirs = initial_weights(configure(tmp_path / "other", starting_from(tmp_path / "gradients"), *options[1:]))
     saved = run.checkpoint()
     errors = [distance(saved.units(name, "exp_avg"), theirs[name]) for name in theirs if "router.bias" not in name]
-    print(
-        f"the loss differs by {abs(run.events('step')[0]['loss'] / loss.item() - 1):.1e}, gradients by {max(errors):.1e}"
-    )
+    print(f"the gradients differ by {max(errors):.1e}")
     assert max(errors) <= 1e-5
 
     assert exported(tmp_path / "run", tmp_path / "export").generation_config.eos_token_id == [END, CLOSE]
