@@ -80,9 +80,8 @@ class ChatTemplate:
 
     def _beginnings(self, history: Messages, tools: Messages | None) -> Iterator[str | None]:
         """What may precede the reply to `history`. A template may write earlier turns anew once a question follows."""
-        prompt = self._attempt(history, tools, prompted=True)
-        if prompt != self._attempt(history, tools):  # Else it lacks the reply's header.
-            yield prompt
+        if self._has_generation_prompt:
+            yield self._attempt(history, tools, prompted=True)
         for rest in ([_REPLY, _QUESTION], [_REPLY]):
             before, found, _ = (self._attempt(history + rest, tools) or "").partition(_PROBE)
             yield before if found else None
@@ -116,6 +115,10 @@ class ChatTemplate:
         if closing and self._closes_turns and closing[1] in self._closings:
             return Turn(start, closing.end(), self._special[closing[1]])
         return Turn(start, stop, None)
+
+    @cached_property
+    def _has_generation_prompt(self) -> bool:
+        return self._attempt([_QUESTION], None, prompted=True) != self._attempt([_QUESTION], None)
 
     @cached_property
     def _closings(self) -> set[str]:
