@@ -80,6 +80,8 @@ class Setup(BaseModel):
             "data.seq_len": config.data.seq_len,
             "data.packing": config.data.packing,
             "data.shuffle": config.data.shuffle,
+            "train.optimizer": config.train.optimizer,
+            "router.aux_loss_scope": config.router.aux_loss_scope,
             "train.seed": config.train.seed,
             "train.global_batch": config.train.global_batch,
         }
