@@ -62,6 +62,8 @@ def train_rank(setup_json: str) -> None:
             if step.training:
                 with step.loading():
                     by_source = totals.read(step.samples, step.samples)
+                if training.has_masks:
+                    step.expect(sum(each.counted for each in by_source), sum(each.tokens for each in by_source))
                 if isinstance(training, MixedSamples):
                     taken = [source.tokens for source in by_source]
                     step.fields["source_tokens"] = dict(zip(training.names, taken, strict=True))
