@@ -22,7 +22,7 @@ DOCUMENTS = "data.packing=documents"
 
 @pytest.fixture(autouse=True)
 def packed_reference(monkeypatch):
-    monkeypatch.setattr(harness, "Reference", PackedReference)
+    monkeypatch.setattr(harness, "reference_for", PackedReference)
 
 
 @pytest.fixture
@@ -77,6 +77,7 @@ def test_fine_tuning_through_a_kill_and_a_resume_is_exact(fork_server, tmp_path,
     recipe = "test_packed_data:recording"
     kill = fault(3, 1, phase="backward")
     train(fork_server, tmp_path / "run", *options, "train.steps=4", "parallel.tp=3", faults=[kill], recipe=recipe)
+    options.append("data.tokenizer=null")  # The run's copy, with its template.
     run = train(fork_server, tmp_path / "run", *options, "parallel={dp: 1, tp: 2, device: cpu}", recipe=recipe)
     assert len(run.events("failure")) == len(run.events("resume")) == 1
     assert run.degrees() == [[3, 3], [2, 3], [2]]
@@ -87,7 +88,7 @@ def test_fine_tuning_through_a_kill_and_a_resume_is_exact(fork_server, tmp_path,
     batch = reference.samples.read(range(6 * 7))
     real = np.ones(batch.counted.shape, bool) if batch.documents is None else batch.documents >= 0
     by_step = real.reshape(6, -1).sum(1)
-    assert len(set(batch.counted.reshape(6, -1).sum(1) / by_step)) == 6, "no step's share could be guessed"
+    assert np.diff(batch.counted.reshape(6, -1).sum(1) / by_step).all(), "no step has the share of the one before"
     assert [sum(event["source_tokens"].values()) for event in run.events("step")] == by_step.tolist()
     assert real.all() == (packing == "stream")
     held_out = samples_of(run.setup.validation, SEQ_LEN, False, 0).read(range(5))
