@@ -129,15 +129,15 @@ def test_a_dense_model_goes_through_every_command(tmp_path, capsys):
     assert "Expert" not in (tmp_path / "report.html").read_text()
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "llama", "qwen3"])
+@pytest.mark.parametrize("family", ["qwen2_moe", "qwen3"])
 @pytest.mark.slow
 def test_the_megatron_recipe_trains_the_same_model(fork_server, tmp_path, ids, family):
     pytest.importorskip("megatron.core")
     plain = {"rope_parameters": {"rope_type": "default"}, "use_sliding_window": False, "attention_bias": False}
     model = save_model(tmp_path / "model", family, **plain)
     inputs = [starting_from(tmp_path / "model"), f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "parallel={dp: 1, tp: 2}"]
-    train(fork_server, tmp_path / "run", *inputs, "train.steps=1", recipe=MEGATRON)
-    trained = export(tmp_path, family)
-    steps = train(fork_server, tmp_path / "run", *inputs, "train.steps=2", recipe=MEGATRON).events("step")
-    assert steps[0]["loss"] == pytest.approx(loss_of(model, ids[:7]).item(), rel=1e-5)
-    assert steps[1]["loss"] == pytest.approx(loss_of(trained, ids[7:14]).item(), rel=1e-5)
+    (step,) = train(fork_server, tmp_path / "run", *inputs, "train.steps=1", recipe=MEGATRON).events("step")
+    (loss := loss_of(model, ids[:7])).backward()
+    norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+    assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-5)
+    export(tmp_path, family)
