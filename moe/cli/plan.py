@@ -8,12 +8,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from moe.cli.ranking import STUDY_SECTIONS, show_ranking
+from moe.cli.ranking import show_ranking
+from moe.cli.study import STUDY_SECTIONS, read_values
 from moe.training.config import Config
 from moe.training.memory import size
-from moe.training.prepare import resolve_model, rounding_warning, rounding_warnings
+from moe.training.prepare import planned_config, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
-from nonuniform.config.loader import read_config, split_arguments
 from nonuniform.config.schema import parse
 from nonuniform.errors import InputError
 
@@ -21,7 +21,8 @@ _MOST_UNITS_LISTED = 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("words", nargs="*", metavar="[CONFIG] [section.key=value ...]")
+    about = "a training config, a study, or a Hugging Face config.json, folder or name"
+    parser.add_argument("words", nargs="*", metavar="[CONFIG] [section.key=value ...]", help=about)
     parser.add_argument("--failed", default="", metavar="3,5", help="ranks to take as lost")
     parser.add_argument("--loads", type=Path, metavar="FILE", help="JSON: tokens per expert for each MoE layer")
     parser.add_argument("--hosts", type=int, default=1, help="hosts that share the ranks (default: 1)")
@@ -30,12 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    values = read_config(*split_arguments(args.words))
+    values = read_values(args.words)
     if args.rank or any(section in values for section in STUDY_SECTIONS):
         if args.failed or args.loads or args.hosts != 1:
             raise InputError("--failed, --loads and --hosts are for one layout; leave them out of a ranking")
         return show_ranking(values, args.json)
-    config, _ = resolve_model(parse(Config, values))
+    config = planned_config(parse(Config, values))
     world = config.parallel.world
     if args.hosts < 1 or world % args.hosts:
         raise InputError(f"--hosts must divide the job's {world} ranks, and {args.hosts} does not")
@@ -49,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         ranks = (rank for _, ranks, _ in _described(result) for rank in ranks)
         memory = {str(rank): int(result.memory[rank]) for rank in ranks}
         event = {"event": "layout", "time": time.time(), "step": 0, **result.layout}
-        print(json.dumps(event | {"memory": memory, "lost": result.lost}))
+        print(json.dumps(event | {"memory": memory, "lost": result.lost, "parameters": result.parameters}))
     else:
         _show(result, bool(failed))
     return 0
@@ -103,6 +104,7 @@ def _show(result: Preview, damaged: bool) -> None:
             f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
             f"Damaged replicas: {damaged_count}. The fullest rank holds {size(int(result.memory.max()))}."
         )
+    console.print(f"The model has {result.parameters:,} parameters.")
     console.print("Units are per layer. Memory is weights, gradients and optimizer state, not activations.")
     if result.lost:
         console.print("These units are left without a copy, so the job would roll back to a checkpoint:")

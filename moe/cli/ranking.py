@@ -7,31 +7,24 @@ from rich import box
 from rich.table import Table
 
 from moe.cli.simulate import figures, plain_console, show_assumptions
+from moe.cli.study import no_layout_fits, read_study
 from moe.placement.estimate import place_experts
-from moe.training.config import Config
-from moe.training.prepare import resolve_model
-from nonuniform.config.schema import parse
-from nonuniform.errors import InputError
 from nonuniform.simulator.assumptions import describe_setting
 from nonuniform.simulator.ranking import Ranked, rank_layouts, seconds_by_degree
-from nonuniform.simulator.study import Layout, Sizes, Study
-
-STUDY_SECTIONS = ("cluster", "failures", "recovery")
+from nonuniform.simulator.study import Study
 
 
 def show_ranking(values: dict[str, Any], as_json: bool) -> int:
     """`values` are a study's, or a training config's with any of `STUDY_SECTIONS`."""
-    study, elastic = _read_study(values)
+    study, elastic = read_study(values)
     hardware = study.cluster.resolve()
     if not (ranked := rank_layouts(study, hardware, place_experts, elastic)):
-        raise InputError(
-            f"no layout fits this model in {study.cluster.gpus:,} GPUs of {hardware.memory / 1e9:g} GB with a "
-            "sequence for each replica; raise cluster.gpus or train.global_batch, or lower train.micro_batch"
-        )
-    degrees, assumptions = seconds_by_degree(ranked[0].cost), describe_setting(study, hardware)
+        raise no_layout_fits(study, hardware)
+    degrees, assumptions = seconds_by_degree(ranked[0].cost, place_experts), describe_setting(study, hardware)
     if as_json:
         layouts = [_record(entry) for entry in ranked]
-        print(json.dumps({"layouts": layouts, "seconds_by_degree": degrees, "assumptions": assumptions}))
+        result = {"layouts": layouts, "seconds_by_degree": degrees, "assumptions": assumptions}
+        print(json.dumps(result | {"parameters": study.model.parameters}))
         return 0
     console = plain_console()
     console.print(_layouts(ranked, study))
@@ -44,34 +37,6 @@ def show_ranking(values: dict[str, Any], as_json: bool) -> int:
     console.print(_degrees(degrees))
     show_assumptions(console, assumptions)
     return 0
-
-
-def _read_study(values: dict[str, Any]) -> tuple[Study, bool]:
-    """Also says whether the batch is elastic."""
-    try:
-        return parse(Study, values), False
-    except InputError as error:
-        as_study = error
-    extra = {name: values[name] for name in STUDY_SECTIONS if name in values}
-    try:
-        config = parse(Config, {name: value for name, value in values.items() if name not in extra})
-    except InputError as error:  # The reading with fewer complaints is the one that was meant.
-        raise min(error, as_study, key=lambda problem: str(problem).count("\n")) from None
-    dtype = "bfloat16" if config.train.dtype == "auto" else config.train.dtype  # For the cluster, not for this host.
-    config, _ = resolve_model(config)
-    cluster, layout = extra.get("cluster") or {}, config.parallel.model_dump(include=set(Layout.model_fields))
-    if len(set(config.model.mlp_only_layers)) == config.model.num_hidden_layers:
-        layout["ep"] = None
-    train = config.train.model_dump(include={"global_batch", "micro_batch"}) | {"dtype": dtype}
-    train["recompute"] = config.train.recompute is True  # The ranking tries both, and has no partial kind.
-    described = {
-        "model": config.model.model_dump(include=set(Sizes.model_fields)),
-        "data": {"seq_len": config.data.seq_len},
-        "train": train | {"gradient_bytes": 8 if config.train.dtype == "float64" else 4},
-        "parallel": layout,
-        "cluster": {"gpus": config.parallel.world} | cluster if isinstance(cluster, dict) else cluster,
-    }
-    return parse(Study, extra | described), config.train.elastic_batch
 
 
 def _record(entry: Ranked) -> dict[str, Any]:

@@ -4,26 +4,27 @@ import argparse
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from moe.cli.study import chooses_layout, no_layout_fits, read_study, read_values
 from moe.placement.estimate import place_experts
-from nonuniform.config.loader import load_config
 from nonuniform.errors import InputError
 from nonuniform.simulator.assumptions import describe_simulation
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.policies import POLICIES
+from nonuniform.simulator.ranking import fastest_layout
 from nonuniform.simulator.simulator import Simulation, simulate
-from nonuniform.simulator.study import Study
 
 _PICTURES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("config", metavar="CONFIG", help="see configs/simulate")
-    parser.add_argument("overrides", nargs="*", default=[], metavar="section.key=value")
+    about = "a study as in configs/simulate, a training config, or a Hugging Face config.json, folder or name"
+    parser.add_argument("words", nargs="+", metavar="CONFIG [section.key=value ...]", help=about)
     parser.add_argument("--json", action="store_true", help="print the results and assumptions as JSON")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them: .png, .svg or .pdf")
 
@@ -31,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.plot and (args.plot.suffix.lower() not in _PICTURES or not args.plot.parent.is_dir()):
         raise InputError(f"--plot is {args.plot}; give a {' or '.join(_PICTURES)} file in a folder that exists")
-    study = load_config(Study, args.config, args.overrides)
-    cost = CostModel(study, study.cluster.resolve(), place_experts)
+    cost = _cost_model(read_values(args.words))
     simulation = simulate(cost)
     assumptions = describe_simulation(cost, simulation)
     if args.plot:
@@ -48,10 +48,21 @@ def run(args: argparse.Namespace) -> int:
             for name, result in simulation.policies.items()
         }
         healthy = {"step_seconds": cost.healthy._asdict(), "memory": cost.healthy_memory}
-        print(json.dumps({"policies": policies, "healthy": healthy, "assumptions": assumptions}))
+        result = {"policies": policies, "healthy": healthy, "assumptions": assumptions}
+        print(json.dumps(result | {"parameters": cost.study.model.parameters}))
     else:
         _show(simulation, assumptions)
     return 0
+
+
+def _cost_model(values: dict[str, Any]) -> CostModel:
+    study, _ = read_study(values)
+    hardware = study.cluster.resolve()
+    if not chooses_layout(values):
+        return CostModel(study, hardware, place_experts)
+    if (cost := fastest_layout(study, hardware, place_experts)) is None:
+        raise no_layout_fits(study, hardware)
+    return cost
 
 
 def plain_console() -> Console:

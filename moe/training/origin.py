@@ -5,7 +5,7 @@ import sys
 from moe.architecture import Architecture
 from moe.data.tokenizer import RAW, ByteTokenizer, has_tokenizer
 from moe.integrations.huggingface.config import beyond_format, with_keys
-from moe.integrations.huggingface.folder import Pretrained
+from moe.integrations.huggingface.folder import Pretrained, has_weights, read_architecture
 from moe.training.config import Config, Model
 from moe.training.setup import TOKENIZER_FOLDER, Setup
 
@@ -19,18 +19,26 @@ def open_pretrained(config: Config, saved: Setup | None) -> Pretrained | None:
     return Pretrained.open(name, config.data.seq_len, resumed=saved is not None)
 
 
-def pretrained_model(model: Model, pretrained: Pretrained, saved: Setup | None) -> Model:
+def planned_model(model: Model, seq_len: int) -> Model:
+    """`model` with its sizes filled in. A pretrained one needs no weights, but those of a folder are checked."""
+    if (name := model.pretrained) is None:
+        return model
+    sizes = Pretrained.open(name, seq_len).sizes if has_weights(name) else read_architecture(name, seq_len)
+    return pretrained_model(model, sizes, None)
+
+
+def pretrained_model(model: Model, sizes: Architecture, saved: Setup | None) -> Model:
     """The pretrained model's sizes, with the keys that the user set."""
     keys = model.model_fields_set & Architecture.model_fields.keys()
     if saved is None or saved.rules > 1:
-        return model.model_copy(update=dict(with_keys(pretrained.sizes, model, keys)))
-    if unused := sorted(f"model.{key}" for key in keys if getattr(model, key) != getattr(pretrained.sizes, key)):
+        return model.model_copy(update=dict(with_keys(sizes, model, keys)))
+    if unused := sorted(f"model.{key}" for key in keys if getattr(model, key) != getattr(sizes, key)):
         print(
             f"warning: this run began with the values of model.pretrained in place of {', '.join(unused)}, "
             "and keeps them",
             file=sys.stderr,
         )
-    return model.model_copy(update=dict(pretrained.sizes))
+    return model.model_copy(update=dict(sizes))
 
 
 def tokenizer_name(config: Config, pretrained: Pretrained | None, saved: Setup | None) -> str:

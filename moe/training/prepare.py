@@ -15,7 +15,7 @@ from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
 from moe.training.config import Config, DataSource
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
-from moe.training.origin import open_pretrained, pretrained_model, tokenizer_name
+from moe.training.origin import open_pretrained, planned_model, pretrained_model, tokenizer_name
 from moe.training.setup import MEGATRON, NATIVE, RULES, Setup
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.errors import InputError
@@ -75,12 +75,20 @@ def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, P
     model, pretrained = config.model, open_pretrained(config, saved)
     tokenizer = tokenizer_name(config, pretrained, saved)
     if pretrained is not None:
-        model = pretrained_model(model, pretrained, saved)
+        model = pretrained_model(model, pretrained.sizes, saved)
     elif "vocab_size" not in model.model_fields_set:
         model = model.model_copy(update={"vocab_size": load_tokenizer(tokenizer).vocab_size})
     data = config.data.model_copy(update={"tokenizer": tokenizer})
     train = config.train.model_copy(update={"dtype": _dtype(config, saved)})
     return config.model_copy(update={"model": model, "data": data, "train": train}), pretrained
+
+
+def planned_config(config: Config) -> Config:
+    """As `resolve_model`, for a job that is only planned, so that no weights are needed or fetched."""
+    if config.model.pretrained is None:
+        return resolve_model(config)[0]
+    train = config.train.model_copy(update={"dtype": _dtype(config, None)})
+    return config.model_copy(update={"model": planned_model(config.model, config.data.seq_len), "train": train})
 
 
 def finished_at(config: Config) -> int | None:

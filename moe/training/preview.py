@@ -32,6 +32,7 @@ class Preview:
     """[dp]"""
     lost: dict[str, list[int]]
     """The units whose every copy was on a failed rank."""
+    parameters: int
 
 
 def preview(
@@ -46,6 +47,7 @@ def preview(
     copies = config.parallel.copies(hosts)
     import torch  # Only now, so that bad input is told quickly.
 
+    from moe.training.describe import unit_parameters
     from moe.training.recipe import language_model
     from nonuniform.state.model import find_shards, unit_set
 
@@ -54,7 +56,8 @@ def preview(
             shards = find_shards(language_model(config, copies))
         sets = [unit_set(shard, moments=2) for shard in shards]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
-        return _plan(config, _planner(config, hosts, sets), failed, measured, experts)
+        parameters = sum(shard.count * unit_parameters(shard) for shard in shards)
+        return _plan(config, _planner(config, hosts, sets), failed, measured, experts, parameters)
 
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
@@ -68,7 +71,7 @@ def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
 
 
 def _plan(
-    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool
+    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool, parameters: int
 ) -> Preview:
     layout = planner.layout
     target = planner.target(np.ones(layout.world), None, measured, thorough=True)
@@ -81,7 +84,7 @@ def _plan(
     event = describe_layout(planner, plan, batch)
     if experts:
         event |= describe_experts(planner, plan, batch, measured)
-    return Preview(event, planner.memory(target.placements), speeds, left.lost())
+    return Preview(event, planner.memory(target.placements), speeds, left.lost(), parameters)
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:

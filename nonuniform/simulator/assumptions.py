@@ -2,7 +2,6 @@
 
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.hardware import Hardware
-from nonuniform.simulator.parts import parameters
 from nonuniform.simulator.simulator import Simulation
 from nonuniform.simulator.study import Failures, Study
 
@@ -11,9 +10,9 @@ def describe_setting(study: Study, hardware: Hardware) -> dict[str, str]:
     """By topic: what holds whatever the layout."""
     model, train, recovery = study.model, study.train, study.recovery
     inside, across = (hardware.links[tier, "all_reduce"].bandwidth / 1e9 for tier in ("inside", "across"))
-    experts = f", {model.num_experts} equally busy experts" if model.moe_layers else ", dense"
+    experts = f", {model.experts.number} equally busy experts" if model.moe_layers else ", dense"
     topics = {
-        "model": f"{parameters(model) / 1e6:,.0f} million parameters{experts}; {train.global_batch:,} "
+        "model": f"{model.parameters / 1e6:,.0f} million parameters{experts}; {train.global_batch:,} "
         f"sequences of {study.data.seq_len:,} a step, {train.micro_batch} a pass; {train.dtype}, "
         f"gradients in {train.gradient_bytes} bytes",
         "cluster": f"{study.cluster.gpus:,} x {hardware.name} in domains of {hardware.domain}; each GPU reaches "
@@ -44,6 +43,8 @@ def describe_simulation(cost: CostModel, simulation: Simulation) -> dict[str, st
     return topics | {
         "layout": f"dp {study.dp:,} x pp {layout.pp} x tp {layout.tp}"
         + (f", ep {layout.width}" if study.model.moe_layers else "")
+        + (", sharded optimizer" if layout.shard_optimizer else "")
+        + (", recomputation" if study.train.recompute else "")
         + (f", {unused:,} GPUs left over" if unused else "")
         + f"; {study.train.global_batch / study.dp:.3g} sequences per replica; a healthy step takes "
         f"{cost.healthy.total:.3g} s and {cost.healthy_memory / 1e9:.3g} GB"

@@ -3,7 +3,7 @@
 Arrays are [teams, stages, replicas] (see `Study.shape`); a batch is [teams, replicas].
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ import numpy as np
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.splits import split_batch
 from nonuniform.simulator.hardware import Collective, Hardware
-from nonuniform.simulator.parts import Part, PlaceExperts, dense_parts
+from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.prices import Price, expert_prices, replica_prices
 from nonuniform.simulator.study import Study
 
@@ -37,19 +37,12 @@ class StepTime(NamedTuple):
 
 
 class CostModel:
-    def __init__(
-        self,
-        study: Study,
-        hardware: Hardware,
-        place: PlaceExperts | None,
-        parts: Sequence[Part] | None = None,
-    ) -> None:
-        """`parts` restricts the dense side of the model to those."""
+    def __init__(self, study: Study, hardware: Hardware, place: PlaceExperts) -> None:
         self.study, self.hardware = study, hardware
         teams, _, replicas = study.shape
         # Other teams have the second copy of each expert. A team that is alone must hold both.
         self._copies = 2 if teams == 1 and replicas > 1 else 1
-        self.replica = replica_prices(study, hardware, parts or dense_parts(study.model, study.data.seq_len))
+        self.replica = replica_prices(study, hardware)
         self.group = expert_prices(study, hardware, place, self._copies)
         self.whole: Ints = np.full(study.shape, study.parallel.tp)
         """The live ranks of a healthy job."""
@@ -98,7 +91,7 @@ class CostModel:
         updated = self._updated(replica, group)
         held = replica.parameters + group.parameters[..., None]
         if layout.fsdp:  # Its shard, the layer at work and the next.
-            held = np.minimum(held, updated + held * 2 * layout.pp / self.study.model.num_hidden_layers)
+            held = np.minimum(held, updated + held * 2 * layout.pp / self.study.model.layers)
         share = -(-train.global_batch // self.study.dp)
         passes = -(-share // train.micro_batch)
         sequences = np.ceil(-(-share // passes) * live / layout.tp)

@@ -1,13 +1,13 @@
 """What one pipeline stage of a replica, or of an expert group, costs with so many ranks left."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from nonuniform.partition.layout import Ints, Layout
 from nonuniform.simulator.hardware import Hardware
-from nonuniform.simulator.parts import Part, PlaceExperts, expert
+from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.study import Study
 
 
@@ -43,13 +43,14 @@ class PriceList:
         return Price(*(row[live] for row in self._table))
 
 
-def replica_prices(study: Study, hardware: Hardware, parts: Sequence[Part]) -> PriceList:
+def replica_prices(study: Study, hardware: Hardware) -> PriceList:
     token_bytes = study.model.hidden_size * study.train.value_bytes
 
     def price(live: int) -> Price:
         links = [hardware.collective(name, live) for name in ("all_gather", "reduce_scatter")]
-        total = np.zeros(5)
-        for part in parts:
+        _, weights, own_tokens, _ = study.model.replicated
+        total = np.array([own_tokens / live, weights, weights, 0, 0])
+        for part in study.model.parts:
             held, multiply_adds, saved = part.spread(study.parallel.tp, live)
             # The block's input and its norm are saved too.
             kept = saved.mean() * study.train.value_bytes + 2 * token_bytes / live
@@ -67,14 +68,13 @@ def replica_prices(study: Study, hardware: Hardware, parts: Sequence[Part]) -> P
     return PriceList(study.parallel.tp, price)
 
 
-def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts | None, copies: int) -> PriceList:
-    """Without `place`, experts cost nothing."""
+def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts, copies: int) -> PriceList:
     sizes, layout = study.model, study.parallel
-    layers, one = sizes.moe_layers * _stage_share(study), expert(sizes)
-    choices, value_bytes = sizes.num_experts_per_tok, study.train.value_bytes
+    layers, one = sizes.moe_layers * _stage_share(study), sizes.experts
+    choices, value_bytes = sizes.choices, study.train.value_bytes
 
     def price(live: int) -> Price:
-        if place is None or not layers:
+        if not layers:
             return Price()
         group = Layout.build(study.shape[2], layout.tp, layout.width)
         imbalance, held = place(one.number, group, live, copies, layout.spare_experts)
@@ -93,12 +93,12 @@ def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts | None, 
 
 
 def _stage_layers(study: Study) -> int:
-    return -(-study.model.num_hidden_layers // study.parallel.pp)
+    return -(-study.model.layers // study.parallel.pp)
 
 
 def _stage_share(study: Study) -> float:
     """Every stage is charged for as many layers as the fullest, in the model's own mix of parts."""
-    return _stage_layers(study) / study.model.num_hidden_layers
+    return _stage_layers(study) / study.model.layers
 
 
 def _crossings(study: Study) -> int:

@@ -1,13 +1,13 @@
 """The layouts that a model could have on a cluster, best first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import DEFAULT_DAYS
 from nonuniform.simulator.hardware import Hardware
-from nonuniform.simulator.parts import Part, PlaceExperts, dense_parts
+from nonuniform.simulator.parts import Part, PlaceExperts
 from nonuniform.simulator.policies import POLICIES
 from nonuniform.simulator.simulator import simulate
 from nonuniform.simulator.study import MAX_TP, Failures, Layout, Study
@@ -37,13 +37,7 @@ def rank_layouts(
     study: Study, hardware: Hardware, place: PlaceExperts, elastic: bool = False, count: int = 8
 ) -> list[Ranked]:
     """The `count` fastest, half as many that the trainer can run, and the study's own, by tokens kept."""
-    fitting: dict[tuple[int, int, int, bool, bool], CostModel] = {}
-    for candidate in _candidates(study, hardware):
-        layout, cost = candidate.parallel, CostModel(candidate, hardware, place)
-        key = (layout.tp, layout.pp, layout.width, layout.fsdp, layout.overlap)
-        if _fits(cost) and (key not in fitting or cost.healthy.total < fitting[key].healthy.total):
-            fitting[key] = cost
-    fastest = sorted(fitting.values(), key=lambda cost: cost.healthy.total)
+    fastest = _fastest(_candidates(study, hardware), hardware, place)
     runnable = [cost for cost in fastest if not cost.study.parallel.beyond_trainer]
     own = [cost for cost in [CostModel(study, hardware, place)] if _fits(cost)]
     chosen = {cost.study.model_dump_json(): cost for cost in fastest[:count] + runnable[: count // 2] + own}
@@ -59,7 +53,15 @@ def rank_layouts(
     return sorted(ranked, key=lambda entry: -entry.kept_per_second)
 
 
-def seconds_by_degree(whole: CostModel) -> dict[str, dict[int, float]]:
+def fastest_layout(study: Study, hardware: Hardware, place: PlaceExperts) -> CostModel | None:
+    """Of those that the trainer can run, if one fits, and otherwise of all. A given `train.recompute` is kept."""
+    free = "recompute" not in study.train.model_fields_set
+    candidates = [each for each in _candidates(study, hardware) if free or each.train == study.train]
+    runnable = [each for each in candidates if not each.parallel.beyond_trainer]
+    return next(iter(_fastest(runnable, hardware, place) or _fastest(candidates, hardware, place)), None)
+
+
+def seconds_by_degree(whole: CostModel, place: PlaceExperts) -> dict[str, dict[int, float]]:
     """Each dense part's seconds per step at each TP degree that fits, the rest staying as in `whole`.
 
     Tokens are spread over all ranks between blocks, so a change of degree there costs no extra traffic.
@@ -70,12 +72,13 @@ def seconds_by_degree(whole: CostModel) -> dict[str, dict[int, float]]:
     def alone(part: Part, tp: int, pp: int) -> CostModel:
         layout = study.parallel.model_copy(update={"tp": tp, "pp": pp, "ep": None})
         cluster = study.cluster.model_copy(update={"gpus": stage_gpus * pp})
-        return CostModel(study.model_copy(update={"parallel": layout, "cluster": cluster}), hardware, None, [part])
+        changes = {"model": study.model.only(part), "parallel": layout, "cluster": cluster}
+        return CostModel(study.model_copy(update=changes), hardware, place)
 
     degrees = sorted({*(tp for tp in _divisors(hardware.domain) if tp <= MAX_TP), study.parallel.tp})
     degrees = [tp for tp in degrees if stage_gpus % tp == 0 and stage_gpus // tp <= study.train.global_batch]
     table = {}
-    for part in dense_parts(study.model, study.data.seq_len):
+    for part in study.model.parts:
         memory = {tp: alone(part, tp, stages).healthy_memory for tp in degrees}
         # Timed as one stage, because the pipeline's own costs belong to no part.
         table[part.name] = {
@@ -84,6 +87,17 @@ def seconds_by_degree(whole: CostModel) -> dict[str, dict[int, float]]:
             if memory[tp] - memory[study.parallel.tp] <= hardware.memory - whole.healthy_memory
         }
     return table
+
+
+def _fastest(candidates: Iterable[Study], hardware: Hardware, place: PlaceExperts) -> list[CostModel]:
+    """Those that fit, fastest first. Of those that differ only in how they save memory, the best is kept."""
+    fitting: dict[tuple[int, int, int, bool, bool], CostModel] = {}
+    for candidate in candidates:
+        layout, cost = candidate.parallel, CostModel(candidate, hardware, place)
+        key = (layout.tp, layout.pp, layout.width, layout.fsdp, layout.overlap)
+        if _fits(cost) and (key not in fitting or cost.healthy.total < fitting[key].healthy.total):
+            fitting[key] = cost
+    return sorted(fitting.values(), key=lambda cost: cost.healthy.total)
 
 
 def _steadier(failures: Failures, gpus: int) -> Failures:
@@ -103,18 +117,18 @@ def _fits(cost: CostModel) -> bool:
 def _shapes(study: Study, domain: int) -> Iterator[tuple[int, int, int]]:
     """Degrees of TP, which stays inside a domain, of the pipeline and of EP."""
     model, gpus = study.model, study.cluster.gpus
-    degrees = [tp for tp in _divisors(domain) if tp <= min(model.num_attention_heads, MAX_TP)]
+    degrees = [tp for tp in _divisors(domain) if tp <= min(model.heads, MAX_TP)]
     stages = sorted({1 << n for n in range(MOST_STAGES.bit_length())} | {study.parallel.pp})
     widths = [*_divisors(domain), *(domain << n for n in range(1, MOST_EXPERT_RANKS.bit_length()))]
-    widest = min(model.num_experts, MOST_EXPERT_RANKS) if model.moe_layers else 0
+    widest = min(model.experts.number, MOST_EXPERT_RANKS) if model.moe_layers else 0
     for tp, pp, ep in product(degrees, stages, widths):
-        valid = pp <= model.num_hidden_layers and ep % tp == 0 and ep <= max(widest, tp)
+        valid = pp <= model.layers and ep % tp == 0 and ep <= max(widest, tp)
         if valid and gpus % (ep * pp) <= _MOST_IDLE * gpus:
             yield tp, pp, ep
 
 
 def _candidates(study: Study, hardware: Hardware) -> Iterator[Study]:
-    given, layers = study.parallel, study.model.num_hidden_layers
+    given, layers = study.parallel, study.model.layers
     for (tp, pp, ep), sharding in product(_shapes(study, hardware.domain), ("none", "optimizer", "all")):
         # Where nothing else rules out the trainer, also try what it does today.
         for overlap in {given.overlap, given.overlap and (pp > 1 or sharding == "all")}:

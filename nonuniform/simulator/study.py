@@ -9,9 +9,9 @@ from pydantic import Field, NonNegativeInt, model_validator
 from nonuniform.config.schema import MAX_RANKS, Power, Section
 from nonuniform.simulator.curves import calibrate, read_sweep
 from nonuniform.simulator.hardware import PRESETS, Hardware, Preset
+from nonuniform.simulator.parts import Description
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
-Width = Annotated[int, Field(gt=0, le=1 << 20)]
 Degree = Annotated[int, Field(gt=0, le=4096)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
 Duration = Annotated[float, Field(ge=0, le=1e6)]
@@ -19,46 +19,6 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 MAX_TP, MAX_EP, MAX_EXPERTS = 128, 256, 1024
 _EFFICIENCY = 0.6
-
-
-class Sizes(Section):
-    hidden_size: Size
-    num_hidden_layers: Degree
-    num_attention_heads: Degree
-    num_key_value_heads: Degree | None = None
-    head_dim: Size | None = None
-    vocab_size: Width
-    tie_word_embeddings: bool = False
-    intermediate_size: Width
-    gated_mlp: bool = True
-    num_experts: int = Field(default=0, ge=0, le=MAX_EXPERTS)
-    """0 for a dense model."""
-    num_experts_per_tok: Degree = 2
-    moe_intermediate_size: Size | None = None
-    shared_expert_intermediate_size: int = Field(default=0, ge=0, le=1 << 20)
-    mlp_only_layers: list[NonNegativeInt] = Field(default_factory=list)
-
-    @property
-    def kv_heads(self) -> int:
-        return self.num_key_value_heads or self.num_attention_heads
-
-    @property
-    def head_size(self) -> int:
-        return self.head_dim or max(self.hidden_size // self.num_attention_heads, 1)
-
-    @property
-    def moe_layers(self) -> int:
-        return self.num_hidden_layers - len(set(self.mlp_only_layers)) if self.num_experts else 0
-
-    @model_validator(mode="after")
-    def _sizes_fit(self) -> Self:
-        if self.num_attention_heads % self.kv_heads:
-            raise ValueError("model.num_key_value_heads must divide model.num_attention_heads")
-        if 0 < self.num_experts < self.num_experts_per_tok:
-            raise ValueError("model.num_experts_per_tok cannot exceed model.num_experts")
-        if any(layer >= self.num_hidden_layers for layer in self.mlp_only_layers):
-            raise ValueError(f"model.mlp_only_layers must be layers 0 to {self.num_hidden_layers - 1}")
-        return self
 
 
 class Data(Section):
@@ -181,8 +141,9 @@ class Recovery(Section):
     """For the `spares` policy. By default just enough for the worst state simulated."""
 
 
-class Study(Section):
-    model: Sizes
+class Setting(Section):
+    """All of a study but its model."""
+
     data: Data
     train: Train
     cluster: Cluster
@@ -190,6 +151,10 @@ class Study(Section):
     failures: Failures = Failures()
     recovery: Recovery = Recovery()
     power: Power = Power()
+
+
+class Study(Setting):
+    model: Description
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -211,7 +176,9 @@ class Study(Section):
 
     @model_validator(mode="after")
     def _layout_fits(self) -> Self:
-        layout, layers = self.parallel, self.model.num_hidden_layers
+        layout, layers = self.parallel, self.model.layers
+        if self.model.experts.number > MAX_EXPERTS:
+            raise ValueError(f"model.num_experts is {self.model.experts.number:,}; the limit is {MAX_EXPERTS:,}")
         if layout.width % layout.tp:
             raise ValueError(f"parallel.ep is {layout.ep}; it must be a multiple of tp ({layout.tp})")
         if layout.width != layout.tp and not self.model.moe_layers:

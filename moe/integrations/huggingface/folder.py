@@ -67,6 +67,14 @@ def read_architecture(name: str, seq_len: int) -> Architecture:
         return _read_config(_find_config(name), seq_len)[1]
 
 
+def has_weights(name: str) -> bool:
+    """Whether `name` is a folder of this machine with all the files of its weights."""
+    try:
+        return all(path.is_file() for path in weight_files(Path(os.path.expanduser(name))))
+    except (InputError, OSError):
+        return False
+
+
 def is_hub_name(name: str) -> bool:
     return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None and not name.endswith((".json", ".yaml", ".yml"))
 
