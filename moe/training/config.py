@@ -7,6 +7,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 
 from moe.architecture import Architecture, ExpertParallel, Recompute, Routing
 from moe.data.files import describe
+from moe.integrations.huggingface.upcycle import Upcycle
 from moe.integrations.megatron.section import Megatron
 from moe.integrations.transformer_engine import ExpertBackend
 from nonuniform.config.schema import Section, Settings
@@ -19,11 +20,19 @@ class Model(Architecture):
     pretrained: str | None = None
     """A Hugging Face folder or name to start from. Other keys change it, or are refused if its weights do not
     fit them. See docs/checkpoints.md."""
+    upcycle: Upcycle | None = None
+    """Turns a dense `pretrained` model into a MoE with the same first loss. See docs/checkpoints.md."""
     expert_backend: ExpertBackend = "torch"
     """The implementation of the experts' matrix products. See docs/megatron.md."""
 
     def _is_complete(self) -> bool:
         return self.pretrained is None
+
+    @model_validator(mode="after")
+    def _has_a_model_to_upcycle(self) -> Self:
+        if self.upcycle is not None and self.pretrained is None:
+            raise ValueError("model.upcycle needs a dense model in model.pretrained; set that, or unset model.upcycle")
+        return self
 
 
 class DataSource(Section):
