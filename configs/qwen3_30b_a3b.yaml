@@ -1,4 +1,4 @@
-# The sizes of Qwen3-30B-A3B, from its published config.json, for `nonuniform plan`.
+# The sizes of Qwen3-30B-A3B, from its published config.json, for `nonuniform plan` and `simulate`.
 model:
   model_type: qwen3_moe
   hidden_size: 2048

@@ -76,7 +76,10 @@ def read_values(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_study(values: dict[str, Any]) -> tuple[Study, bool]:
-    """`values` are a study's, or a training config's with any of `STUDY_SECTIONS`. Also says if the batch is elastic."""
+    """`values` are a study's, or a training config's with any of `STUDY_SECTIONS`.
+
+    Also says whether the batch is elastic.
+    """
     try:
         setting = _parse_study(values)
     except InputError as as_study:

@@ -1,7 +1,9 @@
 """The least memory that a run needs, from its config alone, so that one that cannot fit is refused at once."""
 
+import math
 from pathlib import Path
 
+from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.training.config import Config
 from nonuniform.errors import InputError
 
@@ -85,14 +87,15 @@ def size(count: int) -> str:
 
 
 def _parameters(config: Config) -> tuple[int, int, int]:
-    """Those on every rank, those split over a TP group, and those of the experts. Norms and biases are left out."""
-    model = config.model
-    dense_layers = len(set(model.mlp_only_layers))
-    moe_layers = model.num_hidden_layers - dense_layers
-    matrices = 3 if config.megatron is None or config.megatron.gated_linear_unit else 2
-    vocabulary = model.vocab_size * (1 if model.tie_word_embeddings else 2)
-    attention = model.num_hidden_layers * 2 * (model.num_attention_heads + model.kv_heads) * model.head_size
-    mlp = matrices * (dense_layers * model.intermediate_size + moe_layers * model.shared_expert_intermediate_size)
-    routers = moe_layers * model.num_experts
-    experts = routers * matrices * model.moe_intermediate_size
-    return routers * model.hidden_size, (vocabulary + attention + mlp) * model.hidden_size, experts * model.hidden_size
+    """The routers', which every rank has, those that a TP group at best splits, and the experts'."""
+    gated = config.megatron is None or config.megatron.gated_linear_unit
+    routers = split = experts = 0
+    for name, stored in stored_tensors(config.model).items():
+        if not isinstance(stored, Stored):
+            values = config.model.num_experts * math.prod(stored.unit_shape)
+            experts += values // 2 if name.endswith(".gate_up") and not gated else values
+        elif name.endswith(".router.weight"):
+            routers += math.prod(stored.shape)
+        elif len(stored.shape) > 1 and (gated or not name.endswith(".gate")):  # Megatron may lack norms and biases.
+            split += math.prod(stored.shape)
+    return routers, split, experts

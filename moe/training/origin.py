@@ -8,6 +8,7 @@ from moe.integrations.huggingface.config import beyond_format, with_keys
 from moe.integrations.huggingface.folder import Pretrained, has_weights, read_architecture
 from moe.training.config import Config, Model
 from moe.training.setup import TOKENIZER_FOLDER, Setup
+from nonuniform.errors import InputError
 
 
 def open_pretrained(config: Config, saved: Setup | None) -> Pretrained | None:
@@ -28,8 +29,13 @@ def planned_model(model: Model, seq_len: int) -> Model:
 
 
 def pretrained_model(model: Model, sizes: Architecture, saved: Setup | None) -> Model:
-    """The pretrained model's sizes, with the keys that the user set."""
+    """The pretrained model's `sizes`, upcycled if that is asked for, with the keys that the user set."""
     keys = model.model_fields_set & Architecture.model_fields.keys()
+    if model.upcycle is not None:
+        sizes = model.upcycle.apply(sizes)
+        for key in sorted(keys & {"num_experts", "num_experts_per_tok", "norm_topk_prob"}):
+            if (given := getattr(model, key)) != (made := getattr(sizes, key)):
+                raise InputError(f"model.{key} is {given}, but model.upcycle makes it {made}; leave it out")
     if saved is None or saved.rules > 1:
         return model.model_copy(update=dict(with_keys(sizes, model, keys)))
     if unused := sorted(f"model.{key}" for key in keys if getattr(model, key) != getattr(sizes, key)):

@@ -88,7 +88,7 @@ def _plan(
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:
-    layers = config.model.num_hidden_layers - len(set(config.model.mlp_only_layers))
+    layers = len(config.model.moe_layers)
     wanted = f"{layers} lists (one for each MoE layer) of {config.model.num_experts} token counts"
     try:
         with path.open("rb") as file:

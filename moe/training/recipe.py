@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from moe.integrations.huggingface.weights import PretrainedWeights
+from moe.integrations.huggingface.weights import PretrainedWeights, UpcycledWeights
 from moe.integrations.transformer_engine import expert_linear
 from moe.layers.grouped import GroupedLinear, grouped_linear
 from moe.models.decoder import LanguageModel
@@ -28,7 +28,9 @@ def native(setup: Setup) -> Recipe:
 
 
 def first_weights(setup: Setup) -> Source:
-    return SeededWeights(setup.config.train.seed) if setup.pretrained is None else PretrainedWeights(setup.pretrained)
+    if setup.pretrained is None:
+        return SeededWeights(setup.config.train.seed)
+    return (PretrainedWeights if setup.config.model.upcycle is None else UpcycledWeights)(setup.pretrained)
 
 
 def language_model(config: Config, copies: int, linear: GroupedLinear = grouped_linear) -> LanguageModel:

@@ -19,11 +19,11 @@ import torch
 from scipy.optimize import nnls
 
 from moe.architecture import Architecture
+from moe.cli.study import read_study
 from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
 from moe.placement.estimate import place_experts
 from nonuniform import AdamW, Batching, Job
-from nonuniform.config.schema import parse
 from nonuniform.coordinator.protocol import Launch
 from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
@@ -31,7 +31,6 @@ from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.partition.splits import split_batch
 from nonuniform.processes import usable_cores
 from nonuniform.simulator.cost import CostModel
-from nonuniform.simulator.study import Study
 
 LAYOUTS = [(1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]  # dp, tp; each loses its last rank
 MODEL = {
@@ -120,7 +119,7 @@ def model(dp: int, tp: int, micro_batch: int, **cluster: object) -> CostModel:
         "cluster": {"gpus": dp * tp, "domain": dp * tp, **cluster},
         "parallel": {"tp": tp},
     }
-    study = parse(Study, values)
+    study, _ = read_study(values)
     return CostModel(study, study.cluster.resolve(), place_experts)
 
 

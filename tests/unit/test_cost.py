@@ -12,13 +12,12 @@ from hypothesis import strategies as st
 from torch.utils.flop_counter import FlopCounterMode
 
 from moe.cli import main
+from moe.cli.study import read_study
 from moe.placement.estimate import place_experts
-from nonuniform.config.loader import load_config
+from nonuniform.config.loader import read_config
 from nonuniform.partition.splits import apportion
 from nonuniform.simulator.cost import CostModel, _passes
 from nonuniform.simulator.hardware import PRESETS
-from nonuniform.simulator.parts import dense_parts, parameters
-from nonuniform.simulator.study import Study
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"
@@ -33,7 +32,7 @@ MOE = ["model.num_experts=8", "model.moe_intermediate_size=512"]
 
 
 def model(*overrides, config=None):
-    study = load_config(Study, config, [*([] if config else SMALL), *overrides])
+    study, _ = read_study(read_config(config, [*([] if config else SMALL), *overrides]))
     return CostModel(study, study.cluster.resolve(), place_experts)
 
 
@@ -67,12 +66,12 @@ def test_collectives_by_tier():
 def test_parameters_and_flops_are_those_of_a_real_model(experts):
     small = ["model.hidden_size=128", "model.num_hidden_layers=2", "model.num_key_value_heads=2"]
     cost = model(*small, *experts, "data.seq_len=32", "train.global_batch=1", "cluster.gpus=1")
-    sizes = cost.study.model.model_dump(exclude_none=True) | {"head_dim": 16}
-    family = transformers.Qwen3MoeConfig if experts else transformers.Qwen3Config
+    sizes = {"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 8, "num_key_value_heads": 2}
+    sizes |= {"vocab_size": 512, "intermediate_size": 512 if experts else 4096}
+    family = transformers.MixtralConfig if experts else transformers.LlamaConfig
     eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     real = transformers.AutoModelForCausalLM.from_config(family(**sizes), **eager)
-    weights = [w for name, w in real.named_parameters() if w.ndim > 1 and not name.endswith("mlp.gate.weight")]
-    assert parameters(cost.study.model) == sum(w.numel() for w in weights)
+    assert cost.study.model.parameters == real.num_parameters()
 
     with FlopCounterMode(display=False) as counter:
         real(torch.randint(512, (1, 32))).logits.sum().backward()
@@ -82,7 +81,7 @@ def test_parameters_and_flops_are_those_of_a_real_model(experts):
 
 
 def test_the_shipped_models_have_their_sizes():
-    sizes = {path.stem: parameters(load_config(Study, path).model) / 1e9 for path in CONFIGS.glob("*.yaml")}
+    sizes = {path.stem: model(config=path).study.model.parameters / 1e9 for path in CONFIGS.glob("*.yaml")}
     assert sizes["deepseek_v3_nvl72"] == pytest.approx(671, abs=1)
     assert sizes["month_100k"] == pytest.approx(405, abs=1)
 
@@ -95,7 +94,7 @@ def test_a_damaged_replica_waits_for_its_widest_shards():
 
 
 def test_adopted_query_heads_bring_their_key_heads():
-    attention = dense_parts(model("model.num_key_value_heads=4").study.model, 0)[0]
+    attention = model("model.num_key_value_heads=4").study.model.parts[0]
     per_head = 2 * 1024 * 128
     assert sorted(attention.spread(4, 3)[0] / per_head) == [2 + 1, 3 + 2, 3 + 2]
 
@@ -138,7 +137,7 @@ def test_tensor_and_expert_traffic_are_the_bytes_sent():
 def test_memory_follows_sharding_and_survivors_that_do_not_fit_are_parked():
     def per_parameter(*overrides):
         cost = model("data.seq_len=1", *overrides)
-        return cost.healthy_memory / parameters(cost.study.model)
+        return cost.healthy_memory / cost.study.model.parameters
 
     assert per_parameter() == pytest.approx(2 + 4 + 12, rel=0.01)
     assert per_parameter("parallel.tp=4") == pytest.approx(18 / 4, rel=0.01)

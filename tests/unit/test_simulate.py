@@ -11,13 +11,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe.cli import main
+from moe.cli.study import read_study
 from moe.placement.estimate import place_experts
-from nonuniform.config.loader import load_config
+from nonuniform.config.loader import read_config
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import failure_history, states
 from nonuniform.simulator.policies import POLICIES, run_damaged
 from nonuniform.simulator.simulator import simulate, time_kept
-from nonuniform.simulator.study import Failures, Study
+from nonuniform.simulator.study import Failures
 from nonuniform.simulator.trace import read_trace
 
 PAPER = Path(__file__).parents[2] / "configs" / "simulate" / "ntp_paper.yaml"
@@ -33,7 +34,7 @@ MOE = [
 
 
 def model(*overrides, config=PAPER):
-    study = load_config(Study, config, overrides)
+    study, _ = read_study(read_config(config, overrides))
     return CostModel(study, study.cluster.resolve(), place_experts)
 
 

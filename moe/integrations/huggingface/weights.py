@@ -14,6 +14,8 @@ from nonuniform.checkpoint.files import read_rows
 from nonuniform.partition.layout import Ints
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
+_COPIED = {"experts.gate_up": ("gate", "up"), "experts.down": ("down",)}
+
 
 class PretrainedWeights:
     """A `Job`'s `initial` weights, from a Hugging Face folder.
@@ -49,6 +51,20 @@ class PretrainedWeights:
 
     def _slice(self, name: str) -> Any:
         return self._tensors.open(either_name(name, self._tensors.shapes))
+
+
+class UpcycledWeights(PretrainedWeights):
+    """A dense model's weights for a MoE. Each expert is a copy of its layer's MLP, and the routers stay as seeded."""
+
+    def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
+        layer, _, part = tensor.name.partition(".mlp.")
+        if field == WEIGHT and part == "router.weight":
+            return tensor.fields[WEIGHT].read(units).clone()
+        if field == WEIGHT and part in _COPIED:
+            stored = [self._stored[f"{layer}.mlp.columns.{matrix}"] for matrix in _COPIED[part]]
+            expert = torch.cat([self._slice(each.name)[:] for each in stored if isinstance(each, Stored)])
+            return expert.expand(len(units), *tensor.unit_shape)
+        return super().read(tensor, field, units)
 
 
 class _Columns:
