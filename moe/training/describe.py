@@ -9,6 +9,7 @@ from torch import nn
 from moe.architecture import Architecture
 from moe.layers.mixture import MoELayer
 from moe.models.decoder import LanguageModel
+from nonuniform.layers import LatentAttention
 from nonuniform.partition.layout import Scope
 from nonuniform.simulator.parts import NOTHING, Description, Part, Units
 from nonuniform.state.sharded import Shard
@@ -46,10 +47,17 @@ def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, 
     keys = window - window**2 / (2 * seq_len)
     scoring = round(keys * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
     queries = heads._replace(multiply_adds=heads.multiply_adds + scoring)
-    yield Part("attention" if window == seq_len else "windowed attention", 1, queries, *followers)
+    name = "attention" if window == seq_len else "windowed attention"
+    yield Part(name, 1, queries, followers[0] if followers else NOTHING, _latent_width(block.attention, sizes))
     for columns in _split_sets(block.mlp):
         name = "shared expert" if isinstance(block.mlp, MoELayer) else "dense MLP"
         yield Part(name, 1, columns if gated else _without_gate(columns))
+
+
+def _latent_width(attention: nn.Module, sizes: Architecture) -> int | None:
+    if not isinstance(attention, LatentAttention):
+        return None
+    return (attention.query_rank or sizes.hidden_size) + attention.kv_rank + attention.rotary_dim
 
 
 def _vocabulary(model: LanguageModel) -> Part:

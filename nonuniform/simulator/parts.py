@@ -32,6 +32,8 @@ class Part(NamedTuple):
     units: Units
     followers: Units = NOTHING
     """Key/value heads, each of which is wherever one of its query heads is."""
+    gathered: int | None = None
+    """The values of each token that the block gathers, if it gathers latents instead of the hidden state."""
 
     def spread(self, tp: int, live: int) -> tuple[Floats, Floats, Floats]:
         """Each [live]: one layer's parameters, multiply-adds and saved values on the survivors of `tp`."""

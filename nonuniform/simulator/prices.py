@@ -49,18 +49,19 @@ def replica_prices(study: Study, hardware: Hardware) -> PriceList:
     def price(live: int) -> Price:
         links = [hardware.collective(name, live) for name in ("all_gather", "reduce_scatter")]
         _, weights, own_tokens, _ = study.model.replicated
-        total = np.array([own_tokens / live, weights, weights, 0, 0])
+        total = np.array([own_tokens / live, weights, weights, 0, 0, 0])
         for part in study.model.parts:
             held, multiply_adds, saved = part.spread(study.parallel.tp, live)
             # The block's input and its norm are saved too.
             kept = saved.mean() * study.train.value_bytes + 2 * token_bytes / live
-            total += part.layers * np.array([multiply_adds.max(), held.max(), held.mean(), kept, 1])
-        multiply_adds, widest, held, kept, blocks = total * _stage_share(study)
-        crossings = blocks * _crossings(study)
+            widths = np.array([part.gathered or study.model.hidden_size, study.model.hidden_size])
+            sending = (widths * study.train.value_bytes / [link.bandwidth for link in links]).sum()
+            total += part.layers * np.array([multiply_adds.max(), held.max(), held.mean(), kept, sending, 1])
+        multiply_adds, widest, held, kept, sending, blocks = total * _stage_share(study)
         return Price(
             *_compute(study, hardware, multiply_adds, widest, blocks),
-            latency=crossings * sum(link.latency for link in links),
-            traffic=crossings * study.data.seq_len * token_bytes * sum(1 / link.bandwidth for link in links),
+            latency=_crossings(study) * blocks * sum(link.latency for link in links),
+            traffic=_crossings(study) * study.data.seq_len * sending,
             parameters=held,
             saved_bytes=_saved(study, kept, token_bytes / live),
         )
