@@ -30,7 +30,9 @@ def native(setup: Setup) -> Recipe:
 def first_weights(setup: Setup) -> Source:
     if setup.pretrained is None:
         return SeededWeights(setup.config.train.seed)
-    return (PretrainedWeights if setup.config.model.upcycle is None else UpcycledWeights)(setup.pretrained)
+    if setup.config.model.upcycle is not None:
+        return UpcycledWeights(setup.pretrained, setup.config.train.seed)
+    return PretrainedWeights(setup.pretrained)
 
 
 def language_model(config: Config, copies: int, linear: GroupedLinear = grouped_linear) -> LanguageModel:

@@ -1,19 +1,21 @@
 """Quantised Hugging Face folders, against the dequantisers of `transformers`."""
 
+import copy
 import json
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from families import load_model, save_model
 from harness import configure, train
 from safetensors.torch import load_file, save_file
 from test_huggingface import PLAIN, exported, ids, loss_of, pretrain, starting_from  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import AutoModelForCausalLM
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from moe.cli import main
 from moe.integrations.huggingface import Pretrained, PretrainedWeights
 from moe.integrations.huggingface.tensors import StoredTensors
 from moe.models.decoder import LanguageModel
@@ -53,16 +55,24 @@ def random_mxfp4(name, experts, inputs, outputs):
     }
 
 
-def quantise_to_fp8(folder):
-    """Replace the folder's projections. Returns the model that they stand for."""
+def quantised_model(folder, family):
+    """Save a model in the form in which its family is published. Returns the plain model that it stands for."""
+    save_model(folder, family, **({"hidden_size": 64, "intermediate_size": 32} if family == "gpt_oss" else {}))
     plain = load_file(folder / "model.safetensors")
     stored = dict(plain)
-    for name in [name for name in plain if "_proj" in name and plain[name].ndim == 2]:
-        stored |= random_fp8(name, plain[name].shape, BLOCK)
-        plain[name] = their_fp8(stored[name], stored[f"{name}_scale_inv"], BLOCK).contiguous()
+    for name, weight in plain.items():
+        if family == "gpt_oss" and weight.ndim == 3:
+            del stored[name]
+            stored |= (packed := random_mxfp4(name, *weight.shape))
+            plain[name] = convert_moe_packed_tensors(*packed.values(), dtype=torch.float32)
+        elif family != "gpt_oss" and "_proj" in name and weight.ndim == 2:
+            stored |= (scaled := random_fp8(name, weight.shape, BLOCK))
+            plain[name] = their_fp8(*scaled.values(), BLOCK).contiguous()
     save_file(plain, folder / "model.safetensors")
-    model = AutoModelForCausalLM.from_pretrained(folder, experts_implementation="eager", disable_mmap=True)
-    store(folder, stored, FP8)
+    model = copy.deepcopy(load_model(folder, family))  # It must not map the file that is replaced.
+    if family == "deepseek_v3":
+        stored |= random_fp8("model.layers.3.self_attn.o_proj.weight", (30, 35), BLOCK)  # Multi-token prediction.
+    store(folder, stored, MXFP4 if family == "gpt_oss" else FP8)
     return model
 
 
@@ -101,8 +111,7 @@ def test_any_experts_in_mxfp4_are_what_transformers_gives(tmp_path):
 
 
 def test_a_rank_dequantises_only_its_own_units(tmp_path):
-    pretrain(tmp_path, "qwen3_moe")
-    quantise_to_fp8(tmp_path)
+    quantised_model(tmp_path, "deepseek_v3")
     pretrained = Pretrained.open(str(tmp_path), seq_len=10)
     shards = {shard.name: shard for shard in find_shards(LanguageModel(pretrained.sizes))}
     for name in ("layers.0.attention.heads", "layers.1.mlp.experts"):
@@ -112,15 +121,15 @@ def test_a_rank_dequantises_only_its_own_units(tmp_path):
             assert largest.values == values.numel() == 2 * tensor.unit_size
 
 
-def test_an_fp8_folder_trains_and_exports_as_plain_weights(fork_server, tmp_path, ids):  # noqa: F811
-    pretrain(folder := tmp_path / "model", "qwen3_moe")
-    model = quantise_to_fp8(folder)
-    inputs = [starting_from(folder), f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=0", "train.steps=2"]
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss"])
+def test_a_quantised_folder_trains_and_exports_as_plain_weights(fork_server, tmp_path, ids, family):  # noqa: F811
+    model = quantised_model(folder := tmp_path / "model", family)
+    inputs = [starting_from(folder), f"data.path={tmp_path / 'ids.npy'}", *PLAIN, "train.lr=0", "train.steps=1"]
     run = train(fork_server, tmp_path / "run", *inputs, "parallel={dp: 1, tp: 3}")
     assert run.events("step")[0]["loss"] == pytest.approx(loss_of(model, ids[:7]).item(), rel=1e-5)
-    ours = exported(tmp_path / "run", tmp_path / "export")
+    assert main(["export", str(tmp_path / "run"), str(tmp_path / "export")]) == 0
     assert "quantization_config" not in json.loads((tmp_path / "export" / "config.json").read_text())
-    torch.testing.assert_close(ours.state_dict(), model.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(load_model(tmp_path / "export", family).state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.huggingface.tensors import StoredTensors
 from nonuniform.checkpoint.files import read_rows
 from nonuniform.partition.layout import Ints
+from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
 _COPIED = {"experts.gate_up": ("gate", "up"), "experts.down": ("down",)}
@@ -54,12 +55,16 @@ class PretrainedWeights:
 
 
 class UpcycledWeights(PretrainedWeights):
-    """A dense model's weights for a MoE. Each expert is a copy of its layer's MLP, and the routers stay as seeded."""
+    """A dense model's weights for a MoE. Each expert is a copy of its layer's MLP, and the routers are seeded."""
+
+    def __init__(self, pretrained: Pretrained, seed: int) -> None:
+        super().__init__(pretrained)
+        self._seeded = SeededWeights(seed)
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         layer, _, part = tensor.name.partition(".mlp.")
-        if field == WEIGHT and part == "router.weight":
-            return tensor.fields[WEIGHT].read(units).clone()
+        if part == "router.weight":
+            return self._seeded.read(tensor, field, units)
         if field == WEIGHT and part in _COPIED:
             stored = [self._stored[f"{layer}.mlp.columns.{matrix}"] for matrix in _COPIED[part]]
             expert = torch.cat([self._slice(each.name)[:] for each in stored if isinstance(each, Stored)])
