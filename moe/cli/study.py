@@ -90,7 +90,7 @@ def read_study(values: dict[str, Any]) -> tuple[Study, bool]:
         return _study_of_training(config, values), config.train.elastic_batch
     if isinstance(setting, _OfSizes):
         return _study(setting, setting.model.architecture(), setting.model.gated_mlp), False
-    return _study(setting, planned_model(setting.model, setting.data.seq_len)), False
+    return _study(setting, planned_model(setting.model)), False
 
 
 def chooses_layout(values: dict[str, Any]) -> bool:

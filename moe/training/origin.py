@@ -17,14 +17,14 @@ def open_pretrained(config: Config, saved: Setup | None) -> Pretrained | None:
     before = saved.pretrained if saved and saved.config.model.pretrained == name else None
     if before is not None and not before.folder.exists():
         return before  # A resumed run does not need it.
-    return Pretrained.open(name, config.data.seq_len, resumed=saved is not None)
+    return Pretrained.open(name, resumed=saved is not None)
 
 
-def planned_model(model: Model, seq_len: int) -> Model:
+def planned_model(model: Model) -> Model:
     """`model` with its sizes filled in. A pretrained one needs no weights, but those of a folder are checked."""
     if (name := model.pretrained) is None:
         return model
-    sizes = Pretrained.open(name, seq_len).sizes if has_weights(name) else read_architecture(name, seq_len)
+    sizes = Pretrained.open(name).sizes if has_weights(name) else read_architecture(name)
     return pretrained_model(model, sizes, None)
 
 

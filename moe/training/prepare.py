@@ -88,7 +88,7 @@ def planned_config(config: Config) -> Config:
     if config.model.pretrained is None:
         return resolve_model(config)[0]
     train = config.train.model_copy(update={"dtype": _dtype(config, None)})
-    return config.model_copy(update={"model": planned_model(config.model, config.data.seq_len), "train": train})
+    return config.model_copy(update={"model": planned_model(config.model), "train": train})
 
 
 def finished_at(config: Config) -> int | None:

@@ -43,17 +43,17 @@ class Pretrained:
     """Its generation_config.json."""
 
     @classmethod
-    def open(cls, name: str, seq_len: int, resumed: bool = False) -> "Pretrained":
+    def open(cls, name: str, seq_len: int = 0, resumed: bool = False) -> "Pretrained":
         """Check a Hugging Face model, and read its sizes.
 
         Args:
             name: A folder, or a model on the Hugging Face Hub.
-            seq_len: The sequence length that it will be trained at.
+            seq_len: Not used, since a model loads at any length.
             resumed: Whether the weights come from a checkpoint, so that it does not matter what else is stored.
         """
         with _naming(name):
             folder = _locate(name)
-            config, sizes = _read_config(folder / CONFIG, seq_len)
+            config, sizes = _read_config(folder / CONFIG)
             tensors = StoredTensors(folder)
             used = _check_shapes(sizes, tensors.shapes)
             if not resumed:
@@ -61,10 +61,10 @@ class Pretrained:
             return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder))
 
 
-def read_architecture(name: str, seq_len: int) -> Architecture:
+def read_architecture(name: str) -> Architecture:
     """The sizes of a folder, a model on the Hub or a config.json. No weights are needed, or fetched."""
     with _naming(name):
-        return _read_config(_find_config(name), seq_len)[1]
+        return _read_config(_find_config(name))[1]
 
 
 def has_weights(name: str) -> bool:
@@ -150,11 +150,11 @@ def _digest(files: list[Path]) -> str:
     return hashed.hexdigest()
 
 
-def _read_config(path: Path, seq_len: int) -> tuple[dict[str, Any], Architecture]:
+def _read_config(path: Path) -> tuple[dict[str, Any], Architecture]:
     """The config of the dequantised model, and its sizes."""
     config = {key: value for key, value in read_json(path).items() if key != QUANTISATION}
     try:
-        return config, read_sizes(config, seq_len)
+        return config, read_sizes(config)
     except (TypeError, AttributeError) as error:
         raise InputError(f"its {CONFIG} has a value of the wrong type ({error})") from None
 
@@ -181,7 +181,7 @@ def _locate(name: str) -> Path:
         raise InputError(f"there is no such folder, and training needs the weights too; {_MEND}")
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
     config = _find_config(name)
-    _read_config(config, seq_len=1)
+    _read_config(config)
     Quantisation.of(read_json(config))
     import huggingface_hub
 
