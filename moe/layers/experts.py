@@ -56,8 +56,8 @@ class Experts(ExpertSet, Fusing):
     ) -> None:
         super().__init__(count, policy, on_counts)
         self.linear, self.clamp, self.work_per_row = linear, clamp, 3 * hidden * intermediate
-        self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std))
-        self.add("down", (hidden, intermediate), dtype, Init(init_std))
+        self.add("gate_up", (2 * intermediate, hidden), dtype, Init(init_std), matrix="unit", fused=2)
+        self.add("down", (hidden, intermediate), dtype, Init(init_std), matrix="unit")
         if bias:
             self._add_biases()
 

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nonuniform.checkpoint.format import FileRecord, Manifest, TensorRecord, flush
+from nonuniform.checkpoint.format import BRANCHED, FileRecord, Manifest, TensorRecord, flush
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import one_holder
@@ -53,7 +53,7 @@ def snapshot(state: ModelState, owners: Placements) -> tuple[dict[str, Tensor], 
             continue
         tensors[f"{shard.name}:{_IDS}"] = torch.from_numpy(units)
         for tensor in shard.tensors.values():
-            moments = {field: tensor.fields[field] for field in state.moments if tensor.trainable}
+            moments = {field: tensor.fields[field] for field in tensor.moments}
             for field, rows in {WEIGHT: tensor.exact, **moments}.items():
                 if rows.values.is_cuda and rows is not tensor.fields[WEIGHT]:
                     beside[f"{tensor.name}:{field}"] = rows, units
@@ -114,6 +114,7 @@ class CheckpointReader:
         self._folder, self._records = folder, manifest.tensors
         self._files: dict[str, list[tuple[Any, Ints]]] = defaultdict(list)
         self._keys: set[str] = set()
+        self._is_branched = BRANCHED in manifest.metadata
         for name in manifest.files:
             file = safe_open(folder / name, "pt")
             self._keys.update(keys := file.keys())
@@ -124,7 +125,12 @@ class CheckpointReader:
 
     def check_fits(self, state: ModelState) -> None:
         expected = tensor_records(state)
-        for name in sorted(expected.keys() | self._records.keys()):
+        names = expected.keys() | self._records.keys()
+        if self._is_branched:
+            trained = {key.rpartition(":")[0] for key in self._keys if not key.endswith((f":{WEIGHT}", f":{_IDS}"))}
+            parameters = {tensor.name for _, tensor in state.tensors() if not tensor.is_buffer}
+            names = (expected.keys() & self._records.keys()) | trained | parameters
+        for name in sorted(names):
             here, there = expected.get(name), self._records.get(name)
             if here is None or there is None or (here.units, here.shape) != (there.units, there.shape):
                 ours, theirs = ("missing" if record is None else record.shape for record in (here, there))
@@ -133,8 +139,23 @@ class CheckpointReader:
                     "choose another output"
                 )
 
+    def check_moments(self, state: ModelState) -> None:
+        """Refuse the moments of another optimizer. A weight that has none in the checkpoint starts from zeros."""
+        saved = defaultdict(set)
+        for name, _, field in (key.rpartition(":") for key in self._keys):
+            saved[name].add(field)
+        for _, tensor in state.tensors():
+            if tensor.moments and (theirs := saved[tensor.name] - {WEIGHT, _IDS}) and theirs != set(tensor.moments):
+                raise InputError(
+                    f"{self._folder} was written with another optimizer: {tensor.name} has {', '.join(sorted(theirs))} "
+                    f"there and {', '.join(tensor.moments)} here; use that optimizer, or choose another output"
+                )
+
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
-        return self.units(tensor.name, field, units) if f"{tensor.name}:{field}" in self._keys else None
+        if f"{tensor.name}:{field}" in self._keys:
+            return self.units(tensor.name, field, units)
+        is_new_buffer = self._is_branched and tensor.is_buffer
+        return torch.zeros(len(units), *tensor.unit_shape, dtype=tensor.dtype) if is_new_buffer else None
 
     def units(self, name: str, field: str = WEIGHT, units: Ints | None = None) -> Tensor:
         """[len(units), *unit_shape] of a weight or moment; all its units by default."""

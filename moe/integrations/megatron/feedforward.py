@@ -51,8 +51,8 @@ class _GeneralMLP(GatedMLP):
         if config.bias_activation_fusion and config.activation_func is F.gelu:
             self.activation = partial(F.gelu, approximate="tanh")  # Megatron's fused GELU is this approximation.
         if not config.gated_linear_unit:
-            del self.columns.tensors["gate"]
-            self.columns.tensors.pop("gate_bias", None)
+            for name in {"gate", "gate_bias"} & self.columns.tensors.keys():
+                self.columns.remove(name)
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         everyone, columns, biased = tokens.gather(hidden), self.columns, self.down_bias is not None
@@ -74,7 +74,7 @@ class _GeneralExperts(Experts):
         self.activation, self.gated = config.activation_func, config.gated_linear_unit
         hidden, width, dtype = config.hidden_size, config.moe_ffn_hidden_size, config.params_dtype
         if not self.gated:
-            self.add("gate_up", (width, hidden), dtype, Init())
+            self.add("gate_up", (width, hidden), dtype, Init(), matrix="unit")
             self.work_per_row = 2 * hidden * width
             if config.add_bias_linear:
                 self._add_biases()

@@ -18,11 +18,13 @@ from moe.integrations.megatron.versions import TransformerConfig
 from moe.integrations.megatron.weights import stock_state_dict
 from moe.integrations.saved import find_checkpoint
 from moe.integrations.transformer_engine import ExpertBackend
+from moe.layers.router import Router
 from moe.placement import ExpertPolicy
 from moe.training.config import Config
 from moe.training.setup import MEGATRON, NATIVE, Setup
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError
+from nonuniform.partition.layout import Ints
 
 
 class StockModel(NamedTuple):
@@ -60,11 +62,16 @@ class TrainedModel(nn.Module):
             **model_arguments(config),
             seed=config.train.seed,
             policy=ExpertPolicy(copies, config.parallel.spare_experts),
-            # Ours can also bias a softmax router, which a `TransformerConfig` cannot say.
-            routing=routing_of(stock).model_copy(update={"bias_update_rate": config.router.bias_update_rate}),
+            # A `TransformerConfig` cannot ask for a softmax router's bias, or for the last step's shares.
+            routing=routing_of(stock).model_copy(
+                update=config.router.model_dump(include={"bias_update_rate", "aux_loss_scope"})
+            ),
             expert_backend=backend,
         )
-        gpt.warns_of_masked_labels = False  # The trainer has none, so the model need not look for them.
+        gpt.warns_of_masked_labels = False  # The trainer masks the losses itself.
+        for module in gpt.modules():
+            if isinstance(module, Router):
+                module.divides_by_count = False  # The config's coefficients mean the same as under `nonuniform train`.
         gpt.embedding.padding_id = config.model.pad_token_id
         self.embedding, self.positions = gpt.embedding, gpt.positions
         self.layers = nn.ModuleList(
@@ -81,9 +88,9 @@ class TrainedModel(nn.Module):
         self.norm, self.head = gpt.decoder.final_layernorm, gpt.output_layer
         self.gpt = gpt  # Last, because a module is named by the first path that reaches it.
 
-    def forward(self, ids: Tensor, batch: MicroBatch) -> Tensor:
+    def forward(self, ids: Tensor, batch: MicroBatch, documents: Ints | None = None) -> Tensor:
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token."""
-        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:])
+        return self.gpt(ids[:, :-1], batch, labels=ids[:, 1:], documents=documents)
 
 
 def model_for_weights(config: Config) -> TrainedModel:
@@ -94,12 +101,14 @@ def model_for_weights(config: Config) -> TrainedModel:
 
 def transformer_config(config: Config) -> TransformerConfig:
     model, router, section = config.model, config.router, config.megatron or Megatron()
-    pattern = [int(layer not in model.mlp_only_layers) for layer in range(model.num_hidden_layers)]
+    pattern = [int(layer in model.moe_layers) for layer in range(model.num_hidden_layers)]
     options = section.model_dump(exclude={"checkpoint", "position_embedding_type", "rotary_percent"})
     options["activation_func"] = getattr(F, section.activation_func)
     options["moe_router_enable_expert_bias"] |= (
         router.bias_update_rate > 0 and section.moe_router_score_function == "sigmoid"
     )
+    options["add_qkv_bias"] |= model.attention_bias
+    options["moe_shared_expert_gate"] |= model.family.shared_expert == "gated"
     if config.train.recompute:
         options |= {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
     try:
@@ -112,19 +121,19 @@ def transformer_config(config: Config) -> TransformerConfig:
                 kv_channels=model.head_size,
                 ffn_hidden_size=model.intermediate_size,
                 layernorm_epsilon=model.rms_norm_eps,
-                qk_layernorm=model.model_type == "qwen3_moe",
+                qk_layernorm=model.family.qk_norm == "head",
                 params_dtype=getattr(torch, config.train.dtype),
                 bf16=config.train.dtype == "bfloat16",
                 use_cpu_initialization=True,
                 moe_token_dispatcher_type="allgather",  # For `load_run`: the one that also runs on a CPU.
                 init_method_std=model.initializer_range,
                 output_layer_init_method=partial(nn.init.normal_, std=model.initializer_range),
-                num_moe_experts=model.num_experts,
+                num_moe_experts=model.num_experts or None,
                 moe_layer_freq=pattern,
-                moe_ffn_hidden_size=model.moe_intermediate_size,
+                moe_ffn_hidden_size=model.moe_intermediate_size or None,
                 moe_shared_expert_intermediate_size=model.shared_expert_intermediate_size or None,
                 moe_router_topk=model.num_experts_per_tok,
-                moe_router_pre_softmax=not (model.norm_topk_prob or model.model_type == "mixtral"),
+                moe_router_pre_softmax=not model.normalises,
                 # The config's losses are means over the layers, and Megatron's are sums.
                 moe_aux_loss_coeff=router.aux_loss_coef / max(sum(pattern), 1),
                 moe_z_loss_coeff=router.z_loss_coef / max(sum(pattern), 1) or None,
