@@ -35,11 +35,11 @@ JOB = [
     f"model.pretrained={MODEL}",
     f"data={{seq_len: {SEQ_LEN}, shuffle: false}}",
     f"train={{steps: {STEPS}, global_batch: {BATCH}, micro_batch: 2, lr: 2e-5, dtype: float32}}",
-    "parallel={dp: 2, tp: 3, device: cpu, spare_experts: 0}",
+    "parallel={dp: 2, tp: 3, device: cpu}",
     "resilience.straggler_steps=0",  # Ranks that share cores slow each other down.
     "faults=[{step: 2, rank: 1, action: kill, phase: backward}]",
 ]
-RUNS = {"dense": [], "upcycled": ["model.upcycle={num_experts: 2, num_experts_per_tok: 1}"]}
+RUNS = {"dense": [], "upcycled": ["model.upcycle={num_experts: 2, num_experts_per_tok: 1}", "parallel.spare_experts=0"]}
 
 
 def chats() -> np.ndarray:
