@@ -100,7 +100,7 @@ def resolve_model(config: Config, saved: Setup | None = None) -> tuple[Config, P
 
 def planned_config(config: Config) -> Config:
     """As `resolve_model`, for a job that is only planned, so that no weights are needed or fetched."""
-    if config.model.pretrained is None:
+    if config.model.pretrained is None or config.train.init_from is not None:
         return resolve_model(config)[0]
     train = config.train.model_copy(update={"dtype": _dtype(config, None)})
     return config.model_copy(update={"model": planned_model(config.model), "train": train})
