@@ -5,10 +5,11 @@ import sys
 from moe.architecture import Architecture
 from moe.data.tokenizer import RAW, ByteTokenizer, has_tokenizer
 from moe.integrations.huggingface.config import beyond_format, with_keys
-from moe.integrations.huggingface.folder import Pretrained
+from moe.integrations.huggingface.folder import Pretrained, has_weights, read_architecture
 from moe.training.config import Config, Model
 from moe.training.dense import placement_warnings
 from moe.training.setup import TOKENIZER_FOLDER, Setup
+from nonuniform.errors import InputError
 
 
 def open_pretrained(config: Config, saved: Setup | None) -> Pretrained | None:
@@ -17,21 +18,34 @@ def open_pretrained(config: Config, saved: Setup | None) -> Pretrained | None:
     before = saved.pretrained if saved and saved.config.model.pretrained == name else None
     if before is not None and not before.folder.exists():
         return before  # A resumed run does not need it.
-    return Pretrained.open(name, config.data.seq_len, resumed=saved is not None)
+    return Pretrained.open(name, resumed=saved is not None)
 
 
-def pretrained_model(model: Model, pretrained: Pretrained, saved: Setup | None) -> Model:
-    """The pretrained model's sizes, with the keys that the user set."""
+def planned_model(model: Model) -> Model:
+    """`model` with its sizes filled in. A pretrained one needs no weights, but those of a folder are checked."""
+    if (name := model.pretrained) is None:
+        return model
+    sizes = Pretrained.open(name).sizes if has_weights(name) else read_architecture(name)
+    return pretrained_model(model, sizes, None)
+
+
+def pretrained_model(model: Model, sizes: Architecture, saved: Setup | None) -> Model:
+    """The pretrained model's `sizes`, upcycled if that is asked for, with the keys that the user set."""
     keys = model.model_fields_set & Architecture.model_fields.keys()
+    if model.upcycle is not None:
+        sizes = model.upcycle.apply(sizes)
+        for key in sorted(keys & {"num_experts", "num_experts_per_tok", "norm_topk_prob"}):
+            if (given := getattr(model, key)) != (made := getattr(sizes, key)):
+                raise InputError(f"model.{key} is {given}, but model.upcycle makes it {made}; leave it out")
     if saved is None or saved.rules > 1:
-        return model.model_copy(update=dict(with_keys(pretrained.sizes, model, keys)))
-    if unused := sorted(f"model.{key}" for key in keys if getattr(model, key) != getattr(pretrained.sizes, key)):
+        return model.model_copy(update=dict(with_keys(sizes, model, keys)))
+    if unused := sorted(f"model.{key}" for key in keys if getattr(model, key) != getattr(sizes, key)):
         print(
             f"warning: this run began with the values of model.pretrained in place of {', '.join(unused)}, "
             "and keeps them",
             file=sys.stderr,
         )
-    return model.model_copy(update=dict(pretrained.sizes))
+    return model.model_copy(update=dict(sizes))
 
 
 def tokenizer_name(config: Config, pretrained: Pretrained | None, saved: Setup | None) -> str:
