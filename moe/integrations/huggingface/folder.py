@@ -12,7 +12,7 @@ from typing import Any
 from moe.architecture import Architecture
 from moe.data.tokenizer import HUB_FILES
 from moe.integrations.huggingface.config import read_sizes
-from moe.integrations.huggingface.names import Stored, stored_tensors
+from moe.integrations.huggingface.names import Stored, predicts_further_tokens, stored_tensors
 from moe.integrations.huggingface.tensors import (
     CONFIG,
     INDEX,
@@ -41,30 +41,41 @@ class Pretrained:
     """Of the start and end of each weight file: enough to tell two models of the same sizes apart."""
     generation: dict[str, Any] | None = None
     """Its generation_config.json."""
+    left_out: int = 0
+    """The number of its tensors that are of multi-token prediction, which is not trained."""
 
     @classmethod
-    def open(cls, name: str, seq_len: int, resumed: bool = False) -> "Pretrained":
+    def open(cls, name: str, seq_len: int = 0, resumed: bool = False) -> "Pretrained":
         """Check a Hugging Face model, and read its sizes.
 
         Args:
             name: A folder, or a model on the Hugging Face Hub.
-            seq_len: The sequence length that it will be trained at.
+            seq_len: Not used, since a model loads at any length.
             resumed: Whether the weights come from a checkpoint, so that it does not matter what else is stored.
         """
         with _naming(name):
             folder = _locate(name)
-            config, sizes = _read_config(folder / CONFIG, seq_len)
+            config, sizes = _read_config(folder / CONFIG)
             tensors = StoredTensors(folder)
             used = _check_shapes(sizes, tensors.shapes)
+            left_out = {key for key in tensors.shapes if predicts_further_tokens(key, config)}
             if not resumed:
-                _check_nothing_is_lost(tensors, used)
-            return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder))
+                _check_nothing_is_lost(tensors, used, left_out)
+            return cls(folder, sizes, config, _digest(weight_files(folder)), read_generation(folder), len(left_out))
 
 
-def read_architecture(name: str, seq_len: int) -> Architecture:
+def read_architecture(name: str) -> Architecture:
     """The sizes of a folder, a model on the Hub or a config.json. No weights are needed, or fetched."""
     with _naming(name):
-        return _read_config(_find_config(name), seq_len)[1]
+        return _read_config(_find_config(name))[1]
+
+
+def has_weights(name: str) -> bool:
+    """Whether `name` is a folder of this machine with all the files of its weights."""
+    try:
+        return all(path.is_file() for path in weight_files(Path(os.path.expanduser(name))))
+    except (InputError, OSError):
+        return False
 
 
 def is_hub_name(name: str) -> bool:
@@ -97,8 +108,8 @@ def _check_shapes(sizes: Architecture, shapes: dict[str, tuple[int, ...]]) -> se
     for stored in stored_tensors(sizes).values():
         if isinstance(stored, Stored):
             expected[either_name(stored.name, shapes)] = stored.shape
-        elif stored.fused in shapes:
-            expected[stored.fused] = (sizes.num_experts, len(stored.parts) * stored.shape[0], stored.shape[1])
+        elif stored.fused in shapes or not stored.parts:
+            expected[stored.fused] = stored.fused_shape(sizes.num_experts)
         else:
             expected |= {part.format(e): stored.shape for part in stored.parts for e in range(sizes.num_experts)}
     for name, shape in expected.items():
@@ -108,9 +119,11 @@ def _check_shapes(sizes: Architecture, shapes: dict[str, tuple[int, ...]]) -> se
     return set(expected)
 
 
-def _check_nothing_is_lost(tensors: StoredTensors, used: set[str]) -> None:
+def _check_nothing_is_lost(tensors: StoredTensors, used: set[str], left_out: set[str]) -> None:
     # Old files hold the rotary frequencies, which `transformers` also computes anew.
-    unused = sorted(name for name in tensors.shapes.keys() - used if not name.endswith("rotary_emb.inv_freq"))
+    unused = sorted(
+        name for name in tensors.shapes.keys() - used - left_out if not name.endswith("rotary_emb.inv_freq")
+    )
     if unused == [_HEAD]:
         if not _head_is_embedding(tensors):
             raise InputError(f"its {_HEAD} differs from {_EMBEDDING}; set tie_word_embeddings to false in its {CONFIG}")
@@ -142,11 +155,11 @@ def _digest(files: list[Path]) -> str:
     return hashed.hexdigest()
 
 
-def _read_config(path: Path, seq_len: int) -> tuple[dict[str, Any], Architecture]:
+def _read_config(path: Path) -> tuple[dict[str, Any], Architecture]:
     """The config of the dequantised model, and its sizes."""
     config = {key: value for key, value in read_json(path).items() if key != QUANTISATION}
     try:
-        return config, read_sizes(config, seq_len)
+        return config, read_sizes(config)
     except (TypeError, AttributeError) as error:
         raise InputError(f"its {CONFIG} has a value of the wrong type ({error})") from None
 
@@ -173,7 +186,7 @@ def _locate(name: str) -> Path:
         raise InputError(f"there is no such folder, and training needs the weights too; {_MEND}")
     # The config comes first, so that an unsupported model is refused before its weights are fetched.
     config = _find_config(name)
-    _read_config(config, seq_len=1)
+    _read_config(config)
     Quantisation.of(read_json(config))
     import huggingface_hub
 

@@ -12,7 +12,10 @@ from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.huggingface.tensors import StoredTensors
 from nonuniform.checkpoint.files import read_rows
 from nonuniform.partition.layout import Ints
+from nonuniform.state.seeded import SeededWeights
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
+
+_COPIED = {"experts.gate_up": ("gate", "up"), "experts.down": ("down",)}
 
 
 class PretrainedWeights:
@@ -37,7 +40,7 @@ class PretrainedWeights:
             return torch.zeros(len(units), *tensor.unit_shape)
         if not isinstance(stored, Stored):
             if stored.fused in self._tensors.shapes:
-                return read_rows(self._slice(stored.fused), units)
+                return stored.to_units(read_rows(self._slice(stored.fused), units))
             parts = [self._slice(part.format(unit))[:] for unit in units for part in stored.parts]
             return torch.cat(parts).view(len(units), *tensor.unit_shape)
         values = self._slice(stored.name)
@@ -49,6 +52,24 @@ class PretrainedWeights:
 
     def _slice(self, name: str) -> Any:
         return self._tensors.open(either_name(name, self._tensors.shapes))
+
+
+class UpcycledWeights(PretrainedWeights):
+    """A dense model's weights for a MoE. Each expert is a copy of its layer's MLP, and the routers are seeded."""
+
+    def __init__(self, pretrained: Pretrained, seed: int) -> None:
+        super().__init__(pretrained)
+        self._seeded = SeededWeights(seed)
+
+    def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
+        layer, _, part = tensor.name.partition(".mlp.")
+        if part == "router.weight":
+            return self._seeded.read(tensor, field, units)
+        if field == WEIGHT and part in _COPIED:
+            stored = [self._stored[f"{layer}.mlp.columns.{matrix}"] for matrix in _COPIED[part]]
+            expert = torch.cat([self._slice(each.name)[:] for each in stored if isinstance(each, Stored)])
+            return expert.expand(len(units), *tensor.unit_shape)
+        return super().read(tensor, field, units)
 
 
 class _Columns:
