@@ -85,12 +85,14 @@ def test_with_several_passes_a_changing_mask_is_repeated_and_warned_of(fork_serv
     assert attempts(tmp_path) == [1, 1, 2, 2, 3, 3] and is_warned(events)
 
 
-def test_the_trainer_takes_the_scope_and_refuses_to_resume_with_another(fork_server, tmp_path):
+def test_the_trainer_takes_the_scope_and_refuses_to_go_on_with_another(fork_server, tmp_path):
     options = ["parallel={dp: 1, tp: 1}", "train.steps=2"]
-    first, second = train(fork_server, tmp_path, *options, "router.aux_loss_scope=batch").events("step")
+    first, second = train(fork_server, tmp_path / "run", *options, "router.aux_loss_scope=batch").events("step")
     assert first["aux_loss"] == pytest.approx(1, rel=EXACT) and second["aux_loss"] > 1.001
     with pytest.raises(InputError, match=r"router\.aux_loss_scope was batch, not sequence"):
-        configure(tmp_path, *options)
+        configure(tmp_path / "run", *options)
+    with pytest.raises(InputError, match=r"router\.aux_loss_scope is sequence, but train\.init_from"):
+        configure(tmp_path / "stage", *options, f"train.init_from={tmp_path / 'run'}")
 
 
 @pytest.mark.parametrize(
