@@ -2,16 +2,17 @@
 
 import json
 import os
+import re
 import signal
 import struct
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 import torch
-from harness import command, fault, train, wait_for, words
+from harness import Run, command, configure, environment, fault, started, train, wait_for, words
 from test_report import Script
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -293,3 +294,28 @@ def test_a_window_counts_only_the_keys_in_it():
     pairs_beyond = sum(query - key >= 24 for query in range(1000) for key in range(query))
     saved = 1000 * (flops_per_token(whole, 1000) - flops_per_token(windowed, 1000))
     assert saved == pytest.approx(6 * 2 * 2 * 128 * pairs_beyond, rel=2e-3)
+
+
+@pytest.mark.slow
+def test_a_stage_on_two_hosts_is_logged_after_the_first_is_killed(fork_server, tmp_path, loggers):
+    train(fork_server, tmp_path / "a", "train.steps=1", "parallel.dp=1")
+    options = [LOGGERS, f"train.init_from={tmp_path / 'a'}", "parallel.tp=1", "train.steps=1000000"]
+    run = Run(configure(tmp_path / "b", *options))
+    with ExitStack() as stack:
+        store = stack.enter_context(started("store", "--port", 0))
+        options.append(f"resilience.store={wait_for(lambda: re.search('listening on (.*)', store.log()))[1]}")
+        hosts = []
+        for index in "01":
+            slurm = environment(SLURM_PROCID=index, SLURM_STEP_NUM_TASKS="2", SLURM_STEP_NUM_NODES="2")
+            hosts.append(stack.enter_context(started("train", *words(tmp_path / "b", *options), env=slurm)))
+            wait_for(lambda: list(tmp_path.glob("b/*/.lock"))[1:])  # So the first host's loggers are in charge.
+        wait_for(lambda: from_tensorboard(tmp_path / "b") and list(tmp_path.glob("b/wandb/offline-run-*")))
+        for process in (*psutil.Process(hosts[0].pid).children(recursive=True), hosts[0]):
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        wait_for(lambda: run.degrees()[-1] == [0, 1])
+        run.wait_for_steps()
+        store.terminate()
+        assert hosts[1].wait(90) == 0, hosts[1].log()
+    for found in (from_tensorboard(tmp_path / "b"), from_wandb(tmp_path / "b")):
+        assert_each_step_once(found, run, len(run.events("step")))

@@ -187,3 +187,16 @@ def test_nonuniform_train_refuses_the_megatron_section(tmp_path):
 def test_the_example_configs_build(tmp_path, file):
     config = prepare(load_config(Config, file, [f"output={tmp_path}"]), recipe=MEGATRON).config
     assert len(model_for_weights(config).gpt.decoder.layers) == config.model.num_hidden_layers
+
+
+@pytest.mark.slow
+def test_a_stage_takes_over_the_megatron_section(megatron_fork_server, tmp_path):
+    alone = ["parallel.dp=1", "parallel.tp=1", "train.warmup_steps=0", "router.bias_update_rate=0"]
+    train(megatron_fork_server, tmp_path / "a", *alone, *EXOTIC, "train.steps=1", "train.lr=0", recipe=MEGATRON)
+    stage = [*alone, "model={}", f"train.init_from={tmp_path / 'a'}", "train.steps=1"]
+    with pytest.raises(InputError, match=r"data\.seq_len is 12, but train\.init_from has learned 10 positions"):
+        configure(tmp_path / "b", *stage, "data.seq_len=12", recipe=MEGATRON)
+    second = train(megatron_fork_server, tmp_path / "b", *stage, recipe=MEGATRON)
+    assert second.setup.config.megatron.normalization == "LayerNorm"
+    first = Run(configure(tmp_path / "a", *alone, *EXOTIC, recipe=MEGATRON))
+    assert losses(second) == pytest.approx(losses(first), rel=EXACT)
