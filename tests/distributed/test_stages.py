@@ -44,10 +44,12 @@ def assert_goes_on(reference, run, rates):
     for event in run.events("step"):
         for key in ("loss", "grad_norm", "lr"):
             assert event[key] == pytest.approx(reference.steps[event["step"] - 1][key], rel=EXACT, abs=0), key
-    saved = run.checkpoint()
+    saved, errors = run.checkpoint(), {}
     for name in reference.weights:
         for field in {"weight", *reference.optimizer.state[reference.weights[name]]} - {"step"}:
-            assert distance(saved.units(name, field), reference.state(name, field)) <= EXACT, (name, field)
+            errors[name, field] = distance(saved.units(name, field), reference.state(name, field))
+    print(f"the weights and moments differ by {max(errors.values()):.1e}")
+    assert all(error <= EXACT for error in errors.values()), errors
     for name, bias in reference.biases.items():
         assert torch.equal(saved.units(name).flatten(), bias), name
 
