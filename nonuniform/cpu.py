@@ -32,7 +32,7 @@ def keep_freed_memory() -> None:
 @cache
 def prefers_onednn(dtype: torch.dtype) -> bool:
     """torch leaves float32 products to MKL, which on AMD's CPUs with AVX-512 takes twice as long as oneDNN."""
-    found = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot tell.
+    found: Any = getattr(torch.cpu, "get_capabilities", dict)()  # Older releases of torch cannot tell.
     is_amd = found.get("cpu_name", "").startswith("AMD") and found.get("avx512_f", False)
     return dtype == torch.float32 and is_amd and torch.backends.mkldnn.is_available()
 

@@ -16,9 +16,7 @@ from torch import nn
 from nonuniform.checkpoint.format import check_replaceable, checkpoint_folder
 from nonuniform.checkpoint.save import Saver
 from nonuniform.comm.mesh import Mesh
-from nonuniform.config.schema import Fault, Settings, parse
-from nonuniform.coordinator.client import Client
-from nonuniform.coordinator.embedded import EmbeddedClient
+from nonuniform.config.schema import Fault, Settings
 from nonuniform.coordinator.protocol import (
     Answer,
     Commit,
@@ -38,6 +36,7 @@ from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
 from nonuniform.runtime.auditor import Auditor
+from nonuniform.runtime.connect import connect
 from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
@@ -52,7 +51,6 @@ from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import apply_update, gradient_divisor
 from nonuniform.state.rules import AnyOptimizer, rule_for
 from nonuniform.state.seeded import SeededWeights
-from nonuniform.state.sharded import Shard
 from nonuniform.state.torch_optimizer import TorchOptimizer
 from nonuniform.state.transfer import to_all_members
 
@@ -105,7 +103,7 @@ class Job:
             clip: With a torch optimizer: the most that the gradient's global norm may be.
             schedulers: With a torch optimizer: the schedulers that the script steps, whose state the job keeps.
         """
-        client, settings = _connect(settings, model, batching)
+        client, settings = connect(settings, model, batching)
         self._client, self.rank = client, client.rank
         self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)
@@ -523,42 +521,6 @@ class _Orders(dict[str, Any]):
     def clear(self) -> None:
         super().clear()
         self._job.abort()
-
-
-def _connect(
-    settings: Settings | Mapping[str, Any] | None, model: nn.Module, batching: Batching
-) -> tuple[Client, Settings]:
-    """This process's connection to the coordinator, and the checked settings."""
-    world = Client.current().world if Client.exists() else 1
-    if not isinstance(settings, Settings):
-        settings = parse(Settings, {"parallel": {"dp": world}, **(settings or {})})
-    if batching.elastic and settings.parallel.max_dp is not None:
-        raise InputError("an elastic batch cannot be combined with parallel.max_dp; unset one of them")
-    if not Client.exists():
-        _check_plain_process(settings, model)
-        return EmbeddedClient(), settings
-    if settings.parallel.world != world:
-        raise InputError(f"parallel.dp x parallel.tp is {settings.parallel.world}, but {world} ranks were started")
-    return Client.current(), settings
-
-
-def _check_plain_process(settings: Settings, model: nn.Module) -> None:
-    """Refuse what only the launcher can do, and a model whose shards a new job would draw anew."""
-    shards = (module for module in model.modules() if isinstance(module, Shard))
-    if any(tensor.fields for shard in shards for tensor in shard.tensors.values()):
-        raise InputError("this model's shards belong to an earlier job; build it again, and resume from `output`")
-    launching = {
-        "parallel.dp x parallel.tp above 1": settings.parallel.world > 1,
-        "parallel.max_dp": settings.parallel.max_dp,
-        "faults": settings.faults,
-        "random_faults": settings.random_faults,
-        "resilience.store": settings.resilience.store,
-        "resilience.etcd": settings.resilience.etcd,
-        "resilience.max_restarts": settings.resilience.max_restarts,
-    }
-    for key, value in launching.items():
-        if value:
-            raise InputError(f"{key} can be used only under `nonuniform run --nproc {settings.parallel.world} SCRIPT`")
 
 
 def _free_aborted_work() -> None:
