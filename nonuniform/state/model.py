@@ -182,7 +182,9 @@ class ModelState:
             weight = tensor.fields[WEIGHT]
             weight.values.copy_(values)
             if MASTER in tensor.fields:
-                tensor.fields[MASTER].write(shard.owned, weight.read(shard.owned))
+                # A master weight that was loaded with more bits keeps them, as it does on the rank that was copied.
+                master, adopted = tensor.fields[MASTER].read(shard.owned), weight.read(shard.owned)
+                tensor.fields[MASTER].write(shard.owned, master.where(master.to(adopted.dtype) == adopted, adopted))
 
     def commit_tallies(self, totals: Sequence[Floats]) -> None:
         for tally, total in zip(self.tallies, totals, strict=True):

@@ -142,3 +142,11 @@ def test_an_unusable_folder_is_refused(tmp_path, change, message):
         weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(InputError, match=f"model.pretrained: .*{message}"):
         configure(tmp_path / "run", starting_from(tmp_path))
+
+
+def test_every_rank_keeps_a_float32_folders_bits_in_its_master_weights(fork_server, tmp_path, ids):
+    model = pretrain(tmp_path / "model", "mixtral")
+    inputs = [starting_from(tmp_path / "model"), f"data.path={tmp_path / 'ids.npy'}", "parallel.tp=1"]
+    inputs += ["train.dtype=bfloat16", "train.lr=0", "train.steps=2"]
+    run = train(fork_server, tmp_path / "run", *inputs, faults=[fault(2, 0)])
+    assert torch.equal(run.checkpoint().units("norm.weight", "weight").flatten(), model.model.norm.weight.data)
