@@ -93,6 +93,7 @@ def test_a_family_with_its_defaults_can_be_exported(family):
     ("family", "change", "message"),
     [
         ("llama", {"model_type": "gemma3"}, "model_type is 'gemma3'; the supported ones are .*gpt_oss"),
+        ("qwen3", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),

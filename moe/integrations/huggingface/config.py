@@ -54,7 +54,7 @@ def read_sizes(config: dict[str, Any], seq_len: int = 0) -> Architecture:
         raise InputError(f"its model_type is {name!r}; the supported ones are {', '.join(FAMILIES)}")
     family = FAMILIES[name]
     given = dict(family.assumed) | config
-    rope = dict(next((each[key] for each in (config, given) for key in _ROPE if each.get(key)), {}))
+    rope = {**next((each[key] for each in (config, given) for key in _ROPE if each.get(key)), {})}
     given |= {key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     fixed = _FIXED | dict(family.fixed)
     if refused := [key for key, value in fixed.items() if given.get(key) not in (None, value)]:
@@ -68,6 +68,8 @@ def read_sizes(config: dict[str, Any], seq_len: int = 0) -> Architecture:
     widths = ("intermediate_size",) if family.dense else ("num_experts", "moe_intermediate_size")
     if missing := [spellings[key] for key in (*_REQUIRED, *widths) if given.get(spellings[key]) is None]:
         raise InputError(f"its config.json lacks {', '.join(missing)}")
+    # A family's own reading goes through the layers, so an absurd number of them is refused first.
+    parse(Architecture, {"num_hidden_layers": given["num_hidden_layers"]})
     values = {key: given[theirs] for key, theirs in spellings.items() if theirs in given}
     values |= family.read(given) | {"model_type": name, "rope_scaling": _read_scaling(rope, given)}
     if values.get("sliding_window") is None and set(values.get("layer_types") or ()) <= {SLIDING, FULL}:
