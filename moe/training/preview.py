@@ -32,6 +32,7 @@ class Preview:
     """[dp]"""
     lost: dict[str, list[int]]
     """The units whose every copy was on a failed rank."""
+    parameters: int
 
 
 def preview(
@@ -46,6 +47,7 @@ def preview(
     copies = config.parallel.copies(hosts)
     import torch  # Only now, so that bad input is told quickly.
 
+    from moe.training.describe import unit_parameters
     from moe.training.optimizer import configured_optimizer
     from moe.training.recipe import language_model
     from nonuniform.state.model import find_shards, unit_set
@@ -57,7 +59,8 @@ def preview(
         rule = rule_for(configured_optimizer(config.train), model, torch.device("meta"))
         sets = [unit_set(shard, rule.needs) for shard in shards]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
-        return _plan(config, _planner(config, hosts, sets), failed, measured, experts)
+        parameters = sum(shard.count * unit_parameters(shard) for shard in shards)
+        return _plan(config, _planner(config, hosts, sets), failed, measured, experts, parameters)
 
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
@@ -71,7 +74,7 @@ def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
 
 
 def _plan(
-    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool
+    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool, parameters: int
 ) -> Preview:
     layout = planner.layout
     target = planner.target(np.ones(layout.world), None, measured, thorough=True)
@@ -84,11 +87,11 @@ def _plan(
     event = describe_layout(planner, plan, batch)
     if experts:
         event |= describe_experts(planner, plan, batch, measured)
-    return Preview(event, planner.memory(target.placements), speeds, left.lost())
+    return Preview(event, planner.memory(target.placements), speeds, left.lost(), parameters)
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:
-    layers = config.model.num_hidden_layers - len(set(config.model.mlp_only_layers))
+    layers = len(config.model.moe_layers)
     wanted = f"{layers} lists (one for each MoE layer) of {config.model.num_experts} token counts"
     try:
         with path.open("rb") as file:
