@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from moe.data.tokenizer import RAW, ByteTokenizer, HuggingFaceTokenizer, has_tokenizer
-from moe.integrations.huggingface.config import write_sizes
+from moe.integrations.huggingface.config import with_unrecorded_window, write_sizes
 from moe.integrations.huggingface.folder import read_generation
 from moe.integrations.huggingface.tokens import write_stop_tokens, write_tokenizer
 from moe.integrations.saved import find_checkpoint
@@ -81,8 +81,9 @@ def _write_for_megatron(folder: Path, out: Path, dtype: str | None) -> list[str]
 
 def _write_family(folder: Path, manifest: Manifest, setup: Setup, out: Path, dtype: str | None) -> list[str]:
     config, original = setup.config, setup.pretrained.config if setup.pretrained else {}
+    sizes = with_unrecorded_window(config.model, setup.pretrained.sizes, original) if setup.pretrained else config.model
     try:
-        described = write_sizes(config.model, original, config.data.seq_len, dtype or config.train.dtype)
+        described = write_sizes(sizes, original, config.data.seq_len, dtype or config.train.dtype)
     except InputError as error:
         raise InputError(f"{error}; --state-dict exports its weights under the trainer's names") from None
 

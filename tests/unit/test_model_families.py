@@ -15,7 +15,13 @@ from harness import configure, environment, words
 from moe import Architecture, LanguageModel
 from moe.architecture import ModelType
 from moe.cli import main
-from moe.integrations.huggingface.config import beyond_format, read_sizes, with_keys, write_sizes
+from moe.integrations.huggingface.config import (
+    beyond_format,
+    read_sizes,
+    with_keys,
+    with_unrecorded_window,
+    write_sizes,
+)
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.megatron.limits import check_limits
 from moe.models.families import FAMILIES
@@ -206,7 +212,11 @@ def test_a_checkpoint_without_the_window_that_it_never_reached_resumes_and_expor
         assert sizes.pop("sliding_window") == 10
     older = Setup.model_validate_json(json.dumps(written))
     assert older.identity() == setup.identity()
-    assert write_sizes(older.config.model, older.pretrained.config, 10, "float32")["sliding_window"] == 10
+    for run, window in ((older, 10), (setup, None)):  # In the newer run, a null is the user's.
+        assert (
+            with_unrecorded_window(older.config.model, run.pretrained.sizes, run.pretrained.config).sliding_window
+            == window
+        )
     windows = [configure(tmp_path / "run", f"model.sliding_window={size}").identity() for size in (8, 9)]
     assert windows[0] != windows[1]
 

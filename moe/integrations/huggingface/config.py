@@ -48,7 +48,7 @@ _CHANGEABLE = (
 )
 
 
-def read_sizes(config: dict[str, Any], seq_len: int = 0) -> Architecture:
+def read_sizes(config: dict[str, Any]) -> Architecture:
     """The model of a config.json. Refuses, by name, whatever would make ours compute something else."""
     if not isinstance(name := config.get("model_type"), str) or name not in FAMILIES:
         raise InputError(f"its model_type is {name!r}; the supported ones are {', '.join(FAMILIES)}")
@@ -126,6 +126,13 @@ def beyond_format(sizes: Architecture) -> str | None:
     return None
 
 
+def with_unrecorded_window(sizes: Architecture, loaded: Architecture, original: dict[str, Any]) -> Architecture:
+    """Older checkpoints lack a window that their sequences never reached. `loaded` is their reading of `original`."""
+    if sizes.sliding_window or loaded.sliding_window:
+        return sizes
+    return sizes.model_copy(update={"sliding_window": read_sizes(original).sliding_window})
+
+
 def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dtype: str) -> dict[str, Any]:
     """The `original` config of a pretrained model is kept for what we do not use, such as its token ids."""
     if problem := beyond_format(sizes):
@@ -133,9 +140,6 @@ def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dty
     before = read_sizes(original) if "model_type" in original else None
     if before and before.model_type != sizes.model_type:
         original = {key: original[key] for key in _OF_ANY_FAMILY if key in original}
-    elif before and sizes.sliding_window is None and (before.sliding_window or 0) >= seq_len:
-        # Such a window had no effect on the run, and older checkpoints do not record it.
-        sizes = sizes.model_copy(update={"sliding_window": before.sliding_window, "layer_types": before.layer_types})
     config: dict[str, Any] = {"bos_token_id": None, "eos_token_id": None, "max_position_embeddings": seq_len}
     config |= {key: value for key, value in original.items() if key not in _DROPPED}
     config |= _described(sizes) | {"architectures": [sizes.family.model_class], "dtype": dtype, "torch_dtype": dtype}
