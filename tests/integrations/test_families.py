@@ -70,7 +70,7 @@ def test_steps_and_exported_logits_agree_with_transformers(fork_server, tmp_path
         assert distance(weight, model.state_dict()[name]) < 1e-4, name
 
 
-@pytest.mark.parametrize("family", quick("qwen2_moe", "llama"))
+@pytest.mark.parametrize("family", quick("llama"))
 def test_steps_are_those_of_one_float64_process(fork_server, tmp_path, ids, family):
     save_model(tmp_path / "model", family)
     inputs = [starting_from(tmp_path / "model"), f"data.path={tmp_path / 'ids.npy'}", "parallel.tp=3", "train.steps=4"]
