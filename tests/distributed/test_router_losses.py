@@ -5,6 +5,7 @@ from contextlib import closing
 
 import pytest
 import router_script
+import stand_in
 import torch
 from harness import EXACT, configure, distance, fault, of_kind, run_ranks, slow, train
 
@@ -17,7 +18,7 @@ from nonuniform.metrics.events import read_events
 
 def run(fork_server, output, scope, dp, tp, steps, *, expect=False, micro_batch=2, faults=(), ep=None):
     """Returns the events, once all steps so far have been found equal to one process's."""
-    parallel = {"dp": dp, "tp": tp, "ep": ep, "device": "cpu"}
+    parallel = {"dp": dp, "tp": tp, "ep": ep, "device": "auto" if stand_in.is_on() else "cpu"}
     settings = {"output": str(output), "parallel": parallel, "faults": faults, "checkpoint": {"every": 2}}
     given = {"scope": scope, "steps": steps, "expect": expect, "micro_batch": micro_batch, "settings": settings}
     _, events = run_ranks(fork_server, router_script.loop, dp * tp, json.dumps(given))
@@ -73,17 +74,25 @@ def test_a_replica_without_a_pass_takes_part_in_the_early_sum(fork_server, tmp_p
     assert attempts(tmp_path) == [1, 1, 2, 2, 3, 4]
 
 
+@pytest.mark.slow
+def test_the_early_sum_keeps_nccls_rules(fork_server, on_stand_in, tmp_path):
+    run(fork_server, tmp_path, "batch", 2, 2, 6, micro_batch=5, faults=[fault(4, 3, phase="dispatch")])
+    assert attempts(tmp_path) == [1, 1, 2, 2, 3, 4, 4, 5, 6]
+
+
 def test_with_several_passes_a_changing_mask_is_repeated_and_warned_of(fork_server, tmp_path):
     events = run(fork_server, tmp_path, "sequence", 2, 1, 3)
     assert attempts(tmp_path) == [1, 1, 2, 2, 3, 3] and is_warned(events)
 
 
-def test_the_trainer_takes_the_scope_and_refuses_to_resume_with_another(fork_server, tmp_path):
+def test_the_trainer_takes_the_scope_and_refuses_to_go_on_with_another(fork_server, tmp_path):
     options = ["parallel={dp: 1, tp: 1}", "train.steps=2"]
-    first, second = train(fork_server, tmp_path, *options, "router.aux_loss_scope=batch").events("step")
+    first, second = train(fork_server, tmp_path / "run", *options, "router.aux_loss_scope=batch").events("step")
     assert first["aux_loss"] == pytest.approx(1, rel=EXACT) and second["aux_loss"] > 1.001
     with pytest.raises(InputError, match=r"router\.aux_loss_scope was batch, not sequence"):
-        configure(tmp_path, *options)
+        configure(tmp_path / "run", *options)
+    with pytest.raises(InputError, match=r"router\.aux_loss_scope is sequence, but train\.init_from"):
+        configure(tmp_path / "stage", *options, f"train.init_from={tmp_path / 'run'}")
 
 
 @pytest.mark.parametrize(
