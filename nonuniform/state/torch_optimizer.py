@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
@@ -51,6 +51,8 @@ class TorchOptimizer(Rule):
         if strangers := set(self._parameters) - self._names.keys():
             raise InputError(f"the optimizer has {len(strangers)} parameters that are not in the model; add them to it")
         self._counter: Callable[[int], Any] = int
+        self._group_counter: Callable[[int], Any] | None = None
+        """For an optimizer that counts its steps in each group, as Apex's FusedAdam does."""
         self._moments = [self._find_moments(group) for group in optimizer.param_groups]
         """Of each group."""
 
@@ -92,19 +94,19 @@ class TorchOptimizer(Rule):
         return float(self.optimizer.param_groups[0]["lr"])
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
-        self._step_on(rows, divisor, lambda _: step - 1)
+        self._step_on(rows, divisor, step - 1, missed={})
 
-    def _step_on(self, rows: Sequence[Owned], divisor: float, updates: Callable[[ShardedTensor], int]) -> None:
-        """`updates` tells how many a weight has had since its moments were zero."""
+    def _step_on(self, rows: Sequence[Owned], divisor: float, updates: int, missed: Mapping[str, int]) -> None:
+        """There have been so many `updates` since the moments were zero, of which a weight may have `missed` some."""
         if rows and not math.isclose(divisor, 1, rel_tol=1e-14):
             divide_all([owned.gradient for owned in rows], divisor)
-        groups: list[_Group] = [group | {"params": []} for group in self.optimizer.param_groups]
+        groups = [self._with_params(group, [], updates) for group in self.optimizer.param_groups]
         state = {}
         with in_whole_vectors(rows) as pieces:
             for tensor, weight, gradient, moments in pieces:
                 if (index := self._group(tensor)) is not None:
                     groups[index]["params"].append(parameter := _with_gradient(weight, gradient))
-                    state[parameter] = self._state(tensor.moments, moments, updates(tensor))
+                    state[parameter] = self._state(tensor.moments, moments, updates - missed.get(tensor.name, 0))
             given = _count_moments(state)
             own = {"param_groups": groups, "state": state}
             with _replaced(self.optimizer, own), _replaced(self, {"_is_updating": True}):
@@ -119,26 +121,37 @@ class TorchOptimizer(Rule):
     def _group(self, tensor: ShardedTensor) -> int | None:
         return self._group_of.get(tensor if tensor.handle is None else tensor.handle)
 
+    def _with_params(self, group: _Group, parameters: list[Tensor], updates: int) -> _Group:
+        counted = {} if self._group_counter is None else {"step": self._group_counter(updates)}
+        return group | counted | {"params": parameters}
+
     def _state(self, names: Sequence[str], moments: Sequence[Tensor], updates: int) -> dict[str, Any]:
         return dict(zip(names, moments, strict=True)) | {"step": self._counter(updates)}
 
     def _find_moments(self, group: _Group) -> list[str]:
-        """The names of its state, by trying it. It must do to a row, from zero moments, as it does to the whole."""
+        """The names of its state, by trying it.
+
+        Given only a row, its moments and the count of steps, it must do as it does to the whole with all that it keeps.
+        """
         start, *gradients = torch.randn(4, 8, 8, generator=torch.Generator().manual_seed(0)).to(self._device)
         whole, rows = start.clone(), list(start.clone()[:, None])
         own: dict[Tensor, dict[str, Any]] = defaultdict(dict)
         try:
-            for gradient in gradients:
-                whole.grad = gradient.clone()
-                self._try(group, [whole], own)
+            with self._trial(group | {"params": [whole]}, own) as tried:
+                for gradient in gradients:
+                    whole.grad = gradient.clone()
+                    type(self.optimizer).step(self.optimizer)
             found = [key for key, value in own[whole].items() if getattr(value, "shape", None) == whole.shape]
-            if isinstance(counter := own[whole].get("step"), Tensor):
-                self._counter = partial(counter.new_full, ())
+            if "step" in own[whole]:
+                self._counter = _counter_like(own[whole]["step"])
+            if "step" in tried:
+                self._group_counter = _counter_like(tried["step"])
             moments = [[torch.zeros_like(row) for _ in found] for row in rows]
             for updates, gradient in enumerate(gradients):
                 parts = list(map(_with_gradient, rows, gradient.clone()[:, None]))
                 states = [self._state(found, kept, updates) for kept in moments]
-                self._try(group, parts, dict(zip(parts, states, strict=True)))
+                with self._trial(self._with_params(group, parts, updates), dict(zip(parts, states, strict=True))):
+                    type(self.optimizer).step(self.optimizer)
             if torch.allclose(torch.cat(rows), whole, rtol=1e-4, atol=1e-5):
                 return found
         except (KeyError, ValueError, TypeError, RuntimeError, AssertionError):
@@ -150,12 +163,17 @@ class TorchOptimizer(Rule):
             * ("muon" in self._name.lower())
         )
 
-    def _try(self, group: _Group, parameters: list[Tensor], state: dict[Tensor, dict[str, Any]]) -> None:
-        """A step that the script's hooks and wrappers do not see, and that leaves no trace."""
+    @contextmanager
+    def _trial(self, group: _Group, state: dict[Tensor, dict[str, Any]]) -> Iterator[_Group]:
+        """For steps that the script's hooks do not see, and that leave no trace. Yields the group that they use."""
         unhooked: dict[str, Any] = {"_optimizer_step_pre_hooks": {}, "_optimizer_step_post_hooks": {}}
-        groups = [group | {"params": parameters, "lr": 0.1}]
-        with _replaced(self.optimizer, vars(self.optimizer) | unhooked | {"param_groups": groups, "state": state}):
-            type(self.optimizer).step(self.optimizer)
+        tried = group | {"lr": 0.1}
+        with _replaced(self.optimizer, vars(self.optimizer) | unhooked | {"param_groups": [tried], "state": state}):
+            yield tried
+
+
+def _counter_like(counter: object) -> Callable[[int], Any]:
+    return partial(counter.new_full, counter.shape) if isinstance(counter, Tensor) else int
 
 
 def _count_moments(state: dict[Tensor, dict[str, Any]]) -> int:

@@ -125,6 +125,25 @@ def groups(named):
     return [{"params": [named["linear.weight"], named["units.scale"]]}, {"params": [named["units.up"]], "lr": 0.03}]
 
 
+class CorrectedMomentum(torch.optim.Optimizer):
+    """It counts its steps under `key` in each group, as Apex's FusedAdam does, or else in an attribute."""
+
+    def __init__(self, parameters, lr=0.1, key="step"):
+        super().__init__(parameters, {"lr": lr})
+        self.key, self.steps = key, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.steps += 1
+        for group in self.param_groups:
+            if self.key:
+                group[self.key] = group.get(self.key, 0) + 1
+            correction = 1 - 0.9 ** group.get(self.key, self.steps)
+            for parameter in group["params"]:
+                mean = self.state[parameter].setdefault("mean", torch.zeros_like(parameter))
+                parameter.sub_(mean.lerp_(parameter.grad, 0.1), alpha=group["lr"] / correction)
+
+
 @pytest.mark.parametrize(
     "kind",
     [
@@ -138,6 +157,7 @@ def groups(named):
         torch.optim.Adadelta,
         torch.optim.Adamax,
         torch.optim.RAdam,
+        CorrectedMomentum,
     ],
 )
 def test_a_torch_optimizer_equals_a_plain_loop(start, kind):
@@ -166,6 +186,8 @@ def test_a_torch_optimizer_equals_a_plain_loop(start, kind):
         (torch.optim.Adafactor, "Adafactor is not supported"),
         (torch.optim.LBFGS, "LBFGS is not supported"),
         (torch.optim.NAdam, "NAdam is not supported"),
+        (partial(CorrectedMomentum, key="k"), "CorrectedMomentum is not supported"),
+        (partial(CorrectedMomentum, key=None), "CorrectedMomentum is not supported"),
         (partial(torch.optim.SGD, momentum=0.9, dampening=0.5), "SGD is not supported as it is set up"),
         (torch.optim.Muon, r"Muon is not supported.*use nonuniform\.Muon"),
     ],

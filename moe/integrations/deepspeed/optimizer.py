@@ -55,7 +55,7 @@ class ClientOptimizer(TorchOptimizer):
             for field, values in zip((WEIGHT, *self.moments), (owned.weight, *owned.moments), strict=True):
                 if (overwrite := self.overwrites.get((owned.tensor, field))) is not None:
                     values.index_copy_(0, *overwrite)
-        self._step_on(rows, divisor, lambda tensor: self.updates - self.missed[tensor.name])
+        self._step_on(rows, divisor, self.updates, self.missed)
         self.updates += 1
         self.missed.update(absent)
         self.cleared = set()
