@@ -81,11 +81,6 @@ def check_state_fits(config: Config, recipe: str, source: Source) -> None:
             f"train.optimizer is {config.train.optimizer}, but train.init_from has the state of "
             f"{before.train.optimizer}; set it to that, or export that run and start from it with model.pretrained"
         )
-    if (scope := before.router.aux_loss_scope) != config.router.aux_loss_scope:
-        raise InputError(
-            f"router.aux_loss_scope is {config.router.aux_loss_scope}, but train.init_from was trained with {scope}, "
-            "and only batch keeps the experts' shares; set it to that"
-        )
     has_positions = before.megatron is not None and before.megatron.position_embedding_type == "learned_absolute"
     if has_positions and config.data.seq_len != before.data.seq_len:
         raise InputError(

@@ -91,8 +91,8 @@ def test_the_trainer_takes_the_scope_and_refuses_to_go_on_with_another(fork_serv
     assert first["aux_loss"] == pytest.approx(1, rel=EXACT) and second["aux_loss"] > 1.001
     with pytest.raises(InputError, match=r"router\.aux_loss_scope was batch, not sequence"):
         configure(tmp_path / "run", *options)
-    with pytest.raises(InputError, match=r"router\.aux_loss_scope is sequence, but train\.init_from"):
-        configure(tmp_path / "stage", *options, f"train.init_from={tmp_path / 'run'}")
+    stage = configure(tmp_path / "stage", *options, f"train.init_from={tmp_path / 'run'}")
+    assert stage.config.router.aux_loss_scope == "sequence"
 
 
 @pytest.mark.parametrize(
