@@ -5,7 +5,7 @@ from functools import partial
 from torch import nn
 
 from moe.training.config import Train
-from moe.training.schedule import learning_rate
+from moe.training.schedule import learning_rate, of_matrices
 from moe.training.setup import Setup
 from nonuniform import AdamW, Muon
 
@@ -18,10 +18,9 @@ def configured_optimizer(train: Train, earlier_steps: int = 0) -> AdamW | Muon:
     shared = partial(learning_rate, train), train.betas, train.eps, train.weight_decay, train.grad_clip
     if train.optimizer == "adamw":
         return AdamW(*shared, earlier_steps=earlier_steps)
-    of_matrices = train if train.muon_lr is None else train.model_copy(update={"lr": train.muon_lr})
     return Muon(
         *shared,
-        matrix_lr=partial(learning_rate, of_matrices),
+        matrix_lr=partial(learning_rate, of_matrices(train)),
         momentum=train.muon_momentum,
         adjust_lr_fn=train.muon_adjust_lr,
         earlier_steps=earlier_steps,

@@ -87,6 +87,8 @@ def test_a_resume_says_if_the_learning_rate_jumps(tmp_path, said):
     [
         ({}, {"steps": 200}, 100, True),
         ({}, {"lr": 1e-4}, 1, True),
+        ({"optimizer": "muon"}, {"muon_lr": 0.02}, 50, True),
+        ({"optimizer": "muon", "lr": 0.02}, {"muon_lr": 0.02}, 50, False),
         ({}, {"schedule": "constant"}, 50, True),
         ({"warmup_steps": 100}, {"steps": 200}, 100, False),
         ({"schedule": "constant"}, {"steps": 200}, 100, False),
