@@ -18,6 +18,7 @@ _FIXED_DATE = "{% macro strftime_now(format) %}{{ format" + _DATE_FILTERS + " }}
 _GENERATION = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _PROBE = "NONUNIFORM0PROBE"
 _REPLY = {"role": "assistant", "content": _PROBE}
+_REASONING = {"thinking": "?", "reasoning_content": "?"}
 _QUESTION = {"role": "user", "content": "?"}
 _UNLOCATED = (
     "has an assistant's turn that cannot be located in what the chat template of data.tokenizer writes. "
@@ -31,6 +32,7 @@ class Turn(NamedTuple):
     start: int
     stop: int
     end_token: int | None
+    """None unless generation may stop at it."""
 
 
 class ChatTemplate:
@@ -110,11 +112,23 @@ class ChatTemplate:
         """Some templates leave the end-of-turn token out of their marks, and the model would never learn to stop."""
         closing = self._ending(text, start + len(text[start:stop].rstrip()))
         if closing and closing.start() >= start:
-            return Turn(start, stop, self._special[closing[1]])
+            return Turn(start, stop, self._stop_token(closing[1]))
         closing = self._next_special.match(text, stop)
         if closing and self._closes_turns and closing[1] in self._closings:
-            return Turn(start, closing.end(), self._special[closing[1]])
+            return Turn(start, closing.end(), self._stop_token(closing[1]))
         return Turn(start, stop, None)
+
+    def _stop_token(self, closing: str) -> int | None:
+        return None if closing in self._ends_reasoning else self._special[closing]
+
+    @cached_property
+    def _ends_reasoning(self) -> set[str]:
+        """The closings that also stand between a reply's reasoning and its answer, as gpt-oss's `<|end|>` does."""
+        plain, reasoned = (
+            (self._attempt([_QUESTION, reply], None) or "").partition(_PROBE)[0]
+            for reply in (_REPLY, _REPLY | _REASONING)
+        )
+        return {closing for closing in self._closings if reasoned.count(closing) > plain.count(closing)}
 
     @cached_property
     def _has_generation_prompt(self) -> bool:

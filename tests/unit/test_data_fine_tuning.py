@@ -103,6 +103,17 @@ def test_the_assistants_turns_count_with_the_token_that_ends_them(tmp_path, name
     assert tokens.stop_tokens == ((CLOSE,) if ">]" in expected else (END,))
 
 
+def test_a_token_that_also_ends_the_reasoning_is_no_stop_token(tmp_path):
+    """As in gpt-oss, whose export would otherwise stop before its answer."""
+    template = each(
+        "{{ m.thinking ~ '<|close|>' if loop.last and m.thinking }}"
+        "{{ m.content }}{{ '<|end|>' if loop.last else '<|close|>' }}"
+    )
+    text, tokens = chat(tmp_path, template + PROMPTED, {"messages": CHAT})
+    assert text == BOTH.replace("a2>]\n$", "a2$]\n")
+    assert tokens.stop_tokens == (END,)
+
+
 def test_tool_calls_reasoning_and_quoted_tokens(tmp_path):
     result = {"role": "tool", "content": "r"}
     messages = [user("<|open|>assistant:"), assistant(None, tool_calls=CALL, reasoning_content="x"), result]
