@@ -40,12 +40,13 @@ def test_a_kill_at_tp_3(fork_server, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sharded", [True, False])
-def test_a_kill_and_a_rejoin_at_tp_3(fork_server, tmp_path, sharded):
-    options = [MUON, AUDITED, "parallel.tp=3", "parallel.dp=3", f"parallel.shard_optimizer={sharded}"]
+@pytest.mark.parametrize(("dp", "sharded"), [(3, True), (2, False)])
+def test_a_kill_and_a_rejoin_at_tp_3(fork_server, tmp_path, dp, sharded):
+    options = [MUON, f"parallel.dp={dp}", "parallel.tp=3", f"parallel.shard_optimizer={sharded}"]
+    options += ["resilience.verify_every=8", "train.steps=24", "migration.budget_mb=0.02"]
     faults = [fault(2, 1, phase="sync"), fault(3, 1, "rejoin")]
-    run = train(fork_server, tmp_path, *options, "train.steps=24", "migration.budget_mb=0.02", faults=faults)
-    assert killed(run) == [1] and run.degrees()[-1] == [3, 3, 3] and not run.events("corruption")
+    run = train(fork_server, tmp_path, *options, faults=faults)
+    assert killed(run) == [1] and run.degrees()[-1] == [3] * dp and not run.events("corruption")
     run.assert_exact()
 
 
@@ -137,3 +138,11 @@ def test_a_resume_on_another_layout_and_not_with_another_optimizer(fork_server, 
     run = train(fork_server, tmp_path, *options, "parallel={dp: 1, tp: 3}")
     assert [event["step"] for event in run.events("resume")] == [3]
     run.assert_exact()
+
+
+@pytest.mark.slow
+def test_bfloat16_copies_stay_identical(fork_server, tmp_path):
+    """The matrices are large enough for gloo's own all-reduce."""
+    options = ["train.dtype=bfloat16", "parallel={dp: 3, tp: 1, device: cpu}", "model.intermediate_size=4100"]
+    run = train(fork_server, tmp_path, MUON, AUDITED, *options, "train.steps=3")
+    assert not run.events("corruption") and not run.events("warning")
