@@ -54,6 +54,8 @@ class _Task(NamedTuple):
     """Some matrices of one weight, as this rank sees them."""
 
     tensor: ShardedTensor
+    workers: Ints
+    """The rank that computes each of their units."""
     computed: Ints
     """The units whose matrices this rank computes."""
     gather: Route
@@ -74,45 +76,40 @@ class _Spread(NamedTuple):
     """To the owners in other DP groups."""
 
 
+class _Way(NamedTuple):
+    """All that happens to one weight."""
+
+    owners: bytes
+    """The key of the placement that it is for."""
+    tasks: list[_Task]
+    spread: _Spread | None
+
+
 class WholeMatrices:
-    """The routes for one placement of owners. All members make it, and call `apply` together.
+    """All members of a generation make it, and call `apply` together.
 
     One owner of each matrix gathers it from the nearest owners of its units, and computes. Every owner then gets those
     very bits, so the copies stay identical also where two devices would round a product differently.
     """
 
-    def __init__(
-        self, weights: Mapping[ShardedTensor, tuple[Shard, torch.dtype]], owners: Placements, mesh: Mesh
-    ) -> None:
+    def __init__(self, weights: Mapping[ShardedTensor, tuple[Shard, torch.dtype]], mesh: Mesh) -> None:
         """`weights` has each one's set, and the type in which its matrices travel."""
         self._mesh, self._weights = mesh, weights
+        # By size, so that the ranks that take turns get equal work at the same time.
+        self._order = sorted(weights, key=lambda tensor: (tensor.matrix == "unit", -tensor.count * tensor.unit_size))
+        self._ways: dict[ShardedTensor, _Way] = {}
         self._rounds: list[list[_Task]] = []
         self._buckets: list[tuple[Scope, list[_Spread]]] = []
-        filling: dict[tuple[Scope, torch.dtype], list[_Spread]] = defaultdict(list)
-        filled: Counter[tuple[Scope, torch.dtype]] = Counter()
-        staged = np.zeros(mesh.layout.world)
-        # By size, so that the ranks that take turns get equal work at the same time.
-        by_size = sorted(weights, key=lambda tensor: (tensor.matrix == "unit", -tensor.count * tensor.unit_size))
-        for turn, tensor in enumerate(by_size):
-            shard, dtype = weights[tensor]
-            unit_bytes = tensor.unit_size * dtype.itemsize
-            workers = _workers(tensor, owners[shard.name], turn)
-            first, spread = self._ways_back(tensor, owners[shard.name], workers)
-            for units in _pieces(tensor, workers, max(mesh.chunk_bytes // unit_bytes, 1)):
-                load = np.bincount(workers[units], minlength=len(staged)) * unit_bytes
-                if not self._rounds or (staged + load)[(staged > 0) & (load > 0)].max(initial=0) > mesh.chunk_bytes:
-                    self._rounds.append([])
-                    staged[:] = 0
-                staged += load
-                self._rounds[-1].append(self._task(tensor, units, workers, owners[shard.name], first))
-            if spread is not None:
-                key = shard.scope, dtype
-                filling[key].append(spread)
-                filled[key] += tensor.count * unit_bytes // mesh.layout.scopes[shard.scope].width
-                if filled[key] >= mesh.chunk_bytes:
-                    self._buckets.append((shard.scope, filling.pop(key)))
-                    del filled[key]
-        self._buckets += [(scope, spreads) for (scope, _), spreads in filling.items()]
+
+    def route(self, owners: Placements) -> None:
+        """Call it before `apply`. Only the weights whose owners have changed cost time."""
+        changed = False
+        for turn, tensor in enumerate(self._order):
+            placement = owners[self._weights[tensor][0].name]
+            if tensor not in self._ways or self._ways[tensor].owners != placement.key:
+                self._ways[tensor], changed = self._find_way(tensor, placement, turn), True
+        if changed:
+            self._rounds, self._buckets = self._fill_rounds(), list(self._fill_buckets())
 
     def apply(
         self, read: Callable[[ShardedTensor, Ints], Tensor], function: Callable[[Tensor], Tensor]
@@ -129,6 +126,41 @@ class WholeMatrices:
         for scope, spreads in self._buckets:
             self._spread(scope, spreads, results)
         return {tensor: rows.values for tensor, rows in results.items()}
+
+    def _find_way(self, tensor: ShardedTensor, owners: Placement, turn: int) -> _Way:
+        workers = _workers(tensor, owners, turn)
+        first, spread = self._ways_back(tensor, owners, workers)
+        pieces = _pieces(tensor, workers, max(self._mesh.chunk_bytes // self._unit_bytes(tensor), 1))
+        return _Way(owners.key, [self._task(tensor, units, workers, owners, first) for units in pieces], spread)
+
+    def _fill_rounds(self) -> list[list[_Task]]:
+        """In a round, no rank computes more than a chunk's bytes, unless one task has more."""
+        rounds: list[list[_Task]] = []
+        staged = np.zeros(self._mesh.layout.world)
+        for task in (task for way in self._ways.values() for task in way.tasks):
+            load = np.bincount(task.workers, minlength=len(staged)) * self._unit_bytes(task.tensor)
+            if not rounds or (staged + load)[(staged > 0) & (load > 0)].max(initial=0) > self._mesh.chunk_bytes:
+                rounds.append([])
+                staged[:] = 0
+            staged += load
+            rounds[-1].append(task)
+        return rounds
+
+    def _fill_buckets(self) -> Iterator[tuple[Scope, list[_Spread]]]:
+        filling: dict[tuple[Scope, torch.dtype], list[_Spread]] = defaultdict(list)
+        filled: Counter[tuple[Scope, torch.dtype]] = Counter()
+        for spread in (way.spread for way in self._ways.values() if way.spread is not None):
+            shard, dtype = self._weights[spread.tensor]
+            key, width = (shard.scope, dtype), self._mesh.layout.scopes[shard.scope].width
+            filling[key].append(spread)
+            filled[key] += shard.count * self._unit_bytes(spread.tensor) // width
+            if filled[key] >= self._mesh.chunk_bytes:
+                del filled[key]
+                yield shard.scope, filling.pop(key)
+        yield from ((scope, spreads) for (scope, _), spreads in filling.items())
+
+    def _unit_bytes(self, tensor: ShardedTensor) -> int:
+        return tensor.unit_size * self._weights[tensor][1].itemsize
 
     def _ways_back(self, tensor: ShardedTensor, owners: Placement, workers: Ints) -> tuple[Placement, _Spread | None]:
         """The owners that get each unit's result from its worker, and the way to the others, if there are any."""
@@ -157,7 +189,7 @@ class WholeMatrices:
         if len(kept := computed[owners[:, rank][computed]]):
             for by_peer in (*gather, *scatter):
                 by_peer[rank] = kept
-        return _Task(tensor, computed, gather, scatter)
+        return _Task(tensor, workers[units], computed, gather, scatter)
 
     def _compute(
         self,
@@ -168,7 +200,7 @@ class WholeMatrices:
     ) -> None:
         mesh, gathers, scatters = self._mesh, [], []
         with mesh.meter.doing("optimizer"):
-            for tensor, computed, gather, scatter in tasks:
+            for tensor, _, computed, gather, scatter in tasks:
                 given = np.concatenate([computed[:0], *gather.outgoing.values()])
                 inputs, whole = self._rows(tensor, given), self._rows(tensor, computed)
                 if len(given):

@@ -95,7 +95,7 @@ class MuonRule(Rule):
         self._adamw = AdamW(muon.lr, muon.betas, muon.eps, muon.weight_decay, earlier_steps=muon.earlier_steps)
         self._listed = set(muon.matrices or ())
         _check_matrices(muon, model)
-        self._routes: tuple[Mesh, list[bytes], WholeMatrices] | None = None
+        self._whole: WholeMatrices | None = None
         self._directions: dict[ShardedTensor, Tensor] = {}
 
     def needs(self, tensor: ShardedTensor) -> Needs:
@@ -107,16 +107,16 @@ class MuonRule(Rule):
         return self._adamw.learning_rate(step)
 
     def prepare(self, state: ModelState, plan: Plan, mesh: Mesh, divisor: float) -> None:
-        weights = {t: (shard, self._dtype(t)) for shard, t in state.tensors() if MOMENTUM in t.moments}
-        owners = [plan.owners[shard.name].key for shard, _ in weights.values()]
-        if self._routes is None or self._routes[:2] != (mesh, owners):
-            with mesh.meter.doing("migration"):
-                self._routes = mesh, owners, WholeMatrices(weights, plan.owners, mesh)
+        if self._whole is None:
+            weights = {t: (shard, self._dtype(t)) for shard, t in state.tensors() if MOMENTUM in t.moments}
+            self._whole = WholeMatrices(weights, mesh)
+        with mesh.meter.doing("optimizer"):
+            self._whole.route(plan.owners)
         iterate = partial(orthogonalise, steps=self._muon.ns_steps)
-        self._directions = self._routes[2].apply(partial(self._next_momentum, divisor=divisor), iterate)
+        self._directions = self._whole.apply(partial(self._next_momentum, divisor=divisor), iterate)
 
     def abandon(self) -> None:
-        self._routes, self._directions = None, {}
+        self._whole, self._directions = None, {}
 
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         muon, directions, self._directions = self._muon, self._directions, {}
@@ -156,7 +156,7 @@ class MuonRule(Rule):
 
 def _check_matrices(muon: Muon, model: nn.Module) -> None:
     """Nothing tells a hidden `nn.Linear` from an output layer or a router, so the script has to."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     for parameter in muon.matrices or ():
         if parameter not in names:
             raise InputError("Muon's `matrices` has something that is not a parameter of the model")

@@ -64,7 +64,7 @@ class Rule(ABC):
         """Fetch what `update` needs from other ranks, and change no state. All members call it before they vote."""
 
     def abandon(self) -> None:  # noqa: B027
-        """Free what `prepare` has kept, after an abort."""
+        """Forget what `prepare` has kept, between two generations."""
 
     @abstractmethod
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:

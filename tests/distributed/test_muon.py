@@ -65,12 +65,13 @@ def dying_between_exchanges(setup):
     return native(setup)
 
 
-@pytest.mark.parametrize("more", ["parallel.dp=2", *slow("parallel={dp: 3, shard_optimizer: true}")])
-def test_a_kill_inside_the_exchange_under_nccls_rules(fork_server, tmp_path, on_stand_in, monkeypatch, more):
+@pytest.mark.parametrize("dp", [2, *slow(3)])
+def test_a_kill_inside_the_exchange_under_nccls_rules(fork_server, tmp_path, on_stand_in, monkeypatch, dp):
     with monkeypatch.context() as here:  # The reference builds the model in this process.
         here.setattr(Backend, "chunk_bytes", Backend.chunk_bytes)
         here.setattr(matrices.WholeMatrices, "_compute", matrices.WholeMatrices._compute)
-        options = [MUON, more, "parallel.tp=3", "train.steps=4", "resilience.progress_seconds=600"]
+        options = [MUON, f"parallel.dp={dp}", f"parallel.shard_optimizer={dp > 2}", "parallel.tp=3"]
+        options += ["train.steps=4", "resilience.progress_seconds=600"]
         run = train(fork_server, tmp_path, *options, recipe="test_muon:dying_between_exchanges")
         assert run.events("backend")[0]["backend"] == "nccl" and stand_in.check(on_stand_in) > 100
         assert [(event["rank"], event["step"]) for event in run.events("failure")] == [(1, 3)]
