@@ -1,6 +1,7 @@
 """What `plan` and `simulate` are given: a study, a training config, or a Hugging Face model's config.json."""
 
 import os
+import sys
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -124,6 +125,8 @@ def _parse_study(values: dict[str, Any]) -> _OfSizes | _OfFamily:
 def _study_of_training(config: Config, values: dict[str, Any]) -> Study:
     dtype = "bfloat16" if config.train.dtype == "auto" else config.train.dtype  # For the cluster, not for this host.
     config = planned_config(config)
+    if config.train.optimizer == "muon":
+        print("warning: train.optimizer is muon, but the cost model counts AdamW's time and memory", file=sys.stderr)
     layout = config.parallel.model_dump(include=set(Layout.model_fields))
     if not config.model.moe_layers:
         layout["ep"] = None
