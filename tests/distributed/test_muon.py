@@ -67,6 +67,7 @@ def dying_between_exchanges(setup):
 
 @pytest.mark.parametrize("dp", [2, *slow(3)])
 def test_a_kill_inside_the_exchange_under_nccls_rules(fork_server, tmp_path, on_stand_in, monkeypatch, dp):
+    monkeypatch.setenv(stand_in.GPUS, stand_in.environment(on_stand_in, gpus=3 * dp)[stand_in.GPUS])
     with monkeypatch.context() as here:  # The reference builds the model in this process.
         here.setattr(Backend, "chunk_bytes", Backend.chunk_bytes)
         here.setattr(matrices.WholeMatrices, "_compute", matrices.WholeMatrices._compute)
