@@ -8,7 +8,7 @@ from torch import nn
 
 from moe.architecture import Architecture
 from moe.layers.mixture import MoELayer
-from moe.models.decoder import LanguageModel
+from moe.models.decoder import Block, LanguageModel
 from nonuniform.layers import LatentAttention
 from nonuniform.partition.layout import Scope
 from nonuniform.simulator.parts import NOTHING, Description, Part, Units
@@ -41,6 +41,7 @@ def unit_parameters(shard: Shard) -> int:
 
 def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, gated: bool) -> Iterator[Part]:
     block = model.layers[layer]
+    assert isinstance(block, Block)
     heads, *followers = _split_sets(block.attention)
     window = min(sizes.window(layer) or seq_len, seq_len)
     # A causal query meets the keys before it, up to the window: half the sequence on average if there is none.
