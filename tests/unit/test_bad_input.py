@@ -116,4 +116,6 @@ def test_an_ordinary_config_just_works(tmp_path, encoding):
 )
 def test_each_example_config_plans(capsys, path):
     assert main(["plan", str(path), "--json"]) == 0
-    assert sum(json.loads(capsys.readouterr().out)["batch"]) == load_config(Config, path).train.global_batch
+    layout = json.loads(capsys.readouterr().out)
+    batch = [count * size for count, size in layout["batch_runs"]] if layout.get("compact") else layout["batch"]
+    assert sum(batch) == load_config(Config, path).train.global_batch
