@@ -9,6 +9,7 @@ from harness import configure, fault, slow, train
 from test_huggingface import PLAIN, exported, ids, loss_of, starting_from  # noqa: F401
 
 from moe.cli import main
+from moe.training.setup import MEGATRON
 from nonuniform import InputError
 
 SIZES = {"vocab_size": 101, "hidden_size": 32, "intermediate_size": 20, "num_hidden_layers": 2, "eos_token_id": 2}
@@ -93,3 +94,12 @@ def test_it_is_refused_where_it_cannot_apply(tmp_path, family, changes, word, me
     dense_model(tmp_path, family, **changes)
     with pytest.raises(InputError, match=message):
         configure(tmp_path / "run", starting_from(tmp_path), UPCYCLE, word)
+
+
+@pytest.mark.slow
+def test_the_megatron_script_upcycles_too(megatron_fork_server, tmp_path, ids):  # noqa: F811
+    dense = dense_model(tmp_path / "model", "qwen3", attention_bias=False)
+    inputs = [starting_from(tmp_path / "model"), UPCYCLE, f"data.path={tmp_path / 'ids.npy'}", *PLAIN]
+    run = train(megatron_fork_server, tmp_path / "run", *inputs, "parallel.dp=1", "train.steps=1", recipe=MEGATRON)
+    assert run.events("step")[0]["loss"] == pytest.approx(loss_of(dense, ids[:7]).item(), rel=1e-5)
+    assert run.checkpoint().units("layers.0.mlp.router.weight").std() == pytest.approx(0.2, rel=0.3)
