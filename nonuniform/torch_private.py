@@ -1,6 +1,7 @@
 """Every use of a name that torch keeps private. test_torch_private.py checks each, and that there is no other."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -143,6 +144,24 @@ def watch_loaders(taken: Callable[[Any, int], None]) -> None:
         return batch
 
     iterator.__next__ = watched
+
+
+@contextmanager
+def watch_clipping(finds_nothing: Callable[[], None]) -> Iterator[None]:
+    """Call `finds_nothing` whenever `clip_grad_norm_`, however it was imported, is given no gradient."""
+    module: Any = torch.nn.utils.clip_grad
+    real = module._get_total_norm
+
+    def watched(gradients: list[Tensor], *arguments: Any, **options: Any) -> Tensor:
+        if not gradients:
+            finds_nothing()
+        return real(gradients, *arguments, **options)
+
+    module._get_total_norm = watched
+    try:
+        yield
+    finally:
+        module._get_total_norm = real
 
 
 def set_last_rates(scheduler: Any, rates: list[float]) -> None:

@@ -139,17 +139,18 @@ class CheckpointReader:
                     "choose another output"
                 )
 
-    def check_moments(self, state: ModelState) -> None:
-        """Refuse the moments of another optimizer. A weight that has none in the checkpoint starts from zeros."""
+    def other_moments(self, state: ModelState) -> str | None:
+        """A warning, if another optimizer wrote the checkpoint."""
         saved = defaultdict(set)
         for name, _, field in (key.rpartition(":") for key in self._keys):
             saved[name].add(field)
         for _, tensor in state.tensors():
             if tensor.moments and (theirs := saved[tensor.name] - {WEIGHT, _IDS}) and theirs != set(tensor.moments):
-                raise InputError(
+                return (
                     f"{self._folder} was written with another optimizer: {tensor.name} has {', '.join(sorted(theirs))} "
-                    f"there and {', '.join(tensor.moments)} here; use that optimizer, or choose another output"
+                    f"there and {', '.join(tensor.moments)} here; the moments that it lacks start at zero"
                 )
+        return None
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         if f"{tensor.name}:{field}" in self._keys:

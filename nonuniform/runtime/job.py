@@ -141,7 +141,7 @@ class Job:
         if isinstance(optimizer, torch.optim.Optimizer):
             assert isinstance(self._optimizer, TorchOptimizer)
             self._rates = Rates(optimizer, schedulers, self._manager, state)
-            client.at_finish.enter_context(self._optimizer.guard(with_state_dict=False))
+            client.at_finish.enter_context(self._optimizer.guard(strict=True))
         self._manager.retry(self._follow_rates)
 
     @property

@@ -350,7 +350,8 @@ class Manager:
     def _open(self, folder: Path, manifest: Manifest) -> CheckpointReader:
         reader = CheckpointReader(folder, manifest)
         reader.check_fits(self._model)
-        reader.check_moments(self._model)
+        if self.mesh.rank == self.mesh.world.ranks[0] and (warning := reader.other_moments(self._model)):
+            self.warn(warning)
         return reader
 
     @staticmethod

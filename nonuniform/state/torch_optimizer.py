@@ -14,7 +14,7 @@ from nonuniform.errors import InputError
 from nonuniform.state.model import Needs
 from nonuniform.state.optimizer import Owned, Rule, in_whole_vectors
 from nonuniform.state.sharded import ShardedTensor
-from nonuniform.torch_private import divide_all
+from nonuniform.torch_private import divide_all, watch_clipping
 
 _Group = dict[str, Any]
 
@@ -54,10 +54,10 @@ class TorchOptimizer(Rule):
         self._moments = [self._find_moments(group) for group in optimizer.param_groups]
         """Of each group."""
 
-    def guard(self, with_state_dict: bool = True) -> ExitStack:
+    def guard(self, strict: bool = False) -> ExitStack:
         """Refuse the script's own calls that would change the optimizer behind the job's back, until it is closed.
 
-        `with_state_dict` allows `optimizer.state_dict()`, although it has no moments.
+        `strict` also refuses `optimizer.state_dict()`, which has no moments, and clipping, which finds no gradients.
         """
         optimizer, guards = self.optimizer, ExitStack()
 
@@ -75,7 +75,11 @@ class TorchOptimizer(Rule):
         def refuse_state_dict(_: Any) -> NoReturn:
             raise InputError(f"optimizer.state_dict() is not supported: {self.FOR_STATE}")
 
-        if not with_state_dict:
+        def refuse_clipping() -> NoReturn:
+            raise InputError("clip_grad_norm_ finds no gradients, since the job holds them; pass Job(clip=...) instead")
+
+        if strict:
+            guards.enter_context(watch_clipping(refuse_clipping))
             guards.enter_context(optimizer.register_state_dict_pre_hook(refuse_state_dict))
         guards.callback(setattr, optimizer, "state", optimizer.state)
         guards.callback(vars(optimizer).pop, "add_param_group")

@@ -8,6 +8,7 @@ import torch
 from harness import configure, distance
 from muon_reference import in_own_precision
 from torch import nn
+from torch.nn.utils import clip_grad_norm_
 from torch.optim import lr_scheduler
 
 from moe import Architecture, LanguageModel
@@ -224,8 +225,9 @@ def test_a_resume_names_another_optimizer_and_warns_of_new_settings(start, tmp_p
     with pytest.raises(InputError, match=r"has used Adam with ExponentialLR .*, not AdamW with"):
         scheduled(start, tmp_path, torch.optim.AdamW)
     (model := Mixed()).units.tensors["up"].matrix = "none"
-    with pytest.raises(InputError, match=r"another optimizer: linear\.weight has exp_avg, exp_avg_sq there and moment"):
-        start(model, Muon(matrices=[model.linear.weight]), {"output": tmp_path})
+    start(model, Muon(matrices=[model.linear.weight]), {"output": tmp_path}).close()
+    warning = list(read_events(tmp_path, "warning"))[-1]["message"]
+    assert "another optimizer: linear.weight has exp_avg, exp_avg_sq there and moment" in warning
     job, _, optimizer, _ = scheduled(start, tmp_path, torch.optim.Adam, lr=0.3)
     job.close()
     assert optimizer.param_groups[0]["lr"] == 0.025
@@ -237,6 +239,7 @@ def test_a_resume_names_another_optimizer_and_warns_of_new_settings(start, tmp_p
     [
         (lambda job, optimizer, scheduler, folder: optimizer.step(), r"optimizer\.step\(\) is not supported"),
         (lambda job, optimizer, scheduler, folder: optimizer.state_dict(), "use job.save"),
+        (lambda job, optimizer, *_: clip_grad_norm_(optimizer.param_groups[0]["params"], 1), r"Job\(clip="),
         (lambda job, optimizer, scheduler, folder: (job.save(folder), scheduler.step()), "before job.save"),
         (lambda job, optimizer, *_: optimizer.param_groups[0]["params"][0].requires_grad_(False), "requires_grad"),
         (lambda job, optimizer, *_: optimizer.param_groups[0].update(momentum=0.9), "another moment"),
@@ -256,6 +259,7 @@ def test_a_scheduler_that_the_job_does_not_know_is_refused_and_the_optimizer_is_
         run(job, 1, model)
     job.close()
     optimizer.step()
+    assert clip_grad_norm_(model.parameters(), 1) == 0
     for more in ({"clip": 1.0}, {"schedulers": [scheduler]}):
         with pytest.raises(InputError, match="for a torch optimizer"):
             start(Mixed(), AdamW(), **more)
