@@ -104,8 +104,8 @@ def _write_tokens(folder: Path, setup: Setup, out: Path) -> list[str]:
     """The run's tokenizer, and the tokens at which generation stops."""
     warnings, end_token = [], setup.end_token
     copy = folder.absolute().parent.parent / TOKENIZER_FOLDER
-    if setup.config.data.tokenizer == "bytes" and setup.tokens.vocab_size is not None:
-        end_token = ByteTokenizer.end_token
+    if setup.config.data.tokenizer == "bytes":  # A tokenizer in the run's folder is then from another launch.
+        end_token = None if setup.tokens.vocab_size is None else ByteTokenizer.end_token
     elif folder.absolute().parent.name != "checkpoints":
         warnings.append(f"{folder} is not in its run's folder, so no tokenizer is exported")
     elif has_tokenizer(copy):
@@ -114,10 +114,10 @@ def _write_tokens(folder: Path, setup: Setup, out: Path) -> list[str]:
         tokenizer = HuggingFaceTokenizer(str(copy) if is_source else f"{RAW}{copy}")
         end_token = tokenizer.end_token
         warnings += write_tokenizer(tokenizer, out)
-    elif setup.config.data.tokenizer != "bytes":
+    else:
         warnings.append(f"{copy} is gone, so no tokenizer is exported")
     generation = None
     if (pretrained := setup.pretrained) is not None:
         generation = read_generation(pretrained.folder) if setup.rules == 1 else None
         generation = pretrained.generation or generation
-    return warnings + write_stop_tokens(out, generation, end_token, setup.tokens.stop_tokens)
+    return warnings + write_stop_tokens(out, generation, end_token, setup.stop_tokens)

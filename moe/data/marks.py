@@ -19,6 +19,8 @@ class _Piece(NamedTuple):
     """The end of the document's previous piece. Its first piece has none."""
     text: str
     counted: bool
+    start: Sequence[int] = ()
+    """Ids that come before the text, and never count."""
 
 
 class _Chat(NamedTuple):
@@ -55,15 +57,17 @@ class Marker:
                 yield _Chat(*self._tokenizer.chat_template(document.place).render(document))
             return
         texts: list[tuple[Text, bool]]
+        start: Sequence[int] = ()
         if isinstance(document, Completion):
             texts = [([document.prompt], False), ([document.completion], True)]
+            start = self._tokenizer.start
             self._note_stop(self._tokenizer.end_token)
         else:
             texts = [(document, True)]
         lead = ""
         for blocks, counted in texts:
             for text in cut(blocks):
-                yield _Piece(lead, text, counted)
+                yield _Piece(lead, text, counted, () if lead else start)
                 lead = text[-LEAD_CHARS:]
         if lead:
             yield None
@@ -76,7 +80,9 @@ class Marker:
             if part is None:
                 blocks.append(_marked(self._tokenizer.separator, counted=True, begins=False))
             elif isinstance(part, _Piece):
-                blocks.append(_marked(next(pieces), part.counted, begins=not part.lead))
+                if part.start:
+                    blocks.append(_marked(part.start, counted=False, begins=True))
+                blocks.append(_marked(next(pieces), part.counted, begins=not (part.lead or part.start)))
             else:
                 blocks.append(self._marked_chat(part, *next(chats)))
         return np.concatenate(blocks)

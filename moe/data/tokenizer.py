@@ -52,7 +52,8 @@ class Tokenizer(Protocol):
     files: tuple[Path, ...]
     end_token: int | None  # what separates documents, if that is one token
     separator: list[int]
-    chat_identity: str  # differs between tokenizers that may write a conversation differently
+    start: list[int]  # what it puts before a prompt at inference, such as a beginning-of-text token
+    chat_identity: str  # differs between tokenizers that may write a prompt or a conversation differently
 
     def encode(self, documents: Iterable[Text]) -> Iterator[np.ndarray]:
         """Blocks of ids, with a separator between documents. Empty documents are left out."""
@@ -85,6 +86,7 @@ class ByteTokenizer:
 
     def __init__(self) -> None:
         self.separator = [ord("\n")]
+        self.start: list[int] = []
 
     def ids_after(self, pieces: list[tuple[str, str]]) -> Sequence[Sequence[int]]:
         return [bytearray(text.encode()) for _, text in pieces]
@@ -135,11 +137,12 @@ class HuggingFaceTokenizer:
         self.separator = self._find_separator(ends)
         self.end_token = self.separator[0] if len(self.separator) == 1 else None
         self.identity = f"{hashlib.sha256(content).hexdigest()} {self.separator}"
+        self.start = self._find_start()
         self._chat = None
-        self.chat_identity = ""
+        self.chat_identity = str(self.start)
         if self._auto is not None and self._auto.chat_template:
             self._chat = ChatTemplate(self._auto)
-            self.chat_identity = str([self._auto.chat_template, self._auto.special_tokens_map])
+            self.chat_identity += str([self._auto.chat_template, self._auto.special_tokens_map])
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
         self.files = tuple(each.absolute() for each in (file, *map(folder.joinpath, FILES[1:])) if each.is_file())
 
@@ -207,6 +210,12 @@ class HuggingFaceTokenizer:
             raise InputError(
                 f"data.tokenizer cannot encode this text ({error}). Choose a tokenizer that covers it."
             ) from None
+
+    def _find_start(self) -> list[int]:
+        text = tokenizers.Encoding()
+        text.pad(1, pad_id=(marker := 2**32 - 1))  # One token that no vocabulary has, since it may cover no given text.
+        ids = self._tokenizer.post_process(text).ids
+        return ids[: ids.index(marker)]
 
     def _find_separator(self, named: list[Any]) -> list[int]:
         for token in [*named, *END_TOKENS]:

@@ -35,6 +35,8 @@ class Stage(BaseModel):
     """The steps that their optimizer state had taken, in all earlier stages."""
     order: str
     """Stands for the samples that the stage before drew."""
+    stop_tokens: tuple[int, ...] = ()
+    """Those that ended the earlier stages' completions and turns."""
 
 
 class Setup(BaseModel):
@@ -60,6 +62,11 @@ class Setup(BaseModel):
     @property
     def earlier_steps(self) -> int:
         return 0 if self.stage is None else self.stage.earlier_steps
+
+    @property
+    def stop_tokens(self) -> tuple[int, ...]:
+        """Those at which the model has been trained to stop, in this run or an earlier stage."""
+        return tuple(sorted({*self.tokens.stop_tokens, *(self.stage.stop_tokens if self.stage else ())}))
 
     @classmethod
     def saved_in(cls, folder: Path, manifest: Manifest) -> "Setup":

@@ -128,6 +128,7 @@ def _open(path: Path) -> Source:
         digest=state_digest(manifest),
         earlier_steps=setup.earlier_steps + step,
         order=_order(setup),
+        stop_tokens=setup.stop_tokens,
     )
     return Source(folder, setup, stage)
 

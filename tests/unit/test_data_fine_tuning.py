@@ -54,6 +54,16 @@ def chat(tmp_path, template, row):
     return text.replace("<|open|>", "<").replace("<|close|>", ">").replace("<|end|>", "$"), tokens
 
 
+def test_a_prompt_begins_as_it_does_at_inference(tmp_path):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer")
+    tokenizer.bos_token, tokenizer.add_bos_token = "<|open|>", True
+    tokenizer.save_pretrained(tmp_path / "tokenizer")
+    rows = [{"prompt": "p", "completion": "c"}, {"prompt": "", "completion": "c"}]
+    tokens = prepare_tokens(write_rows(tmp_path / "a.jsonl", rows), str(tmp_path / "tokenizer"))
+    assert tokenizer.decode(tokenizer("p").input_ids) == "<|open|>p"
+    assert shown(tokens, tokenizer.decode) == ["<|open|>p[c<|end|>]", "<|open|>[c<|end|>]"]
+
+
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])
 def test_a_completion_and_its_end_count_and_the_prompt_does_not(tmp_path, suffix, monkeypatch):
     monkeypatch.setattr(marks, "BATCH_CHARS", 40)

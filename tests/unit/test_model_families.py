@@ -202,6 +202,12 @@ def test_a_dense_model_that_is_given_experts_can_be_exported(dense, sparse):
     assert written["eos_token_id"] == 2 and "max_window_layers" not in written
 
 
+@pytest.mark.parametrize(("seq_len", "context"), [(8, 64), (100, 100)])
+def test_an_export_has_the_context_that_it_was_trained_on(seq_len, context):
+    original = saved(config_of("llama"))
+    assert write_sizes(read_sizes(original), original, seq_len, "float32")["max_position_embeddings"] == context
+
+
 def test_a_checkpoint_without_the_window_that_it_never_reached_resumes_and_exports_it(tmp_path):
     save_model(
         tmp_path / "model", "mixtral", vocab_size=256, sliding_window=10, rope_parameters={"rope_type": "default"}

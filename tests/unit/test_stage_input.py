@@ -172,6 +172,14 @@ def test_a_stage_says_if_it_repeats_the_samples(tmp_path, said):
     assert "repeats" not in said(tmp_path / "b", *stage_of(tmp_path / "a"), "train.seed=1")
 
 
+def test_a_stage_still_stops_where_an_earlier_one_was_trained_to(tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text('{"prompt": "a question", "completion": " and its answer"}')
+    saved(tmp_path / "a", f"data.path={rows}")
+    saved(tmp_path / "b", *stage_of(tmp_path / "a"))
+    third = configure(tmp_path / "c", *stage_of(tmp_path / "b"))
+    assert (third.tokens.stop_tokens, third.stop_tokens) == ((), (ord("\n"),))
+
+
 def test_the_tokenizer_and_the_pretrained_model_carry_over(tmp_path):
     (corpus := tmp_path / "corpus.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in DOCUMENTS))
     chat_model(tmp_path / "model")

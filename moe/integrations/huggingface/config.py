@@ -148,7 +148,8 @@ def write_sizes(sizes: Architecture, original: dict[str, Any], seq_len: int, dty
             config[key] = _scaling(sizes.rope_scaling) | {"rope_theta": sizes.rope_theta}
     if (scaling := sizes.rope_scaling) and (before is None or scaling != before.rope_scaling):
         length = scaling.original_max_position_embeddings or original.get("max_position_embeddings", 0)
-        config["max_position_embeddings"] = max(seq_len, round(scaling.factor * length))
+        config["max_position_embeddings"] = round(scaling.factor * length)
+    config["max_position_embeddings"] = max(seq_len, config["max_position_embeddings"] or 0)
     return config
 
 
