@@ -102,6 +102,8 @@ def test_a_family_with_its_defaults_can_be_exported(family):
         ("qwen3", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("mixtral", {"per_layer_config": {"1": {"num_experts_per_tok": 1}}}, "per_layer_config"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 1}}, "rope_scaling.alpha"),

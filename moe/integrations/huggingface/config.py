@@ -21,7 +21,14 @@ _COMMON = (
     "pad_token_id",
     "initializer_range",
 )
-_FIXED = {"hidden_act": "silu", "attention_dropout": 0, "partial_rotary_factor": 1, "quantization_config": None}
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "is_causal": True,
+    "per_layer_config": {},
+    "quantization_config": None,
+}
 _ROPE = ("rope_scaling", "rope_parameters")  # The first wins in `transformers`.
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 # What a model keeps of its config.json when it becomes one of another family.
