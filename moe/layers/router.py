@@ -84,8 +84,10 @@ class Router(Fusing):
         super().__init__()
         self.top_k, self.routing, self.normalise, self.key, self.layers = (top_k, routing, normalise, key, layers)
         self.sigmoid, self.scale, self.groups = sigmoid, scale, groups
-        drawn = keyed_generator(*key).standard_normal((experts, hidden), np.float32)
-        self.weight = nn.Parameter((torch.from_numpy(drawn) * init_std).to(dtype))
+        self.weight = nn.Parameter(torch.empty(experts, hidden, dtype=dtype))
+        if not self.weight.is_meta:  # A model that is only planned may have gigabytes of routers.
+            drawn = keyed_generator(*key).standard_normal((experts, hidden), np.float32)
+            self.weight.data.copy_(torch.from_numpy(drawn) * init_std)
         self.register_buffer("bias", torch.zeros(experts, dtype=torch.float32))
         self.logit_bias = nn.Parameter(torch.zeros(experts, dtype=dtype)) if logit_bias else None
         self.batch_balance = BatchBalance(experts) if routing.aux_loss_scope == "batch" else None

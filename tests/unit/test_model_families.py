@@ -25,7 +25,9 @@ from moe.integrations.huggingface.config import (
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.megatron.limits import check_limits
 from moe.models.families import FAMILIES
+from moe.training.describe import describe_model
 from moe.training.origin import model_warnings
+from moe.training.plan_limits import bounded_effort
 from moe.training.setup import Setup
 from nonuniform import InputError
 from nonuniform.config.schema import parse
@@ -245,6 +247,12 @@ def test_a_dense_run_refuses_router_keys(tmp_path, family):
 def test_the_megatron_recipe_refuses_what_it_cannot_map(tmp_path, keys):
     with pytest.raises(InputError, match=f"model.{keys.partition(':')[0]} is"):
         check_limits(configure(tmp_path, f"model={{{keys}}}").config)
+
+
+def test_a_model_is_described_without_drawing_its_routers():
+    sizes = Architecture(hidden_size=1 << 14, num_hidden_layers=128, num_experts=1024)
+    with bounded_effort():  # Its routers alone would take 8.6 GB.
+        assert describe_model(sizes, 8).replicated.parameters > 128 * 1024 << 14
 
 
 def test_configs_and_names_need_no_torch():
