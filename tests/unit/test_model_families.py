@@ -116,6 +116,8 @@ def test_a_family_with_its_defaults_can_be_exported(family):
         ("mixtral", {"attention_bias": True}, "attention_bias"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"intermediate_size": None, "first_k_dense_replace": 1}, "lacks intermediate_size"),
+        ("qwen3_moe", {"intermediate_size": None, "decoder_sparse_step": 2}, "lacks intermediate_size"),
     ],
 )
 def test_a_config_json_that_we_would_compute_differently_is_refused(family, change, message):

@@ -79,6 +79,8 @@ def read_sizes(config: dict[str, Any]) -> Architecture:
     parse(Architecture, {"num_hidden_layers": given["num_hidden_layers"]})
     values = {key: given[theirs] for key, theirs in spellings.items() if theirs in given}
     values |= family.read(given) | {"model_type": name, "rope_scaling": _read_scaling(rope, given)}
+    if values.get("mlp_only_layers") and given.get("intermediate_size") is None:
+        raise InputError("its config.json lacks intermediate_size, which its dense layers need")
     if values.get("sliding_window") is None and set(values.get("layer_types") or ()) <= {SLIDING, FULL}:
         values["layer_types"] = None
     unset = Architecture.model_construct()
