@@ -257,6 +257,14 @@ def test_a_model_is_described_without_drawing_its_routers():
         assert describe_model(sizes, 8).replicated.parameters > 128 * 1024 << 14
 
 
+def test_an_export_has_the_published_keys_that_transformers_does_not_read():
+    written = write_sizes(Architecture(model_type="deepseek_v3"), {}, 8, "float32")
+    assert (written["scoring_func"], written["topk_method"], written["moe_layer_freq"]) == ("sigmoid", "noaux_tc", 1)
+    original = {"model_type": "gpt_oss", **LEAST, "experts_per_token": 4}
+    changed = read_sizes(original).model_copy(update={"num_experts_per_tok": 3})
+    assert write_sizes(changed, original, 8, "float32")["experts_per_token"] == 3
+
+
 def test_configs_and_names_need_no_torch():
     code = "import sys, moe.integrations.huggingface.config, moe.integrations.huggingface.names; "
     code += "sys.exit('torch' in sys.modules)"

@@ -14,6 +14,7 @@ _PUBLISHED = {
     "routed_scaling_factor": 2.5,
     "norm_topk_prob": True,
 }
+_FIXED = {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
 
 
 def _read(config: Values) -> Values:
@@ -30,6 +31,7 @@ def _write(sizes: Values) -> Values:
         "n_shared_experts": sizes["shared_expert_intermediate_size"] // sizes["moe_intermediate_size"],
         "head_dim": sizes["qk_rope_head_dim"],
         "num_nextn_predict_layers": 0,
+        **_FIXED,  # `transformers` needs none of these, but without them vLLM takes softmax scores.
     }
 
 
@@ -57,7 +59,7 @@ FAMILY = Family(
         "n_shared_experts": 1,
         "first_k_dense_replace": 3,
     },
-    fixed={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+    fixed=_FIXED,
     read=_read,
     write=_write,
 )

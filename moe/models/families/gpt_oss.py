@@ -7,8 +7,11 @@ _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_p
 
 
 def _write(sizes: Values) -> Values:
-    # `transformers` builds the window's mask even if no layer uses it.
-    return {"sliding_window": sizes["sliding_window"] or _OWN["sliding_window"]}
+    return {
+        # `transformers` builds the window's mask even if no layer uses it.
+        "sliding_window": sizes["sliding_window"] or _OWN["sliding_window"],
+        "experts_per_token": sizes["num_experts_per_tok"],  # The published file has both spellings.
+    }
 
 
 FAMILY = Family(
