@@ -213,6 +213,7 @@ class Architecture(Section):
             "head_dim": self.head_size,
             "mlp_only_layers": sorted(set(self.mlp_only_layers)),
             "norm_topk_prob": self.normalises,
+            "pad_token_id": self.pad_token_id if (self.pad_token_id or 0) < self.vocab_size else None,
             "sliding_window": self.sliding_window if any(windows) else None,
             "layer_types": ["sliding_attention" if window else "full_attention" for window in windows],
         }

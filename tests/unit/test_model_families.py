@@ -265,6 +265,14 @@ def test_an_export_has_the_published_keys_that_transformers_does_not_read():
     assert write_sizes(changed, original, 8, "float32")["experts_per_token"] == 3
 
 
+@pytest.mark.parametrize(("given", "row"), [(-1, 10), (10, 10), (11, None)])
+def test_a_padding_token_outside_the_vocabulary_is_read_and_exported_as_transformers_needs(given, row):
+    original = {"model_type": "llama", **LEAST, "num_hidden_layers": 1, "pad_token_id": given}
+    written = transformers.LlamaConfig.from_dict(write_sizes(read_sizes(original), original, 8, "float32"))
+    with torch.device("meta"):
+        assert transformers.LlamaModel(written).embed_tokens.padding_idx == row
+
+
 def test_configs_and_names_need_no_torch():
     code = "import sys, moe.integrations.huggingface.config, moe.integrations.huggingface.names; "
     code += "sys.exit('torch' in sys.modules)"

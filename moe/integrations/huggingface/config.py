@@ -83,6 +83,8 @@ def read_sizes(config: dict[str, Any]) -> Architecture:
         raise InputError("its config.json lacks intermediate_size, which its dense layers need")
     if values.get("sliding_window") is None and set(values.get("layer_types") or ()) <= {SLIDING, FULL}:
         values["layer_types"] = None
+    if isinstance(pad := values.get("pad_token_id"), int) and pad < 0:
+        values["pad_token_id"] = values["vocab_size"] + pad  # `nn.Embedding` counts it from the end.
     unset = Architecture.model_construct()
     return parse(Architecture, {key: getattr(unset, key) if value is None else value for key, value in values.items()})
 
