@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 import typing
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from moe.integrations.huggingface.config import (
     with_unrecorded_window,
     write_sizes,
 )
+from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.megatron.limits import check_limits
 from moe.models.families import FAMILIES
@@ -271,6 +273,15 @@ def test_a_padding_token_outside_the_vocabulary_is_read_and_exported_as_transfor
     written = transformers.LlamaConfig.from_dict(write_sizes(read_sizes(original), original, 8, "float32"))
     with torch.device("meta"):
         assert transformers.LlamaModel(written).embed_tokens.padding_idx == row
+
+
+@pytest.mark.parametrize("error", [RuntimeError("the line dropped"), ConnectionError("the line dropped")])
+def test_a_download_of_weights_that_breaks_off_is_explained(tmp_path, monkeypatch, error):
+    config_of("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(return_value=tmp_path / "config.json"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(InputError, match=r"downloading its weights failed \(the line dropped\)"):
+        Pretrained.open("owner/model")
 
 
 def test_configs_and_names_need_no_torch():

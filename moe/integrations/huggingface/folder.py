@@ -172,11 +172,17 @@ def _find_config(name: str) -> Path:
         raise InputError(f"there is no such folder; {_MEND}")
     import huggingface_hub  # Slow to import, and most runs do not need it.
 
-    try:
+    with _downloading("there is no such folder, and downloading it failed", _MEND):
         return Path(huggingface_hub.hf_hub_download(name, CONFIG))
+
+
+@contextmanager
+def _downloading(problem: str, mend: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # The types depend on the hub library's release and HTTP client.
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise InputError(f"there is no such folder, and downloading it failed ({cause}); {_MEND}") from None
+        raise InputError(f"{problem} ({cause}); {mend}") from None
 
 
 def _locate(name: str) -> Path:
@@ -191,4 +197,5 @@ def _locate(name: str) -> Path:
     import huggingface_hub
 
     wanted = [CONFIG, GENERATION, INDEX, "model*.safetensors", *HUB_FILES]
-    return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
+    with _downloading("downloading its weights failed", "run the command again to fetch the rest"):
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=wanted))
