@@ -5,6 +5,7 @@ import math
 import subprocess
 import sys
 import typing
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,10 +23,13 @@ from moe.integrations.huggingface.config import (
     with_unrecorded_window,
     write_sizes,
 )
+from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.integrations.megatron.limits import check_limits
 from moe.models.families import FAMILIES
+from moe.training.describe import describe_model
 from moe.training.origin import model_warnings
+from moe.training.plan_limits import bounded_effort
 from moe.training.setup import Setup
 from nonuniform import InputError
 from nonuniform.config.schema import parse
@@ -102,6 +106,8 @@ def test_a_family_with_its_defaults_can_be_exported(family):
         ("qwen3", {"num_hidden_layers": 10**12}, "num_hidden_layers"),
         ("llama", {"mlp_bias": True}, "mlp_bias"),
         ("llama", {"hidden_act": "gelu"}, "hidden_act"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("mixtral", {"per_layer_config": {"1": {"num_experts_per_tok": 1}}}, "per_layer_config"),
         ("llama", {"hidden_size": None}, "lacks hidden_size"),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling of type 'dynamic'"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2, "alpha": 1}}, "rope_scaling.alpha"),
@@ -112,6 +118,8 @@ def test_a_family_with_its_defaults_can_be_exported(family):
         ("mixtral", {"attention_bias": True}, "attention_bias"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"intermediate_size": None, "first_k_dense_replace": 1}, "lacks intermediate_size"),
+        ("qwen3_moe", {"intermediate_size": None, "decoder_sparse_step": 2}, "lacks intermediate_size"),
     ],
 )
 def test_a_config_json_that_we_would_compute_differently_is_refused(family, change, message):
@@ -249,6 +257,37 @@ def test_a_dense_run_refuses_router_keys(tmp_path, family):
 def test_the_megatron_recipe_refuses_what_it_cannot_map(tmp_path, keys):
     with pytest.raises(InputError, match=f"model.{keys.partition(':')[0]} is"):
         check_limits(configure(tmp_path, f"model={{{keys}}}").config)
+
+
+def test_a_model_is_described_without_drawing_its_routers():
+    sizes = Architecture(hidden_size=1 << 14, num_hidden_layers=128, num_experts=1024)
+    with bounded_effort():  # Its routers alone would take 8.6 GB.
+        assert describe_model(sizes, 8).replicated.parameters > 128 * 1024 << 14
+
+
+def test_an_export_has_the_published_keys_that_transformers_does_not_read():
+    written = write_sizes(Architecture(model_type="deepseek_v3"), {}, 8, "float32")
+    assert (written["scoring_func"], written["topk_method"], written["moe_layer_freq"]) == ("sigmoid", "noaux_tc", 1)
+    original = {"model_type": "gpt_oss", **LEAST, "experts_per_token": 4}
+    changed = read_sizes(original).model_copy(update={"num_experts_per_tok": 3})
+    assert write_sizes(changed, original, 8, "float32")["experts_per_token"] == 3
+
+
+@pytest.mark.parametrize(("given", "row"), [(-1, 10), (10, 10), (11, None)])
+def test_a_padding_token_outside_the_vocabulary_is_read_and_exported_as_transformers_needs(given, row):
+    original = {"model_type": "llama", **LEAST, "num_hidden_layers": 1, "pad_token_id": given}
+    written = transformers.LlamaConfig.from_dict(write_sizes(read_sizes(original), original, 8, "float32"))
+    with torch.device("meta"):
+        assert transformers.LlamaModel(written).embed_tokens.padding_idx == row
+
+
+@pytest.mark.parametrize("error", [RuntimeError("the line dropped"), ConnectionError("the line dropped")])
+def test_a_download_of_weights_that_breaks_off_is_explained(tmp_path, monkeypatch, error):
+    config_of("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", Mock(return_value=tmp_path / "config.json"))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=error))
+    with pytest.raises(InputError, match=r"downloading its weights failed \(the line dropped\)"):
+        Pretrained.open("owner/model")
 
 
 def test_configs_and_names_need_no_torch():

@@ -21,7 +21,14 @@ _COMMON = (
     "pad_token_id",
     "initializer_range",
 )
-_FIXED = {"hidden_act": "silu", "attention_dropout": 0, "partial_rotary_factor": 1, "quantization_config": None}
+_FIXED = {
+    "hidden_act": "silu",
+    "attention_dropout": 0,
+    "partial_rotary_factor": 1,
+    "is_causal": True,
+    "per_layer_config": {},
+    "quantization_config": None,
+}
 _ROPE = ("rope_scaling", "rope_parameters")  # The first wins in `transformers`.
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 # What a model keeps of its config.json when it becomes one of another family.
@@ -72,8 +79,12 @@ def read_sizes(config: dict[str, Any]) -> Architecture:
     parse(Architecture, {"num_hidden_layers": given["num_hidden_layers"]})
     values = {key: given[theirs] for key, theirs in spellings.items() if theirs in given}
     values |= family.read(given) | {"model_type": name, "rope_scaling": _read_scaling(rope, given)}
+    if values.get("mlp_only_layers") and given.get("intermediate_size") is None:
+        raise InputError("its config.json lacks intermediate_size, which its dense layers need")
     if values.get("sliding_window") is None and set(values.get("layer_types") or ()) <= {SLIDING, FULL}:
         values["layer_types"] = None
+    if isinstance(pad := values.get("pad_token_id"), int) and pad < 0:
+        values["pad_token_id"] = values["vocab_size"] + pad  # `nn.Embedding` counts it from the end.
     unset = Architecture.model_construct()
     return parse(Architecture, {key: getattr(unset, key) if value is None else value for key, value in values.items()})
 
