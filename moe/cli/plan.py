@@ -105,7 +105,8 @@ def _show(result: Preview, damaged: bool) -> None:
             f"Damaged replicas: {damaged_count}. The fullest rank holds {size(int(result.memory.max()))}."
         )
     console.print(f"The model has {result.parameters:,} parameters.")
-    console.print("Units are per layer. Memory is weights, gradients and optimizer state, not activations.")
+    console.print("Units are per layer; the vocabulary is counted in blocks of rows.")
+    console.print("Memory is weights, gradients and optimizer state, not activations.")
     if result.lost:
         console.print("These units are left without a copy, so the job would roll back to a checkpoint:")
     elif damaged:

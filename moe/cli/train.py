@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from moe.cli.display import Display, conclude
 from moe.report.live import check_installed
+from moe.training.cautions import unused_keys
 from moe.training.config import Config
 from moe.training.launch import launch
 from moe.training.origin import model_warnings
@@ -49,6 +50,7 @@ def train(words: Sequence[str], recipe: str = NATIVE) -> int:
 
 def _warnings(config: Config, setup: Setup) -> list[str]:
     warnings = [*rounding_warnings(config), *model_warnings(config, setup), *stage_warnings(config, setup)]
+    warnings += unused_keys(config)
     found = newest_checkpoint(setup.config.output)
     if found is not None and (step := found[1].progress.step):
         jump = jump_warning(Setup.saved_in(*found[:2]).config.train, config.train, step)

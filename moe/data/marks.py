@@ -4,7 +4,7 @@ The marks are the low bits of each stored value, so digests, checksums and split
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -38,6 +38,9 @@ class Marker:
         self._tokenizer = tokenizer
         self.stop_tokens: set[int] = set()
         """Those that have ended a completion or an assistant's turn so far."""
+        self.unanswered = 0
+        """The conversations so far in which no turn counts."""
+        self.first_unanswered = ""
 
     def encode(self, documents: Iterable[Document]) -> Iterator[np.ndarray]:
         batch: list[_Part] = []
@@ -51,10 +54,18 @@ class Marker:
                     batch, chars = [], 0
         yield self._encode_parts(batch)
 
+    def notes(self) -> dict[str, Any]:
+        """What a later start, which reads no row, must know of the documents."""
+        return {"stops": sorted(self.stop_tokens), "unanswered": self.unanswered, "first": self.first_unanswered}
+
     def _parts(self, document: Document) -> Iterator[_Part]:
         if isinstance(document, Conversation):
             if document.messages:
-                yield _Chat(*self._tokenizer.chat_template(document.place).render(document))
+                chat = _Chat(*self._tokenizer.chat_template(document.place).render(document))
+                if not chat.turns:
+                    self.unanswered += 1
+                    self.first_unanswered = self.first_unanswered or document.place
+                yield chat
             return
         texts: list[tuple[Text, bool]]
         start: Sequence[int] = ()

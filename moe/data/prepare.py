@@ -1,6 +1,7 @@
 """From what the user names to a file of token ids."""
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -127,9 +128,13 @@ def _from_documents(
             return replace(tokens, vocab_size=size)
     marker = Marker(tokenizer)
     dtype = _type_below(size << MARK_BITS)
-    tokens, notes = stored(
-        marker.encode(read()), dtype, marked_source, cache, lambda: {"stops": sorted(marker.stop_tokens)}
-    )
+    tokens, notes = stored(marker.encode(read()), dtype, marked_source, cache, marker.notes)
+    if notes["unanswered"]:
+        print(
+            f"warning: {notes['first']} has no turn with the role `assistant`, so nothing in it counts in the loss; "
+            f"there are {notes['unanswered']:,} such rows",
+            file=sys.stderr,
+        )
     return replace(
         tokens, max_id=tokens.max_id >> MARK_BITS, vocab_size=size, marked=True, stop_tokens=tuple(notes["stops"])
     )

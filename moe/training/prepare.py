@@ -7,7 +7,7 @@ import numpy as np
 
 from moe.data import TokenFile, prepare_tokens
 from moe.data.files import Paths, describe
-from moe.data.mixture import Mixture, Source
+from moe.data.mixture import Mixture, Source, samples_of
 from moe.data.prepare import has_rows
 from moe.data.tokenizer import load_tokenizer
 from moe.integrations.huggingface.folder import Pretrained
@@ -77,6 +77,8 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         starts_from=source.folder if source and saved is None else None,
     )
     setup.end_token = None if (name := config.data.tokenizer or "bytes") == "bytes" else load_tokenizer(name).end_token
+    if setup.validation is not None:
+        _check_validation_counts(config, setup.validation)
     if saved is not None:
         _check_same_run(saved, setup)
         _warn_of_other_validation(saved, setup)
@@ -244,6 +246,17 @@ def _check_length(config: Config, tokens: TokenFile | Mixture, what: str) -> Non
             )
 
 
+def _check_validation_counts(config: Config, tokens: TokenFile | Mixture) -> None:
+    """Its loss would otherwise be a perfect 0."""
+    samples = samples_of(tokens, config.data.seq_len, shuffle=False, seed=0)
+    taken = min(config.validation.samples, len(samples))
+    if samples.has_masks and not any(totals.counted for totals in samples.totals(range(taken))):
+        raise InputError(
+            f"no token counts in the loss of the {taken} samples that a validation takes; raise validation.samples, "
+            "or give validation data that begins with completions or assistant's turns"
+        )
+
+
 def _check_same_run(saved: Setup, setup: Setup) -> None:
     before, now = saved.identity(), setup.identity()
     tokens = f"the tokens of {describe(setup.config.data.path)} (or data.tokenizer, or validation)"
@@ -254,6 +267,8 @@ def _check_same_run(saved: Setup, setup: Setup) -> None:
         for key in now
         if before[key] != now[key]
     ]
+    if saved.config.model.upcycle is not None and setup.config.model.upcycle is None and differences:
+        differences = ["it began with model.upcycle"]
     if differences:
         raise InputError(
             f"{setup.config.output} holds a checkpoint of another run ({'; '.join(differences)}); "

@@ -56,6 +56,10 @@ class UnknownKeyError(ValueError):
 S = TypeVar("S", bound=Section)
 
 
+_UNION_MEMBER = re.compile(r"bool|str|(list|literal)\[.*\]")
+"""What pydantic adds to the place of a key that may have several types."""
+
+
 def parse(section: type[S], values: Any) -> S:
     """Validate `values`, or raise an `InputError` with a line for each key at fault."""
     try:
@@ -65,7 +69,8 @@ def parse(section: type[S], values: Any) -> S:
 
 
 def _describe(problem: Any) -> str:
-    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    parts = [part for part in problem["loc"] if not _UNION_MEMBER.fullmatch(str(part))]
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
     cause = problem.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKeyError):
         return f"unknown key {f'{key}.{cause.args[0]}'[1:]}: {cause.args[1]}"

@@ -1,6 +1,7 @@
 """Which tokens count, in rows with a completion or with messages."""
 
 import json
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,18 @@ def test_a_prompt_begins_as_it_does_at_inference(tmp_path):
     tokens = prepare_tokens(write_rows(tmp_path / "a.jsonl", rows), str(tmp_path / "tokenizer"))
     assert tokenizer.decode(tokenizer("p").input_ids) == "<|open|>p"
     assert shown(tokens, tokenizer.decode) == ["<|open|>p[c<|end|>]", "<|open|>[c<|end|>]"]
+
+
+def test_rows_and_a_validation_with_nothing_to_count_are_told(tmp_path, capsys):
+    save_tokenizer(tmp_path / "tokenizer")
+    rows = [{"messages": [user("question"), {"role": "gpt", "content": "answer"}]}] * 3
+    path = write_rows(tmp_path / "a.jsonl", [*rows, {"messages": [user("question"), assistant("answer")]}])
+    options = [f"data.path={path}", f"data.tokenizer={tmp_path / 'tokenizer'}"]
+    for _ in ("tokenized", "from the cache"):
+        configure(tmp_path / "run", *options)
+        assert re.search(r"a\.jsonl, line 1, has no turn .* 3 such rows", capsys.readouterr().err)
+    with pytest.raises(InputError, match="no token counts in the loss of the 2 samples"):
+        configure(tmp_path / "run", *options, f"validation={{every: 1, samples: 2, path: {path}}}")
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "parquet"])

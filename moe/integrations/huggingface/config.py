@@ -109,7 +109,8 @@ def with_keys(sizes: Architecture, given: Architecture, keys: Collection[str]) -
     own = sizes.resolved()
     if differing := [key for key in values if key not in _CHANGEABLE and _meant(sizes, key, values[key]) != own[key]]:
         listed = ", ".join(f"model.{key} is {values[key]}, not {own[key]}" for key in differing)
-        raise InputError(f"the weights of model.pretrained do not fit the config: {listed}; leave those keys out")
+        mend = ", or add experts with model.upcycle" if sizes.family.dense and "num_experts" in differing else ""
+        raise InputError(f"the weights of model.pretrained do not fit the config: {listed}; leave those keys out{mend}")
     changes = {key: value for key, value in values.items() if key in _CHANGEABLE}
     if "sliding_window" in changes and None in (changes["sliding_window"], own["sliding_window"]):
         changes.setdefault("layer_types", None)  # The window is turned on or off, so the stored pattern is void.
