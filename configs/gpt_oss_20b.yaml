@@ -8,6 +8,7 @@ model:
   num_key_value_heads: 8
   head_dim: 64
   vocab_size: 201088
+  intermediate_size: 2880
   moe_intermediate_size: 2880
   num_experts: 32
   num_experts_per_tok: 4

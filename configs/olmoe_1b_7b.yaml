@@ -6,6 +6,7 @@ model:
   num_hidden_layers: 16
   num_attention_heads: 16
   vocab_size: 50304
+  intermediate_size: 1024
   moe_intermediate_size: 1024
   num_experts: 64
   num_experts_per_tok: 8

@@ -10,7 +10,8 @@ def unused_keys(config: Config) -> list[str]:
     means_experts = model.family.spellings.get("moe_intermediate_size") == "intermediate_size"  # In its config.json.
     if means_experts and model.pretrained is None and train.init_from is None:
         has_dense_layers = len(model.moe_layers) < model.num_hidden_layers
-        if not has_dense_layers and model.intermediate_size != Model.model_fields["intermediate_size"].default:
+        harmless = (Model.model_fields["intermediate_size"].default, model.moe_intermediate_size)
+        if not has_dense_layers and model.intermediate_size not in harmless:
             warnings.append(
                 "model.intermediate_size is unused, since no layer is dense; an expert's width is "
                 "model.moe_intermediate_size in every family"
