@@ -21,9 +21,7 @@ def unused_keys(config: Config) -> list[str]:
     if train.schedule == "constant" and train.min_lr_ratio:
         warnings.append("train.min_lr_ratio is unused, since train.schedule is constant")
     if train.warmup_steps > train.steps:
-        warnings.append(
-            f"train.warmup_steps is beyond the last step, {train.steps}, so train.lr is never reached"
-        )
+        warnings.append(f"train.warmup_steps is beyond the last step, {train.steps}, so train.lr is never reached")
     if not validation.every and validation != Validation():
         warnings.append("the validation section is unused; set validation.every, the steps between validations")
     return warnings
