@@ -166,6 +166,12 @@ class HuggingFaceTokenizer:
             shutil.copytree(templates, folder / TEMPLATES)
 
     def chat_template(self, place: str) -> ChatTemplate:
+        if self._auto is None:
+            raise InputError(
+                f"{place} has messages, but data.tokenizer is read as a tokenizer.json alone, which has no chat "
+                f"template. That is so for a lone file, after `raw:`, and in a run of release 0.1 and its stages. "
+                f"{_FOR_CHAT}"
+            )
         if self._chat is None:
             raise InputError(f"{place} has messages, but data.tokenizer has no chat template. {_FOR_CHAT}")
         return self._chat
