@@ -48,7 +48,7 @@ def test_it_starts_at_the_dense_loss_resumes_and_exports(fork_server, tmp_path, 
 
     with pytest.raises(InputError, match=r"another run.*model.num_experts was 5, not 6"):
         configure(tmp_path / "run", *inputs, "model.upcycle.num_experts=6")
-    with pytest.raises(InputError, match=r"another run.*model.model_type"):
+    with pytest.raises(InputError, match=r"another run.*began with model\.upcycle"):
         configure(tmp_path / "run", *inputs, "model.upcycle=null")
     assert main(["plan", str(tmp_path / "run" / "config.yaml")]) == 0
     folder.rename(tmp_path / "moved")
