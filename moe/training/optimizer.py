@@ -2,16 +2,9 @@
 
 from functools import partial
 
-from torch import nn
-
 from moe.training.config import Train
 from moe.training.schedule import learning_rate, of_matrices
-from moe.training.setup import Setup
 from nonuniform import AdamW, Muon
-
-
-def optimizer_for(setup: Setup, model: nn.Module) -> AdamW | Muon:
-    return configured_optimizer(setup.config.train, setup.earlier_steps)
 
 
 def configured_optimizer(train: Train, earlier_steps: int = 0) -> AdamW | Muon:

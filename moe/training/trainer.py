@@ -15,7 +15,7 @@ from moe.data.reader import TokenReader
 from moe.data.samples import Batch
 from moe.training.config import Config
 from moe.training.figures import work_fields
-from moe.training.optimizer import optimizer_for
+from moe.training.optimizer import configured_optimizer
 from moe.training.recipe import MissingStepZero, Recipe
 from moe.training.setup import Setup
 from nonuniform import Batching, Job, Step
@@ -41,7 +41,7 @@ def train_rank(setup_json: str) -> None:
         _check_takes_documents(recipe.model, setup.recipe)
     job = Job(
         recipe.model,
-        optimizer_for(setup, recipe.model),
+        configured_optimizer(train, setup.earlier_steps),
         Batching(
             train.global_batch,
             train.micro_batch,

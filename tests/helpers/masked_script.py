@@ -6,7 +6,7 @@ import torch
 
 from moe.data import Samples
 from moe.training.config import Config
-from moe.training.optimizer import optimizer_for
+from moe.training.optimizer import configured_optimizer
 from moe.training.prepare import prepare
 from moe.training.recipe import native
 from nonuniform import Batching, Job
@@ -20,7 +20,7 @@ def loop(arguments):
     config = given
     samples = Samples(setup.tokens, 10, True, 0)
     model, initial = native(setup)
-    job = Job(model, optimizer_for(setup, model), Batching(7, 2), config, initial=initial)
+    job = Job(model, configured_optimizer(config.train), Batching(7, 2), config, initial=initial)
     attempts = []
     for step in job.steps(until):
         attempts.append(step.number)
