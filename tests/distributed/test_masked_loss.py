@@ -1,12 +1,22 @@
 """The routers' losses are means over all tokens, whichever of them the main loss counts."""
 
 import json
-import subprocess
 
 import masked_script
 import pytest
 import torch.nn.functional as F
-from harness import EXACT, ROOT, command, configure, distance, environment, fault, of_kind, run_ranks, words
+from harness import (
+    EXACT,
+    command,
+    configure,
+    distance,
+    environment,
+    fault,
+    of_kind,
+    run_ranks,
+    unpack_release,
+    words,
+)
 from reference import Reference
 
 from nonuniform.checkpoint.files import CheckpointReader
@@ -70,10 +80,7 @@ def test_a_repeat_for_the_mask_is_not_taken_for_corruption(fork_server, tmp_path
 
 @pytest.mark.slow
 def test_a_released_run_keeps_dividing_by_the_count(fork_server, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "76f2ea6", "nonuniform", "moe"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the project's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    unpack_release("76f2ea6", tmp_path)
     options = ["parallel={dp: 1, tp: 1, device: cpu}", "train.schedule=constant", "router.bias_update_rate=0"]
     setup, given = prepared(tmp_path, *options)
     done = command("train", *given, "train.steps=2", cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)))

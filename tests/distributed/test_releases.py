@@ -1,11 +1,9 @@
 """A run folder that a release wrote opens in today's code. The release is taken from git, and run."""
 
-import subprocess
-
 import pytest
 import torch
 import transformers
-from harness import ROOT, command, environment, fault, train, words
+from harness import command, environment, fault, train, unpack_release, words
 from test_huggingface import loss_of
 
 from moe.data import Samples
@@ -17,10 +15,7 @@ OPTIONS = ["train.schedule=constant", "router.bias_update_rate=0", "parallel.sha
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.slow
 def test_its_run_reports_exports_and_resumes(fork_server, tmp_path, release):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", release, "nonuniform", "moe"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the project's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    unpack_release(release, tmp_path)
     folder, faults = tmp_path / "run", [fault(2, 1)]
     arguments = words(folder, *OPTIONS, "train.steps=3", faults=faults)
     written = command("train", *arguments, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)))

@@ -4,11 +4,10 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 
 import pytest
 import torch
-from harness import EXACT, ROOT, Run, command, configure, distance, environment, fault, train, words
+from harness import EXACT, Run, command, configure, distance, environment, fault, train, unpack_release, words
 from muon_reference import reference_for
 from reference import Reference
 from test_huggingface_fidelity import ALONE, DOCUMENTS, auto_ids, chat_model
@@ -162,10 +161,7 @@ def test_a_stage_never_draws_its_weights(fork_server, tmp_path):
 
 @pytest.mark.slow
 def test_a_stage_goes_on_from_a_released_run(fork_server, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "76f2ea6", "nonuniform", "moe"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the project's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    unpack_release("76f2ea6", tmp_path)
     arguments = words(tmp_path / "a", "train.steps=3", "parallel.dp=1")
     written = command("train", *arguments, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)))
     assert written.returncode == 0, written.stderr

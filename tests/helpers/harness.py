@@ -132,6 +132,14 @@ def environment(**more):
     return {**os.environ, "PYTHONPATH": str(ROOT), **more}
 
 
+def unpack_release(commit, folder):
+    """Put that commit's packages into `folder`, or skip the test."""
+    archive = subprocess.run(["git", "-C", ROOT, "archive", commit, "nonuniform", "moe"], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the project's history")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+
+
 def wait_for(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -2,11 +2,10 @@
 
 import functools
 import shutil
-import subprocess
 
 import pytest
 import torch
-from harness import ROOT, distance, fault
+from harness import distance, fault, unpack_release
 from safetensors.torch import load_file
 from switching import TOLERANCE, plugin, released, stock
 
@@ -257,10 +256,7 @@ def test_an_elastic_checkpoint_loads(ds, tmp_path):
 
 @pytest.mark.slow
 def test_a_checkpoint_of_the_release_loads_and_then_goes_to_stock(ds, quick, tmp_path):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "76f2ea6", "nonuniform", "moe"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the project's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    unpack_release("76f2ea6", tmp_path)
     case = QUICK["zero2"]
     released(ds, tmp_path, 2, case | save(tmp_path / "old", 3) | {"steps": 3})
     assert not list(tmp_path.glob("old/*/*optim_states.pt"))  # So it really was the release.

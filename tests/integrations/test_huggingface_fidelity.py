@@ -2,12 +2,11 @@
 
 import json
 import shutil
-import subprocess
 
 import pytest
 import torch
 import transformers
-from harness import ROOT, command, configure, environment, train, words
+from harness import command, configure, environment, train, unpack_release, words
 from safetensors.torch import load_file, save_file
 from test_huggingface import PLAIN, SIZES, exported, loss_of, pretrain, starting_from
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -219,10 +218,7 @@ def test_keys_beside_a_pretrained_model_are_applied_and_exported(fork_server, tm
 @pytest.mark.parametrize("named", [False, True])
 @pytest.mark.slow
 def test_a_released_run_keeps_its_tokenizer_and_sizes(fork_server, tmp_path, corpus, named, capsys):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", "76f2ea6", "nonuniform", "moe"], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the project's history")
-    subprocess.run(["tar", "-x", "-C", tmp_path], input=archive.stdout, check=True)
+    unpack_release("76f2ea6", tmp_path)
     built = chat_model(source := tmp_path / "model")
     inputs = [f"model.pretrained={source}", f"data.path={corpus}", *ALONE, *[f"data.tokenizer={source}"] * named]
     folder, release = tmp_path / "run", environment(PYTHONPATH=str(tmp_path))
