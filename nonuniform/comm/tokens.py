@@ -10,8 +10,9 @@ from nonuniform.comm.documents import Documents
 from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.side_losses import SideLosses
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Ints
+from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.plan import Plan
+from nonuniform.partition.shares import Shares
 from nonuniform.partition.splits import apportion
 
 
@@ -26,6 +27,17 @@ class MicroBatch:
     mesh: Mesh
     plan: Plan
     side_losses: SideLosses = field(default_factory=SideLosses)
+    shares: Shares | None = None
+    """The step's division of work, of which this is pass number `index`. None in a loop that chooses its own passes."""
+    index: int = 0
+
+    def spread(self, seq_len: int, stage: int, replica: int) -> tuple[Ints, list[int]]:
+        """The live ranks of `stage` that have the tokens of this pass of `replica`, in order, and how many each has."""
+        layout = self.mesh.layout
+        ranks = layout.scopes[Scope.REPLICA].ranks[stage * layout.dp + replica]
+        ranks = ranks[self.mesh.members[ranks]]
+        samples = self.samples if self.shares is None else self.shares.samples(replica, self.index)
+        return ranks, apportion(len(samples) * seq_len, self.plan.speeds[ranks]).tolist()
 
     def tokens(self, seq_len: int, documents: Ints | Tensor | None = None) -> "TokenSlice":
         """Share out the tokens among the ranks of the TP group, by speed.

@@ -80,19 +80,42 @@ def _describe(problem: Any) -> str:
     return f"{key[1:] or 'config'}: {problem['msg']}{got}"
 
 
+class Degrees(Section):
+    attention: PositiveInt | None = None
+    """The ranks that share one copy of the heads. It divides `tp`, which is the default."""
+    mlp: PositiveInt | None = None
+    """The ranks that share one copy of a dense MLP or a shared expert. It divides `tp`, which is the default."""
+    vocabulary: PositiveInt | None = None
+    """The ranks that share one copy of the embedding and the output layer. It divides `tp`, which is the default."""
+
+
 class Parallel(Section):
     dp: PositiveInt = 1
     """The number of replicas. Live recovery needs a second copy of each weight, so use 2 or more."""
     max_dp: PositiveInt | None = None
     """The replicas that a live job may grow to, with `nonuniform join`. Null means `dp`."""
     tp: PositiveInt = 1
-    """The ranks in a TP group. Replica `d` starts as ranks `d*tp` to `(d+1)*tp - 1`."""
+    """The ranks in a TP group."""
+    pp: PositiveInt = 1
+    """The pipeline stages of a replica. Stage `s` of replica `d` starts as the `tp` ranks from `(d*pp + s)*tp`."""
+    interleave: PositiveInt = 1
+    """The chunks of layers in each stage. More of them shrink the pipeline's bubble, and add traffic."""
     ep: PositiveInt | None = None
     """The ranks in an EP group: a multiple of `tp` that divides `dp*tp`. Null means `tp`."""
     failure_domain: Literal["auto", "replica", "host"] = "auto"
     """The ranks that may fail together. `auto` is `replica` on one host and `host` on several."""
     shard_optimizer: bool = False
     """Keeps moments and master weights in two failure domains only, which saves memory from `dp: 3` up."""
+    fsdp: bool = False
+    """Keeps weights and gradients with the optimizer state's owners too. A layer is fetched for each use."""
+    state_copies: int = Field(default=2, ge=1, le=2)
+    """The owners of state that `fsdp` or `shard_optimizer` shards. 1 halves its memory, and makes a failure a
+    rollback."""
+    degrees: Degrees = Degrees()
+    """A narrower TP degree for some parts of the model."""
+    lend_tokens: Literal["auto"] | bool = "auto"
+    """Whether a damaged or slow group shares its work out by tokens. `auto` does so where the cost model says that it
+    pays."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where the ranks compute. `auto` is `cuda` if there is a GPU, and otherwise `cpu`."""
     backend: Literal["auto", "nccl", "gloo"] = "auto"
@@ -102,27 +125,45 @@ class Parallel(Section):
 
     @property
     def world(self) -> int:
-        return self.dp * self.tp
+        return self.dp * self.replica_size
+
+    @property
+    def replica_size(self) -> int:
+        """The ranks of a replica, over all its stages."""
+        return self.pp * self.tp
+
+    @property
+    def world_keys(self) -> str:
+        """The keys that make up `world`, for messages."""
+        return "parallel.dp x parallel.pp x parallel.tp" if self.pp > 1 else "parallel.dp x parallel.tp"
 
     @property
     def capacity(self) -> int:
         """The ranks that the job may grow to."""
-        return (self.max_dp or self.dp) * self.tp
+        return (self.max_dp or self.dp) * self.replica_size
 
     @model_validator(mode="after")
     def _groups_fit(self) -> Self:
         if self.world > MAX_RANKS:
-            raise ValueError(f"parallel.dp x parallel.tp is {self.world}; the limit is {MAX_RANKS} ranks")
-        if self.ep is not None and (self.ep % self.tp or self.world % self.ep):
+            raise ValueError(f"{self.world_keys} is {self.world}; the limit is {MAX_RANKS} ranks")
+        stage, grown = self.world // self.pp, self.capacity // self.pp
+        if self.ep is not None and (self.ep % self.tp or stage % self.ep):
             raise ValueError(
-                f"parallel.ep is {self.ep}; it must be a multiple of tp ({self.tp}) that divides dp x tp ({self.world})"
+                f"parallel.ep is {self.ep}; it must be a multiple of tp ({self.tp}) that divides dp x tp ({stage})"
             )
+        if self.interleave > 1 and self.pp == 1:
+            raise ValueError(f"parallel.interleave is {self.interleave}, which needs parallel.pp above 1")
+        if self.state_copies == 1 and not (self.fsdp or self.shard_optimizer):
+            raise ValueError("parallel.state_copies is 1, which needs parallel.fsdp or parallel.shard_optimizer")
+        for part, degree in self.degrees:
+            if degree is not None and self.tp % degree:
+                raise ValueError(f"parallel.degrees.{part} is {degree}; it must divide parallel.tp ({self.tp})")
         if not self.world <= self.capacity <= MAX_RANKS:
             raise ValueError(
-                f"parallel.max_dp is {self.max_dp}; it must be from dp ({self.dp}) to {MAX_RANKS // self.tp}"
+                f"parallel.max_dp is {self.max_dp}; it must be from dp ({self.dp}) to {MAX_RANKS // self.replica_size}"
             )
-        if self.ep is not None and self.capacity % self.ep:
-            raise ValueError(f"parallel.max_dp x tp is {self.capacity}; it must be a multiple of ep ({self.ep})")
+        if self.ep is not None and grown % self.ep:
+            raise ValueError(f"parallel.max_dp x tp is {grown}; it must be a multiple of ep ({self.ep})")
         if self.backend == "nccl" and self.device == "cpu":
             raise ValueError("parallel.backend is nccl, which needs GPUs, but parallel.device is cpu; set one to auto")
         return self
@@ -130,7 +171,7 @@ class Parallel(Section):
     def layout(self, hosts: int = 1) -> Layout:
         """That of the job at its start, on so many `hosts`."""
         by_host = self.failure_domain == "host" or (self.failure_domain == "auto" and hosts > 1)
-        return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None)
+        return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None, self.pp, self.interleave)
 
     def grown(self, hosts: int = 1) -> Layout:
         """The layout at `max_dp`. The hosts that come later are like the first `hosts`."""

@@ -59,25 +59,30 @@ class Layout:
     """Where each rank is. The arrays are [world]. Nothing else derives a position from a rank's number."""
 
     stage: Ints
-    """The pipeline stage. The planner takes only layouts of one stage."""
+    """The pipeline stage."""
     replica: Ints
     slot: Ints
     """The position in the TP group."""
     domain: Ints
     """The failure domain, numbered from 0."""
     ep: int
-    """The ranks of an EP group, which is the TP groups of `ep // tp` consecutive replicas."""
+    """The ranks of an EP group, which is one stage of `ep // tp` consecutive replicas. Those replicas are a team."""
+    interleave: int = 1
+    """The chunks of layers in each stage. Chunk c belongs to stage `c % pp`."""
 
     @staticmethod
     @cache
-    def build(dp: int, tp: int, ep: int | None = None, hosts: int | None = None) -> "Layout":
+    def build(
+        dp: int, tp: int, ep: int | None = None, hosts: int | None = None, pp: int = 1, interleave: int = 1
+    ) -> "Layout":
         """Number the ranks replica by replica. Each replica is a failure domain, unless `hosts` share the ranks."""
-        world = dp * tp
-        return Layout.in_order(tp, ep or tp, np.arange(world) * (hosts or dp) // world)
+        ranks = np.arange(dp * pp * tp)
+        replica, stage, slot = np.unravel_index(ranks, (dp, pp, tp))
+        return Layout(stage, replica, slot, ranks * (hosts or dp) // len(ranks), ep or tp, interleave)
 
     @staticmethod
     def in_order(tp: int, ep: int, domain: Ints) -> "Layout":
-        """Number the ranks replica by replica, in the failure domains `domain` [world]."""
+        """One stage, with the ranks numbered replica by replica, in the failure domains `domain` [world]."""
         replica, slot = np.divmod(np.arange(len(domain)), tp)
         return Layout(np.zeros_like(slot), replica, slot, domain, ep)
 
@@ -94,8 +99,25 @@ class Layout:
         return int(self.replica.max()) + 1
 
     @cached_property
+    def pp(self) -> int:
+        return int(self.stage.max()) + 1
+
+    @property
+    def chunks(self) -> int:
+        return self.pp * self.interleave
+
+    @property
+    def team_size(self) -> int:
+        """The replicas of a team."""
+        return self.ep // self.tp
+
+    @property
+    def teams(self) -> int:
+        return self.dp // self.team_size
+
+    @cached_property
     def scopes(self) -> dict[Scope, Groups]:
-        """The groups of each scope. TP group i is replica i."""
+        """The groups of each scope. TP group `s*dp + d` is stage s of replica d, and EP groups are numbered alike."""
         ordered = np.lexsort((self.slot, self.replica, self.stage))
         widths = {Scope.RANK: 1, Scope.REPLICA: self.tp, Scope.GROUP: self.ep}
         return {scope: Groups(ordered.reshape(-1, width), self.domain) for scope, width in widths.items()}
@@ -107,12 +129,16 @@ class Layout:
 
     @cached_property
     def digest(self) -> bytes:
-        places = np.concatenate([self.stage, self.replica, self.slot, self.domain, [self.ep]])
+        places = np.concatenate([self.stage, self.replica, self.slot, self.domain, [self.ep, self.interleave]])
         return hashlib.blake2b(places.tobytes()).digest()
 
     def by_replica(self, values: NDArray) -> NDArray:
-        """[world] -> [dp, tp]"""
-        return values[self.scopes[Scope.REPLICA].ranks]
+        """[world] -> [dp, pp * tp]"""
+        return self.by_stage(values).swapaxes(0, 1).reshape(self.dp, -1)
+
+    def by_stage(self, values: NDArray) -> NDArray:
+        """[world] -> [pp, dp, tp]"""
+        return values[self.scopes[Scope.REPLICA].ranks].reshape(self.pp, self.dp, self.tp)
 
     def group(self, scope: Scope, rank: int) -> Ints:
         """The ranks of the TP or EP group that `rank` is in."""

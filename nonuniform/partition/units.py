@@ -81,6 +81,8 @@ class UnitSet:
     """An earlier set that this one follows instead of having a policy, as key heads follow query heads."""
     copies: int = 2
     """Failure domains that should have each unit. Restoring them comes before any optional move."""
+    chunks: tuple[int, ...] = (0,)
+    """The chunks of a pipeline that compute with it. A tied embedding has two."""
 
     @property
     def bytes(self) -> int:

@@ -26,7 +26,7 @@ def connect(
         _check_plain_process(settings, model)
         return EmbeddedClient(), settings
     if settings.parallel.world != world:
-        raise InputError(f"parallel.dp x parallel.tp is {settings.parallel.world}, but {world} ranks were started")
+        raise InputError(f"{settings.parallel.world_keys} is {settings.parallel.world}, but {world} ranks were started")
     return Client.current(), settings
 
 
@@ -36,7 +36,7 @@ def _check_plain_process(settings: Settings, model: nn.Module) -> None:
     if any(tensor.fields for shard in shards for tensor in shard.tensors.values()):
         raise InputError("this model's shards belong to an earlier job; build it again, and resume from `output`")
     launching = {
-        "parallel.dp x parallel.tp above 1": settings.parallel.world > 1,
+        f"{settings.parallel.world_keys} above 1": settings.parallel.world > 1,
         "parallel.max_dp": settings.parallel.max_dp,
         "faults": settings.faults,
         "random_faults": settings.random_faults,

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +14,6 @@ from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.side_losses import SideLosses
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.errors import InputError, Interrupted
-from nonuniform.partition.splits import apportion
 from nonuniform.runtime.step_planner import StepPlan
 
 
@@ -49,21 +48,21 @@ class Step:
         self.sums = torch.zeros(2, dtype=torch.float64, device=mesh.device)
         """This rank's loss so far, and its number of terms."""
         self.side_losses = side_losses
-        self._micro_batch, self._sync, self._finish = planned.micro_batch, planned.sync, finish
+        self._shares, self._sync, self._finish = planned.shares, planned.sync, finish
         self._last = self._has_terms = False
         self._owes_ratio = False
         """Whether the other ranks expect this one in `_sum_ratio`."""
 
     def micro_batches(self) -> Iterator[MicroBatch]:
         """Yields this replica's passes. Run every one, also an empty one, since its peers need this rank."""
-        layout = self.mesh.layout
-        replica, per_group = int(layout.replica[self.mesh.rank]), layout.ep // layout.tp
-        passes = -(-int(self.batch.reshape(-1, per_group)[replica // per_group].max()) // self._micro_batch)
-        start = self.samples.start + int(self.batch[:replica].sum())
-        self._owes_ratio = self.side_losses.varies and bool(self.batch.max() <= self._micro_batch)
-        for index, size in enumerate(apportion(int(self.batch[replica]), np.ones(passes)).tolist()):
-            yield self.micro_batch(range(start, start + size), last=index == passes - 1)
-            start += size
+        layout, shares = self.mesh.layout, self._shares
+        replica = int(layout.replica[self.mesh.rank])
+        passes = int(shares.passes[replica // layout.team_size])
+        self._owes_ratio = self.side_losses.varies and bool(shares.passes.max() <= 1)
+        for index in range(passes):
+            own = shares.samples(replica, index)
+            batch = self.micro_batch(self.samples[own.start : own.stop], last=index == passes - 1)
+            yield replace(batch, shares=shares, index=index)
         self._sum_ratio()
 
     def micro_batch(self, samples: range, last: bool) -> MicroBatch:

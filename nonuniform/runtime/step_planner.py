@@ -12,6 +12,7 @@ from nonuniform.coordinator.protocol import Report
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan, next_plan
+from nonuniform.partition.shares import Shares
 from nonuniform.partition.splits import replica_speeds, split_batch
 from nonuniform.power.controller import Boost
 from nonuniform.runtime.describe import Annotate, describe_layout
@@ -58,13 +59,16 @@ class StepPlan:
 
     number: int
     samples: range
-    batch: Ints
-    """[dp]: the samples of each replica."""
-    micro_batch: int
+    shares: Shares
     plan: Plan
     transfer: Transfer
     sync: GradientSync | None
     """None unless the step trains."""
+
+    @property
+    def batch(self) -> Ints:
+        """[dp]: the samples of each replica."""
+        return self.shares.batch
 
 
 class StepPlanner:
@@ -165,10 +169,12 @@ class StepPlanner:
             healthy = plan.layout.tp if batching.elastic else None
             batch = split_batch(size or batching.global_batch, self._boost.speeds(plan), healthy)
             samples = range(progress.samples, progress.samples + int(batch.sum()))
-            return StepPlan(progress.step + 1, samples, batch, batching.micro_batch, plan, transfer, self._sync[1])
+            shares = Shares.plain(plan.layout, batch, batching.micro_batch)
+            return StepPlan(progress.step + 1, samples, shares, plan, transfer, self._sync[1])
         samples = range(batching.validation_samples if size is None else size)
         batch = split_batch(len(samples), replica_speeds(plan.layout, plan.speeds))
-        return StepPlan(progress.step, samples, batch, batching.micro_batch, plan, transfer, None)
+        shares = Shares.plain(plan.layout, batch, batching.micro_batch)
+        return StepPlan(progress.step, samples, shares, plan, transfer, None)
 
     def report(self, step: StepPlan, totals: Totals, learning_rate: Callable[[int], float]) -> Report:
         """What the log should say of the step, its layout and its moves."""
