@@ -18,7 +18,7 @@ from nonuniform.comm.group import Group
 from nonuniform.comm.reuse import CatchUp, Kept, agree
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter
-from nonuniform.partition.layout import Ints, Layout, Scope
+from nonuniform.partition.layout import PARTS, Ints, Layout, Scope
 from nonuniform.partition.topology import Topology
 
 _WATCH_SECONDS = 0.1
@@ -48,8 +48,10 @@ class Mesh:
     """The live ranks of this rank's TP group."""
     ep: Group
     """Those of its EP group. These three carry what the step waits for: tokens and small messages."""
+    token_groups: dict[Scope, Group]
+    """For each scope that shares tokens: `tp`, `ep`, and the narrower groups of `parallel.degrees`."""
     dp: dict[Scope, Group]
-    """For each scope, the DP group: the ranks in the same slot of each TP group, or of each EP group."""
+    """For each scope, the DP group: the ranks in the same slot of each of the scope's groups."""
     fold: Group
     """It and `dp` carry gradients, behind backward."""
     migration: Group
@@ -74,6 +76,7 @@ class Mesh:
         self.counts: Counter[str] = Counter()
         """Of the communicators in which this rank is the first member: how many were `kept`, and how many `built`."""
         everyone = np.arange(layout.world)
+        self._narrower = [scope for scope in layout.scopes if scope in PARTS]
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
         self._wanted = [
             self._want("tokens", layout.group(Scope.REPLICA, rank), for_tokens=True),
@@ -81,7 +84,8 @@ class Mesh:
             self._want("tokens", everyone),
             self._want("gradients", everyone),
             self._want("migration", everyone),
-            *(self._want("gradients", layout.dp_group(scope, rank)) for scope in Scope),
+            *(self._want("gradients", layout.dp_group(scope, rank)) for scope in layout.scopes),
+            *(self._want("tokens", layout.group(scope, rank), for_tokens=True) for scope in self._narrower),
         ]
         self._groups: dict[str, Group] = {}
         self._kept: dict[str, Kept] = {}
@@ -108,8 +112,10 @@ class Mesh:
         groups = (self._connect(wanted, inherited) for wanted in self._wanted)
         self.tp, self.ep, self.world = islice(groups, 3)
         self.reach("recovery")
-        self.fold, self.migration, *dp_groups = groups
-        self.dp = dict(zip(Scope, dp_groups, strict=True))
+        self.fold, self.migration = islice(groups, 2)
+        self.dp = {scope: next(groups) for scope in self.layout.scopes}
+        narrower = dict(zip(self._narrower, groups, strict=True))
+        self.token_groups = {Scope.REPLICA: self.tp, Scope.GROUP: self.ep, **narrower}
 
     def probe(self, partner: int) -> None:
         """Instead of `connect`: exchange data with one rank. Raises `Interrupted` if that fails."""

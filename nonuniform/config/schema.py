@@ -21,7 +21,7 @@ from pydantic import (
 )
 
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Layout
+from nonuniform.partition.layout import Layout, Scope
 
 Disturbance = Literal[
     "kill", "hang", "stall", "slow", "drain", "device_error", "nan", "corrupt", "cut", "kill_coordinator"
@@ -87,6 +87,10 @@ class Degrees(Section):
     """The ranks that share one copy of a dense MLP or a shared expert. It divides `tp`, which is the default."""
     vocabulary: PositiveInt | None = None
     """The ranks that share one copy of the embedding and the output layer. It divides `tp`, which is the default."""
+
+    def narrower_than(self, tp: int) -> tuple[tuple[Scope, int], ...]:
+        """As in `Layout.degrees`."""
+        return tuple((Scope(part), degree) for part, degree in self if degree not in (None, tp))
 
 
 class Parallel(Section):
@@ -171,7 +175,8 @@ class Parallel(Section):
     def layout(self, hosts: int = 1) -> Layout:
         """That of the job at its start, on so many `hosts`."""
         by_host = self.failure_domain == "host" or (self.failure_domain == "auto" and hosts > 1)
-        return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None, self.pp, self.interleave)
+        degrees = self.degrees.narrower_than(self.tp)
+        return Layout.build(self.dp, self.tp, self.ep, hosts if by_host else None, self.pp, self.interleave, degrees)
 
     def grown(self, hosts: int = 1) -> Layout:
         """The layout at `max_dp`. The hosts that come later are like the first `hosts`."""

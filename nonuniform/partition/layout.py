@@ -22,6 +22,16 @@ class Scope(Enum):
     """Each TP group."""
     GROUP = "group"
     """Each EP group."""
+    ATTENTION = "attention"
+    """Each run of `parallel.degrees.attention` ranks in a TP group. Without that key it is the TP group."""
+    MLP = "mlp"
+    """Likewise for `parallel.degrees.mlp`."""
+    VOCABULARY = "vocabulary"
+    """Likewise for `parallel.degrees.vocabulary`."""
+
+
+PARTS = (Scope.ATTENTION, Scope.MLP, Scope.VOCABULARY)
+"""The scopes that may be narrower than the TP group. `Layout.scope_of` tells which scope each stands for in a job."""
 
 
 class Groups:
@@ -69,16 +79,24 @@ class Layout:
     """The ranks of an EP group, which is one stage of `ep // tp` consecutive replicas. Those replicas are a team."""
     interleave: int = 1
     """The chunks of layers in each stage. Chunk c belongs to stage `c % pp`."""
+    degrees: tuple[tuple[Scope, int], ...] = ()
+    """Each of `PARTS` that is narrower than the TP group, with its width."""
 
     @staticmethod
     @cache
     def build(
-        dp: int, tp: int, ep: int | None = None, hosts: int | None = None, pp: int = 1, interleave: int = 1
+        dp: int,
+        tp: int,
+        ep: int | None = None,
+        hosts: int | None = None,
+        pp: int = 1,
+        interleave: int = 1,
+        degrees: tuple[tuple[Scope, int], ...] = (),
     ) -> "Layout":
         """Number the ranks replica by replica. Each replica is a failure domain, unless `hosts` share the ranks."""
         ranks = np.arange(dp * pp * tp)
         replica, stage, slot = np.unravel_index(ranks, (dp, pp, tp))
-        return Layout(stage, replica, slot, ranks * (hosts or dp) // len(ranks), ep or tp, interleave)
+        return Layout(stage, replica, slot, ranks * (hosts or dp) // len(ranks), ep or tp, interleave, degrees)
 
     @staticmethod
     def in_order(tp: int, ep: int, domain: Ints) -> "Layout":
@@ -115,11 +133,20 @@ class Layout:
     def teams(self) -> int:
         return self.dp // self.team_size
 
+    def degree(self, part: Scope) -> int:
+        """The ranks that hold one copy of one of `PARTS`."""
+        return dict(self.degrees).get(part, self.tp)
+
+    def scope_of(self, part: Scope) -> Scope:
+        """The one of `scopes` that holds one of `PARTS`. Parts of one width have one scope, and so share buckets."""
+        return next((scope for scope, width in self.degrees if width == self.degree(part)), Scope.REPLICA)
+
     @cached_property
     def scopes(self) -> dict[Scope, Groups]:
         """The groups of each scope. TP group `s*dp + d` is stage s of replica d, and EP groups are numbered alike."""
         ordered = np.lexsort((self.slot, self.replica, self.stage))
         widths = {Scope.RANK: 1, Scope.REPLICA: self.tp, Scope.GROUP: self.ep}
+        widths |= {self.scope_of(part): width for part, width in self.degrees}
         return {scope: Groups(ordered.reshape(-1, width), self.domain) for scope, width in widths.items()}
 
     @cached_property
@@ -130,7 +157,7 @@ class Layout:
     @cached_property
     def digest(self) -> bytes:
         places = np.concatenate([self.stage, self.replica, self.slot, self.domain, [self.ep, self.interleave]])
-        return hashlib.blake2b(places.tobytes()).digest()
+        return hashlib.blake2b(places.tobytes() + repr(self.degrees).encode()).digest()
 
     def by_replica(self, values: NDArray) -> NDArray:
         """[world] -> [dp, pp * tp]"""
@@ -141,7 +168,7 @@ class Layout:
         return values[self.scopes[Scope.REPLICA].ranks].reshape(self.pp, self.dp, self.tp)
 
     def group(self, scope: Scope, rank: int) -> Ints:
-        """The ranks of the TP or EP group that `rank` is in."""
+        """The ranks of the group of `scope` that `rank` is in."""
         groups = self.scopes[scope]
         return groups.ranks[groups.group_of[rank]]
 

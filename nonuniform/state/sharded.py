@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from nonuniform import cpu
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Ints, Mask, Scope
+from nonuniform.partition.layout import PARTS, Ints, Mask, Scope
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.policy import Policy
 from nonuniform.partition.units import spread
@@ -212,7 +212,8 @@ class Shard(nn.Module):
 
     Args:
         count: The number of units.
-        scope: Which ranks hold one whole set between them.
+        scope: Which ranks hold one whole set between them. With `ATTENTION`, `MLP` or `VOCABULARY`, that follows
+            `parallel.degrees`, and the layer must gather and sum with `tokens.within(shard)`.
         policy: Chooses each rank's units. The default spreads them in proportion to speed.
         follows: A set that decides the placement instead, as query heads do for key heads.
         copies: The failure domains that should hold each unit.
@@ -234,7 +235,10 @@ class Shard(nn.Module):
         load: Tally | None = None,
     ) -> None:
         super().__init__()
-        self.count, self.scope, self.policy, self.copies = count, scope, policy, copies
+        self.count, self.policy, self.copies = count, policy, copies
+        self.part = scope if scope in PARTS else None
+        """Which of `parallel.degrees` applies to it. A job then narrows its `scope`."""
+        self.scope = scope if self.part is None else Scope.REPLICA
         self.followed = [] if follows is None else [follows]  # In a list, so as not to become a submodule.
         self.load = load
         """Work per unit, for the policy."""
