@@ -23,13 +23,16 @@ class Documents:
     """
 
     def __init__(self, numbers: Ints, device: torch.device) -> None:
-        self.device, self.shape = device, numbers.shape
+        self.device, self.shape, self._numbers = device, numbers.shape, numbers
         begins = np.ones(numbers.shape, bool)
         begins[:, 1:] = numbers[:, 1:] != numbers[:, :-1]
         self.bounds: Ints = np.append(np.flatnonzero(begins), numbers.size)
         """[segments + 1]: where each segment begins among the samples * seq_len tokens, and where the last ends."""
         self.is_real: Mask = numbers != PADDING
         """[samples, seq_len]: whether a token is no padding."""
+
+    def of_samples(self, samples: slice) -> "Documents":
+        return Documents(self._numbers[samples], self.device)
 
     @cached_property
     def device_bounds(self) -> Tensor:
