@@ -8,12 +8,21 @@ def flops_per_token(sizes: Architecture, seq_len: int, gated: bool = True) -> fl
 
     `gated` says whether an MLP has three matrices or two.
     """
-    hidden, layers, moe_layers = sizes.hidden_size, sizes.num_hidden_layers, len(sizes.moe_layers)
-    attention = sum(_attention(sizes, seq_len, sizes.window(layer)) for layer in range(layers))
-    expert_columns = sizes.num_experts_per_tok * sizes.moe_intermediate_size + sizes.shared_expert_intermediate_size
-    columns = moe_layers * expert_columns + (layers - moe_layers) * sizes.intermediate_size
-    routers = moe_layers * (sizes.num_experts + (sizes.family.shared_expert == "gated"))
-    return 6 * (attention + hidden * ((2 + gated) * columns + routers + sizes.vocab_size))
+    return 6 * (sum(layer_multiply_adds(sizes, seq_len, gated)) + sizes.hidden_size * sizes.vocab_size)
+
+
+def layer_multiply_adds(sizes: Architecture, seq_len: int, gated: bool = True) -> list[float]:
+    """Those of each block's forward, for a token."""
+    matrices, moe_layers = 2 + gated, set(sizes.moe_layers)
+    costs = []
+    for layer in range(sizes.num_hidden_layers):
+        if layer in moe_layers:
+            columns = sizes.num_experts_per_tok * sizes.moe_intermediate_size + sizes.shared_expert_intermediate_size
+            mlp = matrices * columns + sizes.num_experts + (sizes.family.shared_expert == "gated")
+        else:
+            mlp = matrices * sizes.intermediate_size
+        costs.append(_attention(sizes, seq_len, sizes.window(layer)) + sizes.hidden_size * mlp)
+    return costs
 
 
 def _attention(sizes: Architecture, seq_len: int, window: int | None) -> float:
