@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nonuniform.errors import InputError, Interrupted, JobError
     from nonuniform.partition.layout import Scope
     from nonuniform.runtime.job import Job
+    from nonuniform.runtime.pipeline import Pipeline
     from nonuniform.runtime.step import Step
     from nonuniform.runtime.step_planner import Batching
     from nonuniform.state.muon import Muon
@@ -27,6 +28,7 @@ __all__ = [
     "JobError",
     "MicroBatch",
     "Muon",
+    "Pipeline",
     "Scope",
     "SeededWeights",
     "Settings",

@@ -1,6 +1,7 @@
 """The decoder-only language model of every family."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,11 +11,13 @@ from moe.architecture import Architecture, Recompute, Routing
 from moe.layers.grouped import GroupedLinear, grouped_linear
 from moe.layers.mixture import MoELayer
 from moe.models import parts
+from moe.models.cut import layer_costs
 from moe.placement import ExpertPolicy
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.errors import InputError
 from nonuniform.layers import GatedMLP, RMSNorm, Vocabulary
 from nonuniform.partition.layout import Ints
+from nonuniform.runtime.pipeline import Pipeline
 
 
 class Block(nn.Module):
@@ -73,7 +76,7 @@ class LanguageModel(nn.Module):
         super().__init__()
         if isinstance(recompute, str) and recompute not in ("attention", "mlp"):
             raise InputError(f'recompute is {recompute!r}; it must be a bool, "attention" or "mlp"')
-        self.recompute = recompute
+        self.recompute, self._sizes, self._dtype = recompute, sizes, dtype
         hidden, std = sizes.hidden_size, sizes.initializer_range
         routing, policy = routing or Routing(), policy or ExpertPolicy(copies=2, spare=1)
         moe_layers = set(sizes.moe_layers)
@@ -90,14 +93,37 @@ class LanguageModel(nn.Module):
         tied = sizes.tie_word_embeddings
         self.head = self.embedding if tied else Vocabulary(sizes.vocab_size, hidden, dtype=dtype, init_std=std)
 
-    def forward(self, ids: Tensor, batch: MicroBatch, documents: Ints | Tensor | None = None) -> Tensor:
+    def pipeline(self, seq_len: int) -> Pipeline:
+        """Its layers, for `Job(pipeline=...)`: the embedding, the blocks, and the output layer with its norm.
+
+        Args:
+            seq_len: The tokens of each sample.
+        """
+        layers = [self.embedding, *self.layers, nn.ModuleList([self.norm, self.head])]
+        return Pipeline(layers, seq_len, self._sizes.hidden_size, self._dtype, layer_costs(self._sizes, seq_len))
+
+    def forward(
+        self,
+        ids: Tensor,
+        batch: MicroBatch,
+        documents: Ints | Tensor | None = None,
+        layers: range | None = None,
+        hidden: Any = None,
+    ) -> Tensor:
         """[samples, seq_len + 1] -> [my tokens]: the cross-entropy of each next token.
 
-        `documents` is as for `MicroBatch.tokens`, and describes `ids[:, :-1]`.
+        `documents` is as for `MicroBatch.tokens`, and describes `ids[:, :-1]`. With `layers` and `hidden`, as in
+        `Step.run_pipeline`, it runs only those, and returns their hidden state unless they include the last. Only the
+        first and the last layer read more of `ids` than its shape.
         """
         tokens = batch.tokens(ids.shape[1] - 1, documents)
-        hidden = self.embedding.embed(ids[:, :-1], tokens)
         whole = bool(self.recompute) and not isinstance(self.recompute, str)
-        for block in self.layers:
-            hidden = _run(block, hidden, tokens, whole)
-        return self.head.cross_entropy(self.norm(hidden), ids[:, 1:], tokens)
+        output_layer = len(self.layers) + 1
+        for layer in range(output_layer + 1) if layers is None else layers:
+            if layer == 0:
+                hidden = self.embedding.embed(ids[:, :-1], tokens)
+            elif layer < output_layer:
+                hidden = _run(self.layers[layer - 1], hidden, tokens, whole)
+            else:
+                return self.head.cross_entropy(self.norm(hidden), ids[:, 1:], tokens)
+        return hidden

@@ -22,7 +22,8 @@ class Recipe(NamedTuple):
     """Called with ids [samples, seq_len + 1] and the `MicroBatch`, it returns the loss of this rank's tokens.
 
     Those are `batch.tokens(seq_len).mine`, and the trainer applies any loss mask. Under `data.packing: documents` the
-    model also gets `documents=`, for `MicroBatch.tokens`."""
+    model also gets `documents=`, for `MicroBatch.tokens`. With `parallel.pp` above 1 it needs a method `pipeline`,
+    and gets `layers=` and `hidden=`, like `LanguageModel`."""
     initial: Source | None
 
 

@@ -2,11 +2,14 @@
 
 import inspect
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from moe import describe_experts
 from moe.data.mixture import MixedSamples, samples_of
@@ -18,12 +21,13 @@ from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer
 from moe.training.recipe import MissingStepZero, Recipe
 from moe.training.setup import Setup
-from nonuniform import Batching, Job, Step
+from nonuniform import Batching, Job, Pipeline, Step
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
 from nonuniform.copies import to_device
 from nonuniform.errors import InputError
+from nonuniform.runtime.pipeline import Loss
 
 
 def train_rank(setup_json: str) -> None:
@@ -39,6 +43,7 @@ def train_rank(setup_json: str) -> None:
     recipe: Recipe = pkgutil.resolve_name(setup.recipe)(setup)
     if config.data.packing == "documents":
         _check_takes_documents(recipe.model, setup.recipe)
+    pipeline = _pipeline_of(recipe.model, config, setup.recipe)
     job = Job(
         recipe.model,
         configured_optimizer(train, setup.earlier_steps),
@@ -54,6 +59,7 @@ def train_rank(setup_json: str) -> None:
         initial=recipe.initial if setup.stage is None else MissingStepZero(),
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
+        pipeline=pipeline,
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:
@@ -69,10 +75,48 @@ def train_rank(setup_json: str) -> None:
                 if isinstance(training, MixedSamples):
                     taken = [source.tokens for source in by_source]
                     step.fields["source_tokens"] = dict(zip(training.names, taken, strict=True))
-            for batch in step.micro_batches():
-                with step.loading():
-                    data = samples.read(batch.samples, step.samples) if step.training else held_out.read(batch.samples)
-                _run_pass(step, recipe.model, data, batch)
+            read = partial(samples.read, step=step.samples) if step.training else held_out.read
+            step.run_pipeline(_Forward(recipe.model, len(pipeline.layers), config, step, read))
+
+
+class _Forward:
+    """The forward of one step. It reads a pass's data once, and only if this rank's layers need them."""
+
+    def __init__(
+        self, model: torch.nn.Module, depth: int, config: Config, step: Step, read: Callable[[range], Batch]
+    ) -> None:
+        """`depth` is the number of layers in the model's pipeline."""
+        self._model, self._depth, self._data, self._step, self._read = model, depth, config.data, step, read
+        self._kept: dict[int, Batch] = {}
+
+    def __call__(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Tensor | Loss:
+        is_first, is_last = layers.start == 0, layers.stop == self._depth
+        arguments: dict[str, Any] = {} if is_first and is_last else {"layers": layers, "hidden": hidden}
+        if self._data.packing == "documents":
+            arguments["documents"] = self._load(batch).documents
+        if is_first or is_last:
+            ids = to_device(self._load(batch).ids, batch.mesh.device)
+        else:
+            ids = torch.empty(len(batch.samples), self._data.seq_len + 1, dtype=torch.int64, device="meta")
+        output = self._model(ids, batch, **arguments)
+        return _masked_sum(output, self._kept.pop(batch.index), batch) if is_last else output
+
+    def _load(self, batch: MicroBatch) -> Batch:
+        if batch.index not in self._kept:
+            with self._step.loading():
+                self._kept[batch.index] = self._read(batch.samples)
+        return self._kept[batch.index]
+
+
+def _pipeline_of(model: Any, config: Config, recipe: str) -> Pipeline:
+    if config.parallel.pp == 1:
+        return Pipeline([model], config.data.seq_len, config.model.hidden_size)
+    if not (hasattr(model, "pipeline") and {"layers", "hidden"} <= set(inspect.signature(model.forward).parameters)):
+        raise InputError(
+            f"parallel.pp is {config.parallel.pp}, but the model of {recipe} cannot be cut into stages; give it a "
+            "method `pipeline` and the arguments `layers` and `hidden`, as LanguageModel has, or set parallel.pp to 1"
+        )
+    return model.pipeline(config.data.seq_len)
 
 
 def _check_takes_documents(model: torch.nn.Module, recipe: str) -> None:
@@ -96,13 +140,9 @@ def _warn_of_changes(watched: dict[Path, TokenReader]) -> None:
         Client.current().send(Warn(message))
 
 
-def _run_pass(step: Step, model: torch.nn.Module, data: Batch, batch: MicroBatch) -> None:
-    """Apart from the loop, where a variable would keep an aborted pass's activations alive during the redo."""
-    ids = to_device(data.ids, batch.mesh.device)
-    losses = model(ids, batch) if data.documents is None else model(ids, batch, documents=data.documents)
+def _masked_sum(losses: Tensor, data: Batch, batch: MicroBatch) -> Loss:
     if data.counted is None:
-        step.backward(losses.sum(), count=len(losses))
-        return
+        return losses.sum(), len(losses)
     counted = data.counted.flatten()[batch.tokens(data.counted.shape[1]).mine]
     if losses.shape != counted.shape:
         raise InputError(
@@ -110,7 +150,7 @@ def _run_pass(step: Step, model: torch.nn.Module, data: Batch, batch: MicroBatch
             f"tokens, not the shape {tuple(losses.shape)}"
         )
     # A pass with nothing to count still runs backward, since its peers and the router's losses need it.
-    step.backward(losses.where(to_device(counted, losses.device), 0).sum(), count=int(counted.sum()))
+    return losses.where(to_device(counted, losses.device), 0).sum(), int(counted.sum())
 
 
 def _profiled(steps: Iterator[Step], config: Config, rank: int) -> Iterator[Step]:

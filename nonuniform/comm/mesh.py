@@ -56,6 +56,8 @@ class Mesh:
     """It and `dp` carry gradients, behind backward."""
     migration: Group
     """It and `fold` have all ranks as members, but a fold or a move involves only its two ends."""
+    pipeline: Group
+    """All stages of this rank's team, if there are several. It carries the hidden states between them, pair by pair."""
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class Mesh:
         """[world]: the live ranks."""
         self.counts: Counter[str] = Counter()
         """Of the communicators in which this rank is the first member: how many were `kept`, and how many `built`."""
-        everyone = np.arange(layout.world)
+        everyone, team = np.arange(layout.world), layout.replica // layout.team_size
         self._narrower = [scope for scope in layout.scopes if scope in PARTS]
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
         self._wanted = [
@@ -84,6 +86,7 @@ class Mesh:
             self._want("tokens", everyone),
             self._want("gradients", everyone),
             self._want("migration", everyone),
+            self._want("stages", everyone[team == team[rank]] if layout.pp > 1 else everyone[[rank]]),
             *(self._want("gradients", layout.dp_group(scope, rank)) for scope in layout.scopes),
             *(self._want("tokens", layout.group(scope, rank), for_tokens=True) for scope in self._narrower),
         ]
@@ -112,7 +115,7 @@ class Mesh:
         groups = (self._connect(wanted, inherited) for wanted in self._wanted)
         self.tp, self.ep, self.world = islice(groups, 3)
         self.reach("recovery")
-        self.fold, self.migration = islice(groups, 2)
+        self.fold, self.migration, self.pipeline = islice(groups, 3)
         self.dp = {scope: next(groups) for scope in self.layout.scopes}
         narrower = dict(zip(self._narrower, groups, strict=True))
         self.token_groups = {Scope.REPLICA: self.tp, Scope.GROUP: self.ep, **narrower}
@@ -131,6 +134,19 @@ class Mesh:
         """Call it as a pass begins, so that a failure that comes with certain samples can be traced to them."""
         self.meter.ticks += 1
         self._generation.announce_work(step, samples)
+
+    @contextmanager
+    def using_pipeline(self) -> Iterator[None]:
+        """Put all of a step's transfers between stages in this block.
+
+        Its communicator is then kept only if every member has come to the block's end. An idle one is not enough: on
+        NCCL a send can end before its receive is posted, and the next generation would get its data.
+        """
+        self.pipeline.in_doubt = True
+        self.pipeline.check()
+        yield
+        self.pipeline.launches += 1
+        self.pipeline.in_doubt = False
 
     def synchronize(self) -> None:
         """Wait until the device has ended all collectives. Raises `Interrupted` if this rank's abort ended any."""

@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Callable, Mapping
 
-from nonuniform.coordinator.protocol import Report, Split, Vote
+from nonuniform.coordinator.protocol import Report, Split, StageTimes, Vote
 from nonuniform.metrics.events import MOST_RANKS_IN_FULL, Event, EventLog
 
 _RANKS_IN_A_COMPACT_EVENT = 8
@@ -28,13 +28,12 @@ class Journal:
             self.layout = report.layout
             self._log.emit("layout", step=step, **report.layout)
         if report.kind == "step":
-            parts = zip(*(vote.split for vote in votes.values()), strict=True)
             self.last_step = report.fields | {
                 # A script may have fields of these names already.
                 **{name: value for name, value in _figures(report.fields, votes).items() if name not in report.fields},
                 "seconds": max(vote.seconds for vote in votes.values()),
                 **self._by_rank("cpu_seconds", votes, lambda vote: vote.cpu_seconds),
-                "split": {name: sum(part) / len(votes) for name, part in zip(Split._fields, parts, strict=True)},
+                "split": _split(votes),
             }
             self._log.emit("step", step=step, **self.last_step)
         elif report.kind == "beginning" or (report.kind == "resume" and report.saved and step == 0):
@@ -85,6 +84,23 @@ class Journal:
             }
         if not report.more_to_move and report.kind != "interlude":
             self.flush()
+
+
+def _split(votes: Mapping[int, Vote]) -> dict[str, float]:
+    """The ranks' mean seconds. In a pipeline, the waits for other stages count as `bubble`, not as communication."""
+    parts = zip(*(vote.split for vote in votes.values()), strict=True)
+    split = {name: sum(part) / len(votes) for name, part in zip(Split._fields, parts, strict=True)}
+    stages = [StageTimes(*vote.stage) for vote in votes.values() if vote.stage is not None]
+    if not stages:
+        return split
+    # A stage that has ended its work waits for the rest of its replica.
+    ends = {each.replica: each.ended for each in sorted(stages, key=lambda each: each.ended)}
+    bubble = sum(each.waited + ends[each.replica] - each.ended for each in stages) / len(votes)
+    # A host that is ahead of its GPU meets the device's waits in any call, and may have booked them as compute.
+    communication = max(split["communication"] - bubble, 0.0)
+    waits = split["communication"] + split["compute"] - communication
+    compute = max(waits - bubble, 0.0)
+    return split | {"compute": compute, "communication": communication, "bubble": waits - compute}
 
 
 def _figures(fields: Event, votes: Mapping[int, Vote]) -> Event:

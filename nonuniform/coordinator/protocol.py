@@ -136,6 +136,16 @@ class Split(NamedTuple):
     storage: float = 0.0
 
 
+class StageTimes(NamedTuple):
+    """A rank's seconds of a step in a pipeline."""
+
+    replica: int
+    waited: float
+    """For other stages' results."""
+    ended: float
+    """From the step's start to the end of its last forward or backward."""
+
+
 class Vote(Message):
     """The rank has all that it needs to apply the transaction by itself."""
 
@@ -159,6 +169,8 @@ class Vote(Message):
     """The most bytes that the worker has had in use on its device."""
     peak_flops: float | None = None
     """Of its device, if that is known."""
+    stage: tuple[int, float, float] | None = None
+    """Its `StageTimes`, if it has run a part of a pipeline."""
 
 
 class Broken(Message):

@@ -41,7 +41,10 @@ class Meter:
         """Tokens that this rank's units were sent."""
         self.started, self.cpu_started = time.perf_counter(), time.process_time()
         self._stretches: list[tuple[Any, Any]] = []
+        self._stage_waits: list[tuple[Any, Any]] = []
+        self._stage_end: Any = None
         self._resume()
+        self._first_mark = self._since if self._cuda else self.started
 
     def pulse(self) -> tuple[Activity, int]:
         """The activity and the ticks. A host that is ahead of its GPU waits for peers in any call, such as a copy."""
@@ -64,6 +67,27 @@ class Meter:
             self.activity, self.ticks = "compute", self.ticks + 1
             self._resume()
 
+    @contextmanager
+    def waiting_for_stage(self) -> Iterator[None]:
+        """Book the block as communication that is a part of a pipeline's bubble."""
+        with self.doing("communication"):
+            began = self._wall_mark()
+            yield
+            self._stage_waits.append((began, self._wall_mark()))
+
+    def end_stage(self) -> None:
+        """This rank has run its last action in a pipeline."""
+        self._stage_end = self._wall_mark()
+
+    def stage_times(self) -> tuple[float, float] | None:
+        """The seconds spent waiting for other stages, and those from the reset to `end_stage`, if that was called.
+
+        Call it once the device has caught up. A GPU waits without its host, so it is timed itself.
+        """
+        if self._stage_end is None:
+            return None
+        return sum(self._between(*wait) for wait in self._stage_waits), self._between(self._first_mark, self._stage_end)
+
     def stretches(self) -> list[float]:
         """The seconds of each unbroken stretch of compute since the last reset."""
         if not self._cuda:
@@ -76,6 +100,14 @@ class Meter:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
+
+    def _wall_mark(self) -> Any:
+        return self._mark() if self._cuda else time.perf_counter()
+
+    def _between(self, start: Any, end: Any) -> float:
+        if not self._cuda:
+            return end - start
+        return start.elapsed_time(end) / 1e3 if end.query() else 0.0
 
     def _resume(self) -> None:
         self._since = self._mark()

@@ -26,6 +26,7 @@ from nonuniform.coordinator.protocol import (
     PowerChanged,
     Report,
     Split,
+    StageTimes,
     Vote,
 )
 from nonuniform.errors import InputError, Interrupted, JobError
@@ -42,6 +43,7 @@ from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
 from nonuniform.runtime.manager import Manager, State
+from nonuniform.runtime.pipeline import Chunks, Pipeline, cut_for
 from nonuniform.runtime.rates import Rates, Scheduler
 from nonuniform.runtime.side_scale import SideScale
 from nonuniform.runtime.step import Step
@@ -88,6 +90,7 @@ class Job:
         by_invitation: bool = False,
         clip: float | None = None,
         schedulers: Sequence[Scheduler] = (),
+        pipeline: Pipeline | None = None,
     ) -> None:
         """Join the job.
 
@@ -102,15 +105,18 @@ class Job:
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
             clip: With a torch optimizer: the most that the gradient's global norm may be.
             schedulers: With a torch optimizer: the schedulers that the script steps, whose state the job keeps.
+            pipeline: The model's layers, for `Step.run_pipeline`. `parallel.pp` above 1 needs them.
         """
         client, settings = connect(settings, model, batching)
+        chunks = cut_for(pipeline, settings.parallel)
         self._client, self.rank = client, client.rank
         self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
-        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device)
+        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device, chunks)
+        self._chunks = None if pipeline is None else Chunks.of(pipeline, len(chunks or [model]), state.sets)
         self._peak_flops = peak_flops(self.device, [tensor.dtype for _, tensor in state.tensors() if tensor.trainable])
         client.at_finish.callback(state.release)
         if self.device.type == "cuda":
@@ -357,7 +363,7 @@ class Job:
             self._rates.begin()
 
         # Compute. The gradient buckets are launched as backward fills them.
-        step = Step(planned, mesh, finish, self._side_scale.guess(planned))
+        step = Step(planned, mesh, finish, self._side_scale.guess(planned), self._chunks)
         self._last_step = weakref.ref(step)
         yield step
 
@@ -473,7 +479,7 @@ class Job:
             optimizer=spent["optimizer"],
             storage=spent["storage"] + spent["verdict"],
         )
-        leaving = self.rank in self._manager.rebalancer.leaving
+        leaving, times = self.rank in self._manager.rebalancer.leaving, meter.stage_times()
         return Vote(
             self._manager.generation.number,
             plan.digest,
@@ -486,6 +492,7 @@ class Job:
             routed=meter.routed,
             memory=peak_memory(self.device),
             peak_flops=self._peak_flops,
+            stage=None if times is None else StageTimes(int(plan.layout.replica[self.rank]), *times),
         )
 
     def _validation_due(self, until: int) -> bool:

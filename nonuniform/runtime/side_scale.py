@@ -25,10 +25,11 @@ class SideScale:
         self._said: set[str] = set()
 
     def guess(self, planned: StepPlan) -> SideLosses:
-        progress = self._manager.progress
+        progress, chunks = self._manager.progress, planned.plan.layout.chunks
         if (measured := self._measured.get(self._key(planned))) is not None:
-            return SideLosses(measured, is_final=True)
-        return SideLosses(progress.terms_per_token, varies=progress.terms_per_token_vary and planned.sync is not None)
+            return SideLosses(measured, is_final=True, chunks=chunks)
+        varies = progress.terms_per_token_vary and planned.sync is not None
+        return SideLosses(progress.terms_per_token, varies=varies, chunks=chunks)
 
     def needs_repeat(self, planned: StepPlan, totals: Totals, repeatable: bool) -> bool:
         if totals.side.were_scaled_right(totals.count):
