@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nonuniform.comm.tokens import TokenSlice
+from nonuniform.partition.layout import Scope
 from nonuniform.state.sharded import Tally
 
 
@@ -35,11 +36,12 @@ def sequence_balance(chosen: Tensor, probabilities: Tensor, tokens: TokenSlice, 
     `chosen` is [my tokens, k], and `probabilities` [my tokens, experts]. Each run of `together` samples counts as one
     sequence.
     """
-    length, sequences = together * tokens.seq_len, len(tokens.batch.samples) // together
-    experts = probabilities.shape[1]
-    sequence = torch.arange(tokens.mine.start, tokens.mine.stop, device=chosen.device) // length
-    counts = _count(sequence[:, None] * experts + chosen, sequences * experts, tokens)
-    counts = tokens.mesh.tp.all_reduce(counts).view(-1, experts).to(probabilities.dtype)
+    if together == 1 and not tokens.batch.pooled:  # Then each of attention's groups has whole sequences.
+        tokens = tokens.in_scope(tokens.mesh.layout.scope_of(Scope.ATTENTION))
+    length, experts, before = together * tokens.seq_len, probabilities.shape[1], tokens.mine.start - tokens.span.start
+    sequence = torch.arange(before, before + len(chosen), device=chosen.device) // length
+    counts = _count(sequence[:, None] * experts + chosen, sum(tokens.rows) // length * experts, tokens)
+    counts = tokens.group.all_reduce(counts).view(-1, experts).to(probabilities.dtype)
     shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
     return experts * sum_over_tokens(shares[sequence] * probabilities, tokens)
 

@@ -11,6 +11,7 @@ from nonuniform.copies import to_device
 from nonuniform.fusion import Fusing
 from nonuniform.layers.logits import summarise_logits, warm_up_logits
 from nonuniform.layers.weight_gradient import WeightGradient
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import block_size
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
@@ -34,34 +35,38 @@ class Vocabulary(Fusing):
     ) -> None:
         super().__init__()
         self.block, self.padding_id = block_size(size), padding_id
-        self.rows = Shard(size // self.block)
+        self.rows = Shard(size // self.block, Scope.VOCABULARY)
         self.rows.add("weight", (self.block, hidden), dtype, Init(init_std), matrix="none")
         self._lookup: tuple[np.ndarray, Tensor] | None = None
 
     def embed(self, ids: Tensor, tokens: TokenSlice) -> Tensor:
         """[samples, seq_len] -> [my tokens, hidden]. The padding token's row gets no gradient from this."""
-        weight, rows = self.rows["weight"].flatten(0, 1), self._local_rows(ids.flatten())
+        tokens = tokens.within(self.rows)
+        ids = ids.flatten()[tokens.span]
+        weight, rows = self.rows["weight"].flatten(0, 1), self._local_rows(ids)
         if len(weight) == 0:
             weight = F.pad(weight, (0, 0, 0, 1))
         partial = F.embedding(rows.clamp(min=0), weight) * (rows >= 0)[:, None]
         if self.padding_id is not None:
-            partial = torch.where(ids.reshape(-1, 1) == self.padding_id, partial.detach(), partial)
+            partial = torch.where(ids[:, None] == self.padding_id, partial.detach(), partial)
         return tokens.reduce_scatter(partial)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] and [samples, seq_len] -> [my tokens]. A negative target has loss 0."""
+        tokens = tokens.within(self.rows)
         everyone, weight, targets = tokens.gather(hidden), self.rows["weight"], targets.flatten()
         tokens.count_work(len(everyone) * weight.numel())
         parts = summarise_logits(
-            everyone, weight, WeightGradient(self.rows.tensors["weight"]), self._local_rows(targets)
+            everyone, weight, WeightGradient(self.rows.tensors["weight"]), self._local_rows(targets[tokens.span])
         )
-        replica, mine = tokens.mesh.tp, tokens.rows[tokens.mesh.tp.index]
-        parts = collectives.start_all_to_all(parts, tokens.rows, [mine] * replica.size, replica)()
-        log_sums, target_logits = parts.view(replica.size, mine, 2).unbind(2)
+        group, mine = tokens.group, len(hidden)
+        parts = collectives.start_all_to_all(parts, tokens.rows, [mine] * group.size, group)()
+        log_sums, target_logits = parts.view(group.size, mine, 2).unbind(2)
         return (log_sums.logsumexp(0) - target_logits.sum(0)) * (targets[tokens.mine] >= 0)
 
     def logits(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, size], for checks and sampling. Training needs only the loss."""
+        tokens = tokens.within(self.rows)
         local = F.linear(tokens.gather(hidden), self.rows["weight"].flatten(0, 1))
         columns = (self.rows.ids[:, None] * self.block + np.arange(self.block)).ravel()
         whole = local.new_zeros(len(local), self.rows.count * self.block)

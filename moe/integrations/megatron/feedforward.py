@@ -55,6 +55,7 @@ class _GeneralMLP(GatedMLP):
                 self.columns.remove(name)
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+        tokens = tokens.within(self.columns)
         everyone, columns, biased = tokens.gather(hidden), self.columns, self.down_bias is not None
         first, *second = (
             F.linear(everyone, columns[name].flatten(0, 1), columns[f"{name}_bias"].flatten() if biased else None)
