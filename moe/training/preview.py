@@ -50,12 +50,14 @@ def preview(
     from moe.training.describe import unit_parameters
     from moe.training.optimizer import configured_optimizer
     from moe.training.recipe import language_model
+    from nonuniform.state.degrees import apply_degrees
     from nonuniform.state.model import find_shards, unit_set
     from nonuniform.state.rules import rule_for
 
     with bounded_effort():
         with torch.device("meta"):
             shards = find_shards(model := language_model(config, copies))
+        apply_degrees(model, config.parallel.layout(hosts))
         rule = rule_for(configured_optimizer(config.train), model, torch.device("meta"))
         sets = [unit_set(shard, rule.needs) for shard in shards]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))

@@ -17,7 +17,7 @@ from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import ColumnParallel, RowParallel, product
 from nonuniform.layers.rotary import Pooling, normalise_and_rotate, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling
-from nonuniform.partition.layout import Ints
+from nonuniform.partition.layout import Ints, Scope
 from nonuniform.state.rows import row_lookup
 from nonuniform.state.sharded import Init, Shard
 
@@ -85,7 +85,7 @@ class Attention(Fusing):
         self.rope_scaling, self.sliding_window, self.softmax_scale = rope_scaling, sliding_window, softmax_scale
         # A subclass may have tensors of these names, which it applies itself.
         self._has_qkv_bias, self._has_output_bias, self._has_sinks = qkv_bias, output_bias, sinks
-        self.heads = Shard(heads)
+        self.heads = Shard(heads, Scope.ATTENTION)
         self.kv_heads = Shard(kv_heads, follows=self.heads)
         for shard, name in (
             (self.heads, "query"),
@@ -108,6 +108,7 @@ class Attention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        tokens = tokens.within(self.heads).cropped()
         queries, keys = len(self.heads.ids), len(self.kv_heads.ids)
         heads = self.project(tokens.gather(hidden)).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
         products = sum(tokens.rows) * (queries + keys) * hidden.shape[1]
@@ -131,7 +132,7 @@ class Attention(Fusing):
         """All that happens to queries and keys before their product: [samples, seq_len, heads, head_dim]."""
         if self.qk_norm == "all":
             weight = torch.cat([self.heads["norm"], self.kv_heads["norm"]])
-            return self._position(query_key, weight, self._pooling(tokens.mesh.tp, weight.device), tokens.documents)
+            return self._position(query_key, weight, self._pooling(tokens.group, weight.device), tokens.documents)
         if self.qk_norm == "head":
             norms = ((self.query_norm, self.heads), (self.key_norm, self.kv_heads))
             if any(type(norm) is not RMSNorm or norm.eps != self.eps for norm, _ in norms):  # The user's own.

@@ -12,6 +12,7 @@ from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import ColumnParallel, product
 from nonuniform.layers.rotary import deinterleave, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
+from nonuniform.partition.layout import Scope
 from nonuniform.state.seeded import SeededLinear
 from nonuniform.state.sharded import Init, Shard
 
@@ -83,7 +84,7 @@ class LatentAttention(Fusing):
             self.query_norm = RMSNorm(query_rank, eps, dtype)
         self.key_value_down = SeededLinear(hidden, kv_rank + rotary_dim, bias, dtype, init)
         self.key_value_norm = RMSNorm(kv_rank, eps, dtype)
-        self.heads = Shard(heads)
+        self.heads = Shard(heads, Scope.ATTENTION)
         self.heads.add("query", (plain_dim + rotary_dim, query_rank or hidden), dtype, init, matrix="rows")
         self.heads.add("key_value", (plain_dim + value_dim, kv_rank), dtype, init, matrix="rows")
         self.heads.add("output", (value_dim, hidden), dtype, init, matrix="columns")
@@ -92,6 +93,7 @@ class LatentAttention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        tokens = tokens.within(self.heads).cropped()
         tokens.count_work(self._work(tokens))
         widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
         query_latent, latent, shared_key = tokens.gather(self._latents(hidden)).split(widths, dim=1)

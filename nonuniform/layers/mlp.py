@@ -7,6 +7,7 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import Fusing
 from nonuniform.layers.product import ColumnParallel, RowParallel, product, product_of_swiglu
 from nonuniform.layers.swiglu import warm_up_swiglu
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import block_size
 from nonuniform.state.sharded import Init, Shard
 
@@ -27,7 +28,7 @@ class GatedMLP(Fusing):
     ) -> None:
         super().__init__()
         self.block, self.dtype = block_size(intermediate), dtype
-        self.columns = Shard(intermediate // self.block)
+        self.columns = Shard(intermediate // self.block, Scope.MLP)
         for name in ("gate", "up"):
             self.columns.add(name, (self.block, hidden), dtype, Init(init_std), matrix="rows")
         self.columns.add("down", (self.block, hidden), dtype, Init(init_std), matrix="columns")
@@ -37,6 +38,7 @@ class GatedMLP(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        tokens = tokens.within(self.columns)
         everyone, columns = tokens.gather(hidden), self.columns
         tokens.count_work(3 * everyone.numel() * len(columns.ids) * self.block)
         gate_up = product(everyone, ColumnParallel((columns, "gate"), (columns, "up")))

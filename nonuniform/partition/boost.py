@@ -16,9 +16,11 @@ def needed_speed(layout: Layout, sets: Sequence[UnitSet], computing: Mapping[str
     """
     tp, ep = layout.tp, layout.ep
     widest, even = np.zeros(layout.dp), 0
-    for units in (units for units in sets if units.scope is Scope.REPLICA):
-        widest += layout.by_replica(computing[units.name].sum(axis=0)).max(axis=1) * units.weight_bytes
-        even += -(-units.count // tp) * units.weight_bytes
+    for units in (units for units in sets if units.scope not in (Scope.RANK, Scope.GROUP)):
+        width = layout.scopes[units.scope].width
+        cost = units.weight_bytes * width / tp  # A narrower group has fewer of the tokens.
+        widest += layout.by_replica(computing[units.name].sum(axis=0)).max(axis=1) * cost
+        even += -(-units.count // width) * cost
     in_group = working[layout.scopes[Scope.GROUP].ranks].sum(axis=1).repeat(ep // tp)
     return np.maximum(widest / max(even, 1), ep / np.maximum(in_group, 1))
 

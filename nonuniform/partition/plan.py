@@ -126,7 +126,7 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
 def _computing(planner: Planner, committed: Plan, target: Target, ready: Mask) -> Placements:
     """Each unit stays where it is computed with until the target's ranks are ready for it, or it is nowhere."""
     scopes = planner.layout.scopes
-    ready_in = {scope: Placement.of(scopes[scope], ready[None]) for scope in (Scope.REPLICA, Scope.GROUP)}
+    ready_in = {scope: Placement.of(scopes[scope], ready[None]) for scope in scopes if scope is not Scope.RANK}
     usable = _usable(planner, committed)
     computing: dict[str, Placement] = {}
     for units in planner.sets:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Groups, Ints, Layout, Mask, Scope
+from nonuniform.partition.layout import PARTS, Floats, Groups, Ints, Layout, Mask, Scope
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.topology import Topology
 
@@ -75,7 +75,8 @@ def ask(
         states = _states(groups, speeds, [previous] if home is None else [previous, home])
         shown, index = np.unique(_representatives(states, policy.samples), return_inverse=True)
         ranks = groups.ranks[shown].ravel()
-        layout = Layout.in_order(layout.tp, groups.width, np.unique(layout.domain[ranks], return_inverse=True)[1])
+        tp, scope = (groups.width, Scope.REPLICA) if scope in PARTS else (layout.tp, scope)
+        layout = Layout.in_order(tp, groups.width, np.unique(layout.domain[ranks], return_inverse=True)[1])
     whole_home = None if home is None else home[:, ranks]
     request = Request(layout, scope, previous[:, ranks], whole_home, speeds[ranks], burden[ranks], loads, thorough)
     return Placement.of_tables(groups, policy(request)[:, request.groups.ranks].swapaxes(0, 1), index)

@@ -47,6 +47,7 @@ from nonuniform.runtime.side_scale import SideScale
 from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching, StepPlan, StepPlanner
 from nonuniform.runtime.totals import Totals, total_up
+from nonuniform.state.degrees import apply_degrees
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.optimizer import apply_update, gradient_divisor
 from nonuniform.state.rules import AnyOptimizer, rule_for
@@ -109,6 +110,7 @@ class Job:
         self.device = claim_device(client, settings.parallel)
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
+        apply_degrees(model, settings.parallel.layout())
         self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
         self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device)
         self._peak_flops = peak_flops(self.device, [tensor.dtype for _, tensor in state.tensors() if tensor.trainable])
@@ -439,7 +441,7 @@ class Job:
                 self._rates.count()
         planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
         squares = step.sums.new_zeros(()) if sync is None else sync.finish() / step.gradient_scale**2
-        fill_order = (0, 0) if sync is None else sync.fill_order()
+        fill_order = [0] * len(self.mesh.token_groups) if sync is None else sync.fill_order()
         refined = self._manager.rebalancer.has_refinement
         save_owed = sync is not None and self._auditor.owes_save
         side = step.side_losses.sums(self.device)

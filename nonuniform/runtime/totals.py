@@ -28,7 +28,7 @@ class Totals:
     save_owed: bool
     """Whether some rank knows of a checkpoint that was due and has not been written."""
     filled_alike: bool
-    """Whether the ranks of each TP group and EP group filled their gradient buckets at the same points."""
+    """Whether the ranks of each group that exchanges tokens filled their gradient buckets at the same points."""
     seconds: Floats
     """[world]: each rank's compute time."""
     work: Floats
@@ -57,17 +57,17 @@ def total_up(
     `side_sums` is from `SideLosses.sums`.
     """
     meter, world = mesh.meter, mesh.layout.world
-    by_rank = np.zeros((4, world))
+    by_rank = np.zeros((2 + len(fill_order), world))
     with meter.doing("communication"):
         by_rank[:, mesh.rank] = sum(meter.stretches()), meter.work, *fill_order
         from_host = to_device(np.append([refined, save_owed], by_rank), mesh.device)
         parts = torch.cat([sums, squares[None], from_host, side_sums, *(tally.partial for tally in tallies)])
         summed = mesh.world.to_host(mesh.world.all_reduce(parts))
-    sizes = [5, *[world] * len(by_rank), len(side_sums), *(tally.size for tally in tallies)]
-    scalars, seconds, work, in_tp_group, in_ep_group, side, *counted = np.split(summed, np.cumsum(sizes)[:-1])
+    sizes = [5, world, world, world * len(fill_order), len(side_sums), *(tally.size for tally in tallies)]
+    scalars, seconds, work, fills, side, *counted = np.split(summed, np.cumsum(sizes)[:-1])
     loss, count, squared, ready, owed = scalars.tolist()
     terms = count or 1.0
-    alike = _alike(mesh, Scope.REPLICA, in_tp_group) and _alike(mesh, Scope.GROUP, in_ep_group)
+    alike = all(_alike(mesh, *each) for each in zip(mesh.token_groups, fills.reshape(-1, world), strict=True))
     norm = math.sqrt(squared) / terms if squared >= 0 else math.nan  # Junk may be negative.
     return Totals(count, loss / terms, norm, ready > 0, owed > 0, alike, seconds, work, counted, SideTotals.of(side))
 

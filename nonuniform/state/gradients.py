@@ -62,8 +62,8 @@ class GradientSync:
         self._own_norms: list[Tensor] = []
         self.arrivals = 0
         self._is_summed = False
-        self._filled_at: list[tuple[int, int]] = []
-        """For each full bucket, how many collectives the replica and the EP group had started by then."""
+        self._filled_at: list[list[int]] = []
+        """For each full bucket, how many collectives each of the mesh's `token_groups` had started by then."""
 
     def expect_last_backward(self) -> None:
         self._awaited = [{tensor for tensor, _ in bucket.members} for bucket in self._buckets]
@@ -81,10 +81,11 @@ class GradientSync:
         self._mesh.reach("sync")
 
     def fill_order(self) -> list[int]:
-        """Two digests of when the buckets filled: among the replica's collectives, and among the EP group's."""
+        """For each of the mesh's `token_groups`, a digest of when the buckets filled among its collectives."""
+        groups = len(self._mesh.token_groups)
         if self._differed:
-            return [-1 - self._mesh.rank] * 2  # Unlike any peer's, which tells newcomers too.
-        return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, 2).T]
+            return [-1 - self._mesh.rank] * groups  # Unlike any peer's, which tells newcomers too.
+        return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, groups).T]
 
     def wait(self) -> None:
         """Wait for all sums."""
@@ -139,7 +140,7 @@ class GradientSync:
                 self._launch_next()
 
     def _note_filled(self) -> None:
-        self._filled_at.append((self._mesh.tp.launches, self._mesh.ep.launches))
+        self._filled_at.append([group.launches for group in self._mesh.token_groups.values()])
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""
