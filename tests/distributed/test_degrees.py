@@ -1,0 +1,79 @@
+"""Attention, the dense MLPs and the vocabulary, each at a TP degree of its own."""
+
+import json
+
+import pytest
+from harness import fault, slow, train
+
+from moe.training.recipe import native
+from nonuniform.comm.group import Group
+
+MIXED = "parallel={dp: 2, tp: 4, degrees: {attention: 2, mlp: 4, vocabulary: 1}}"
+CROSSING = "parallel={dp: 1, tp: 6, degrees: {attention: 2, mlp: 3, vocabulary: 1}}"
+"""Attention's second group has a rank of each of the MLP's."""
+HEADS, COLUMNS, ROWS = "layers.0.attention.heads", "layers.0.mlp.columns", "embedding.rows"
+
+
+def assert_live(run):
+    assert not run.events("rollback") and not run.events("resume")
+    run.assert_exact()
+
+
+def test_kills_the_loss_of_a_narrower_group_and_a_rejoin(fork_server, tmp_path):
+    faults = [fault(2, 0, phase="backward"), fault(3, 1), fault(4, 6, phase="sync"), fault(5, 1, "rejoin")]
+    run = train(fork_server, tmp_path, MIXED, "train.steps=16", "validation={every: 4, samples: 5}", faults=faults)
+    healthy, *later = (layout["shards"] for layout in run.events("layout"))
+    assert set(healthy[HEADS].values()) == {2} and set(healthy[ROWS].values()) == {256}
+    assert sum(healthy[COLUMNS].values()) == 2 * 10
+    assert [later[0][HEADS][rank] for rank in "123"] == [4, 2, 2]
+    assert run.degrees() == [[4, 4], [3, 4], [2, 4], [2, 3], [3, 3]]
+    assert later[-1][HEADS]["1"] == 4
+    assert_live(run)
+
+
+@pytest.mark.slow
+def test_kills_in_every_phase_where_the_groups_cross(fork_server, tmp_path):
+    phases = {0: "dispatch", 4: "commit"}
+    faults = [fault(2 + 2 * nth, rank, phase=phase) for nth, (rank, phase) in enumerate(phases.items())]
+    faults += [fault(5, 7, phase="forward"), fault(6, 8, phase="backward"), fault(7, 9, phase="sync")]
+    run = train(fork_server, tmp_path, CROSSING, "parallel.dp=2", "train.steps=8", faults=faults)
+    assert run.degrees()[-1] == [4, 3]
+    assert_live(run)
+
+
+def record_traffic(setup):
+    """Each rank writes down the groups of its collectives in passes, with the layer in whose forward they start."""
+    recipe, place = native(setup), [None]
+    start = Group._start
+
+    def recorded(group, method, *arguments):
+        if place[0] and group.name.startswith("tokens") and group.size > 1:
+            with (setup.config.output / f"traffic-{group.rank}").open("a") as file:
+                print(json.dumps([place[0], group.ranks.tolist()]), file=file)
+        return start(group, method, *arguments)
+
+    def during(module, name, afterwards):
+        module.register_forward_pre_hook(lambda *_: place.__setitem__(0, name))
+        module.register_forward_hook(lambda *_: place.__setitem__(0, afterwards))
+
+    Group._start = recorded
+    during(recipe.model, "other", "backward")
+    for block in recipe.model.layers:
+        during(block.attention, "attention", "other")
+        during(block.mlp, "mlp", "other")
+    recipe.model.layers[0].attention_norm.weight.register_hook(lambda _: place.__setitem__(0, None))
+    return recipe
+
+
+@pytest.mark.parametrize("attention", [2, *slow(1)])
+def test_a_parts_traffic_stays_in_its_group(fork_server, tmp_path, attention):
+    dense = ["model={model_type: qwen3, hidden_size: 16, num_hidden_layers: 2, intermediate_size: 10}", "router={}"]
+    sizes = ["train.steps=2", "train.global_batch=4", f"parallel.degrees.attention={attention}"]
+    run = train(fork_server, tmp_path, CROSSING, *dense, *sizes, recipe=f"{__name__}:record_traffic")
+    for rank in range(6):
+        lines = [json.loads(line) for line in (tmp_path / f"traffic-{rank}").read_text().splitlines()]
+        pair, three = ([r for r in range(6) if r // width == rank // width] for width in (2, 3))
+        # Two steps of two layers, each with a gather and a reduce-scatter.
+        forward = [["attention", pair]] * 8 * (attention > 1) + [["mlp", three]] * 8
+        assert sorted(lines) == sorted(forward + [["backward", ranks] for _, ranks in forward])
+    run.assert_exact()
