@@ -96,15 +96,16 @@ def divide_all(tensors: Sequence[Tensor], divisor: float) -> None:
 
 
 def flash_attention(
-    heads: Sequence[Tensor], bounds: Tensor, longest: int, window: int | None, scale: float
+    heads: Sequence[Tensor], bounds: Sequence[Tensor], longest: int, window: int | None, scale: float
 ) -> tuple[Tensor, Tensor, list[Tensor]]:
     """Causal attention within segments: the result, its log-sum-exp [heads, tokens], and a state for backward.
 
-    `heads` is the query, key and value, each [tokens, heads, width]. `bounds` is [segments + 1], in int32.
+    `heads` is the query, key and value, each [tokens, heads, width]. `bounds` has the segments' bounds among the
+    queries and among the keys, each [segments + 1] in int32.
     The public `varlen_attn` does not let backward be given another log-sum-exp, which sinks need.
     """
     mixed, log_sums, *state, _ = torch.ops.aten._flash_attention_forward(
-        *heads, bounds, bounds, longest, longest, 0.0, True, False, scale=scale, **_window_sizes(window)
+        *heads, *bounds, longest, longest, 0.0, True, False, scale=scale, **_window_sizes(window)
     )
     return mixed, log_sums, state
 
@@ -113,14 +114,14 @@ def flash_attention_backward(
     heads: Sequence[Tensor],
     log_sums: Tensor,
     state: Sequence[Tensor],
-    bounds: Tensor,
+    bounds: Sequence[Tensor],
     longest: int,
     window: int | None,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value. `heads` is the result's gradient, those three, and the result."""
     return torch.ops.aten._flash_attention_backward(
-        *heads, log_sums, bounds, bounds, longest, longest, 0.0, True, *state, scale=scale, **_window_sizes(window)
+        *heads, log_sums, *bounds, longest, longest, 0.0, True, *state, scale=scale, **_window_sizes(window)
     )
 
 

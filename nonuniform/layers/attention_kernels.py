@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from nonuniform.comm.documents import Documents
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.first_order import first_order
 from nonuniform.layers.norm import precise
+from nonuniform.layers.token_run import TokenRun, token_run, whole_samples
 from nonuniform.torch_private import flash_attention, flash_attention_backward
 
 _QUERIES_AT_ONCE, _QUERIES_AT_ONCE_ON_A_GPU = 128, 512
@@ -46,21 +47,59 @@ def attend(
         scale: Multiplies the scores. The default is one over the root of the width.
     """
     samples, seq_len, _, width = query.shape
-    if query.numel() == 0:  # The kernels refuse this, yet backward must reach every input.
-        nothing = sum(tensor.sum() for tensor in (query, key, value, sinks) if tensor is not None)
-        return value.new_zeros(*query.shape[:3], value.shape[3]) + nothing
+    if query.numel() == 0:
+        return _nothing(query, key, value, sinks)
     if window is not None and window >= seq_len:
         window = None
     if documents is None and window is None and sinks is None and value.shape[3] == width:
         if query.is_cuda:
             return _plain(query, key, value, scale, is_causal=True)
         return cpu.causal_attention(partial(_plain, scale=scale), query, key, value)
-    documents = documents or _whole_samples(samples, seq_len, query.device)
+    run = token_run(documents or whole_samples(samples, seq_len, query.device), 0, samples * seq_len)
+    query, key, value = (heads.flatten(0, 1) for heads in (query, key, value))
+    return attend_run(query, key, value, run, window=window, sinks=sinks, scale=scale).unflatten(0, (samples, seq_len))
+
+
+def attend_run(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    run: TokenRun,
+    *,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Causal attention for some consecutive tokens of a pass: [len(run), heads, value width].
+
+    Args:
+        query: [len(run), heads, width]
+        key: [keys, key heads, width], of the tokens that end with the run's last. They begin at
+            `run.first_key(window)` or earlier. Each key head serves an equal run of the query heads.
+        value: [keys, key heads, value width]
+        run: The queries' tokens.
+        window: As for `attend`.
+        sinks: As for `attend`.
+        scale: As for `attend`.
+    """
+    if query.numel() == 0:
+        return _nothing(query, key, value, sinks)
+    unseen = len(key) - (run.stop - run.first_key(window))
+    if unseen < 0 or len(query) != len(run):
+        raise ValueError(f"{len(query)} queries and {len(key)} keys do not fit tokens {run.start} to {run.stop}")
+    if unseen:
+        key, value = key[unseen:], value[unseen:]
     # Under autocast, a norm may have widened queries and keys.
-    query, key, value = (heads.flatten(0, 1).to(value.dtype) for heads in (query, key, value))
-    kind = _Flash if _Flash.serves(query, value, documents) else _Blocks
-    kernel = kind(documents, window, width**-0.5 if scale is None else scale)
-    return _Attend.apply(query, key, value, sinks, kernel).unflatten(0, (samples, seq_len))
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    kind = _Flash if _Flash.serves(query, value, run.documents) else _Blocks
+    kernel = kind(run, window, query.shape[2] ** -0.5 if scale is None else scale)
+    return _Attend.apply(query, key, value, sinks, kernel)
+
+
+def _nothing(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+    """The result for no queries. The kernels refuse those, yet backward must reach every input."""
+    nothing = sum(tensor.sum() for tensor in (query, key, value, sinks) if tensor is not None)
+    return value.new_zeros(*query.shape[:-1], value.shape[-1]) + nothing
 
 
 def scores_of_a_head(tokens: TokenSlice, window: int | None) -> int:
@@ -80,16 +119,12 @@ def _plain(query: Tensor, key: Tensor, value: Tensor, scale: float | None, **mas
     return mixed.transpose(1, 2)
 
 
-@lru_cache(maxsize=8)
-def _whole_samples(samples: int, seq_len: int, device: torch.device) -> Documents:
-    return Documents(np.zeros((samples, seq_len), np.int64), device)
-
-
 class _Kernel:
     """Attention of [tokens, heads, width]. `log_sums` is [heads, tokens]: the log-sum-exp of each query's scores."""
 
-    def __init__(self, documents: Documents, window: int | None, scale: float) -> None:
-        self.documents, self.window, self.scale = documents, window, scale
+    def __init__(self, run: TokenRun, window: int | None, scale: float) -> None:
+        self.run, self.window, self.scale = run, window, scale
+        self.first_key = run.first_key(window)
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The mixed values, and `log_sums`."""
@@ -138,7 +173,10 @@ def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class _Flash(_Kernel):
-    """torch's FlashAttention-2 for segments of any lengths. Heads are padded to one width, a multiple of 8."""
+    """torch's FlashAttention-2 for segments of any lengths. Heads are padded to one width, a multiple of 8.
+
+    Where a segment has more keys than queries, the kernel aligns the last query with the last key.
+    """
 
     @staticmethod
     def serves(query: Tensor, value: Tensor, documents: Documents) -> bool:
@@ -165,9 +203,10 @@ class _Flash(_Kernel):
         found = flash_attention_backward(heads, log_sums, self._state, *self._options())
         return tuple(wide[:, :, : own.shape[2]] for wide, own in zip(found, (query, key, value), strict=True))
 
-    def _options(self) -> tuple[Tensor, int, int | None, float]:
+    def _options(self) -> tuple[list[Tensor], int, int | None, float]:
+        bounds = [self.run.device_bounds(first) for first in (self.run.start, self.first_key)]
         # With a longest segment of 1, the kernel would take the call for decoding, and lay out `log_sums` otherwise.
-        return self.documents.device_bounds, max(self.documents.longest, 2), self.window, self.scale
+        return bounds, max(self.run.documents.longest, 2), self.window, self.scale
 
 
 def _common_width(query: Tensor, value: Tensor) -> int:
@@ -209,20 +248,23 @@ class _Blocks(_Kernel):
             to_queries[:, rows] = to_scores @ keys[:, seen]
             to_keys[:, seen] += to_scores.mT @ queries[:, rows]
         found = (to_queries.mul_(self.scale), to_keys.mul_(self.scale), to_values)
-        return tuple(_by_token(heads, len(query), value.dtype) for heads in found)
+        return tuple(_by_token(heads, len(own), value.dtype) for heads, own in zip(found, given, strict=False))
 
     def _scores(self, queries: Tensor, keys: Tensor) -> Iterator[tuple[slice, slice, Tensor]]:
         """For each block: its rows of `queries`, the rows of `keys` that it sees, and [key heads, those, these]."""
-        tokens = keys.shape[1]
-        group, reach = queries.shape[1] // tokens, (self.window or tokens) - 1
+        run, tokens = self.run, keys.shape[1]
+        group, reach = queries.shape[1] // len(run), (self.window or tokens) - 1
         places = torch.arange(tokens, device=keys.device)
-        firsts = places - self.documents.positions.flatten().clamp(max=reach)
+        earlier = tokens - len(run)
+        lasts = places[earlier:, None]
+        firsts = lasts - run.positions[:, None].clamp(max=reach)
         size = _QUERIES_AT_ONCE_ON_A_GPU if keys.is_cuda else _QUERIES_AT_ONCE
-        for start in range(0, tokens, size):
-            end = min(start + size, tokens)
+        for start in range(0, len(run), size):
+            end = min(start + size, len(run))
             rows = slice(start * group, end * group)
-            seen = slice(max(int(self.documents.starts[start]), start - reach), end)
-            unseen = (places[seen] > places[start:end, None]) | (places[seen] < firsts[start:end, None])
+            segment = int(run.documents.starts[run.start + start]) - self.first_key
+            seen = slice(max(segment, earlier + start - reach, 0), earlier + end)
+            unseen = (places[seen] > lasts[start:end]) | (places[seen] < firsts[start:end])
             mask = keys.new_zeros(unseen.shape).masked_fill_(unseen, -torch.inf)
             scores = (queries[:, rows] * (self.scale * _LOG2_E)) @ keys[:, seen].mT
             scores.unflatten(1, (end - start, group)).add_(mask[:, None])

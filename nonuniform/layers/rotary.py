@@ -1,6 +1,7 @@
 """Rotary position embedding, alone or fused with the RMS norm of queries and keys.
 
 It pairs each feature of a head's first half with one of its second. Heads are [samples, seq_len, heads, head_dim].
+With a `TokenRun` in place of the documents, they are [1, the run's tokens, heads, head_dim].
 """
 
 from functools import lru_cache
@@ -16,6 +17,7 @@ from nonuniform.first_order import first_order
 from nonuniform.fusion import Region
 from nonuniform.layers.norm import precise
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
+from nonuniform.layers.token_run import TokenRun
 
 
 class Pooling(NamedTuple):
@@ -37,7 +39,7 @@ class Pooling(NamedTuple):
 
 
 def rotate(
-    heads: Tensor, theta: float, scaling: RotaryScaling | None = None, documents: Documents | None = None
+    heads: Tensor, theta: float, scaling: RotaryScaling | None = None, documents: Documents | TokenRun | None = None
 ) -> Tensor:
     """Positions restart at each sample, and at each of `documents`."""
     return _Rotate.apply(heads.flatten(0, 1), *_angles(heads, theta, scaling, documents)).view(heads.shape)
@@ -50,7 +52,7 @@ def normalise_and_rotate(
     pooling: Pooling | None,
     theta: float | None,
     scaling: RotaryScaling | None = None,
-    documents: Documents | None = None,
+    documents: Documents | TokenRun | None = None,
 ) -> Tensor:
     """`weight` is [heads, head_dim]. Without `pooling` each head has its own norm. `theta` may be None too."""
     cos, sin = (None, None) if theta is None else _angles(heads, theta, scaling, documents)
@@ -63,14 +65,12 @@ def deinterleave(heads: Tensor) -> Tensor:
 
 
 def _angles(
-    heads: Tensor, theta: float, scaling: RotaryScaling | None, documents: Documents | None
+    heads: Tensor, theta: float, scaling: RotaryScaling | None, documents: Documents | TokenRun | None
 ) -> tuple[Tensor, Tensor]:
     samples, seq_len, _, head_dim = heads.shape
-    cos, sin = _tables(
-        samples if documents is None else 1, seq_len, head_dim, theta, scaling, heads.dtype, heads.device
-    )
     if documents is None:
-        return cos, sin
+        return _tables(samples, seq_len, head_dim, theta, scaling, heads.dtype, heads.device)
+    cos, sin = _tables(1, documents.shape[1], head_dim, theta, scaling, heads.dtype, heads.device)
     positions = documents.positions.flatten()
     return cos.index_select(0, positions), sin.index_select(0, positions)
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from attention_reference import CASES, errors
+from attention_reference import CASES, RUNS, errors
 from torch.profiler import ProfilerActivity, profile
 
 from nonuniform.comm.documents import Documents
@@ -26,6 +26,8 @@ def device(request):
 @pytest.mark.parametrize(("dtype", "most"), [(torch.float64, 1e-13), (torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
 def test_results_and_gradients_equal_a_full_matrix(device, dtype, most):
     found = {name: errors(dtype, device, **case) for name, case in (CASES | WIDE).items()}
+    for name, case in {"plain": {}, **CASES, **WIDE}.items():
+        found |= {(name, run): errors(dtype, device, **case, run=run) for run in RUNS[2:4]}
     assert {name: each for name, each in found.items() if not all(error < most for error in each)} == {}
     print(f"\nfigure: the largest relative error in {dtype} is {max(map(max, found.values())):.1e}")
 
