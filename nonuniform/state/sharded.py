@@ -345,16 +345,50 @@ class ReplicatedTensor(ShardedTensor):
         decay = tensor.dim() > 1
         super().__init__(count, [tensor.numel() // count], tensor.dtype, Init(), decay, tensor.requires_grad)
         self.parameter = self.handle = tensor  # type: ignore[assignment]
+        self.may_be_absent = False
+        """Set before `allocate`: whether it takes no memory on a rank that holds none of its units.
+
+        An absent parameter keeps its shape, type and device, and reads as NaN.
+        """
+        self.is_present = True
+        self.as_built: Tensor | None = None
+        """If it may be absent: the script's values, where the script has put them, until they are needed no more."""
 
     def allocate(self, device: torch.device, moments: Sequence[str]) -> None:
-        self.parameter.data = self.parameter.data.to(device).contiguous()
+        if self.may_be_absent:
+            self.as_built, self.is_present = self.parameter.data, False
+            self.parameter.data = self._placeholder(device)
+        else:
+            self.parameter.data = self.parameter.data.to(device).contiguous()
         super().allocate(device, moments)
 
     def rearrange(self, held: Ints, owned: Ints) -> None:
-        super().rearrange(np.arange(self.count), owned)
+        self.set_present(len(held) > 0 or not self.may_be_absent)
+        super().rearrange(np.arange(self.count * self.is_present), owned)
+
+    def set_present(self, present: bool) -> None:
+        """Allocate or free the weight. It starts as it was built, or else is left for a sender to fill."""
+        if present == self.is_present:
+            return
+        self.is_present, device = present, self.parameter.device
+        if not present:
+            self.parameter.data = self._placeholder(device)
+        elif self.as_built is not None:
+            self.parameter.data = self.as_built.to(device).contiguous()
+        else:
+            self.parameter.data = torch.empty(self.parameter.shape, dtype=self.dtype, device=device)
+        self._bind()
+
+    def _placeholder(self, device: torch.device) -> Tensor:
+        value = math.nan if self.dtype.is_floating_point else 0
+        return torch.full((), value, dtype=self.dtype, device=device).expand(self.parameter.shape)
 
     def _bind(self) -> None:
-        self.fields[WEIGHT] = Rows(self.parameter.data.view(self.count, *self.unit_shape), np.arange(self.count))
+        if self.is_present:
+            self.fields[WEIGHT] = Rows(self.parameter.data.view(self.count, *self.unit_shape), np.arange(self.count))
+        else:
+            self.fields[WEIGHT] = Rows(self.parameter.data.new_empty(0, *self.unit_shape), np.full(self.count, -1))
+        self.release()
         self._watch()
 
 
