@@ -13,6 +13,7 @@ from moe.data.tokenizer import load_tokenizer
 from moe.integrations.huggingface.folder import Pretrained
 from moe.integrations.megatron.preflight import check_megatron_run
 from moe.integrations.transformer_engine import check_backend
+from moe.models.cut import cut_model
 from moe.training.config import Config, DataSource
 from moe.training.dense import check_dense_run
 from moe.training.memory import check_model_fits, check_run_fits, host_bytes, least_run_bytes
@@ -45,6 +46,8 @@ def prepare(config: Config, hosts: int = 1, recipe: str = NATIVE) -> Setup:
         saved = None  # A stage that has saved no step of its own can still be changed.
     config, pretrained = carry_over(config, source) if source else resolve_model(config, saved)
     check_dense_run(config)
+    if recipe == NATIVE and config.parallel.pp > 1:
+        cut_model(config.model, config.data.seq_len, config.parallel.pp * config.parallel.interleave)
     _check_memory(config, hosts)
     model = config.model
     widths = {"model.hidden_size": model.hidden_size, "model.moe_intermediate_size": model.moe_intermediate_size}

@@ -14,6 +14,10 @@ def check_limits(config: Config) -> None:
     model, section = config.model, config.megatron
     if lacking := _LACKING.get(model.model_type):
         raise InputError(f"model.model_type is {model.model_type}, but {lacking}; use `nonuniform train`")
+    if (pp := config.parallel.pp) > 1:
+        raise InputError(
+            f"parallel.pp is {pp}, but Megatron's script has no pipeline; unset it, or use `nonuniform train`"
+        )
     window = model.resolved(config.data.seq_len)["sliding_window"]
     for key, is_set, reason in (
         ("clip_qkv", model.clip_qkv is not None, "Megatron does not clip"),
