@@ -36,8 +36,8 @@ def decode(planner: Planner, message: bytes) -> tuple[list[Placements], Arrays]:
         placements = {}
         for units, count in zip(planner.sets, row, strict=True):
             groups = planner.layout.scopes[units.scope]
-            size = (1 + count) * units.count * groups.width
-            tables = bits[:size].reshape(1 + count, units.count, groups.width)
+            size = (groups.stages + count) * units.count * groups.width
+            tables = bits[:size].reshape(groups.stages + count, units.count, groups.width)
             placements[units.name] = Placement(groups, tables, differing[:count])
             bits, differing = bits[size:], differing[count:]
         decoded.append(placements)

@@ -37,14 +37,17 @@ PARTS = (Scope.ATTENTION, Scope.MLP, Scope.VOCABULARY)
 class Groups:
     """The groups of one scope. A rank's slot is its position in its group."""
 
-    def __init__(self, ranks: Ints, domain: Ints) -> None:
-        """`ranks` is [groups, width], and `domain` has each rank's failure domain."""
-        self.ranks = ranks
+    def __init__(self, ranks: Ints, domain: Ints, stages: int = 1) -> None:
+        """`ranks` is [groups, width], stage by stage, and `domain` has each rank's failure domain."""
+        self.ranks, self.stages = ranks, stages
+        self.per_stage = len(ranks) // stages
         self.width = ranks.shape[1]
         self.domains = domain[ranks]
         """[groups, width]"""
         self.group_of, self.slot_of = np.divmod(ranks.ravel().argsort(), self.width)
         """Both [world]."""
+        self.dp_group_of = self.group_of // self.per_stage * self.width + self.slot_of
+        """[world]: the number of each rank's DP group, which is one slot of one stage."""
 
     def __len__(self) -> int:
         return len(self.ranks)
@@ -142,12 +145,17 @@ class Layout:
         return next((scope for scope, width in self.degrees if width == self.degree(part)), Scope.REPLICA)
 
     @cached_property
+    def team(self) -> Ints:
+        """[world]"""
+        return self.replica // self.team_size
+
+    @cached_property
     def scopes(self) -> dict[Scope, Groups]:
         """The groups of each scope. TP group `s*dp + d` is stage s of replica d, and EP groups are numbered alike."""
         ordered = np.lexsort((self.slot, self.replica, self.stage))
         widths = {Scope.RANK: 1, Scope.REPLICA: self.tp, Scope.GROUP: self.ep}
         widths |= {self.scope_of(part): width for part, width in self.degrees}
-        return {scope: Groups(ordered.reshape(-1, width), self.domain) for scope, width in widths.items()}
+        return {scope: Groups(ordered.reshape(-1, width), self.domain, self.pp) for scope, width in widths.items()}
 
     @cached_property
     def domain_ranks(self) -> Ints:
@@ -166,6 +174,10 @@ class Layout:
     def by_stage(self, values: NDArray) -> NDArray:
         """[world] -> [pp, dp, tp]"""
         return values[self.scopes[Scope.REPLICA].ranks].reshape(self.pp, self.dp, self.tp)
+
+    def by_team(self, values: NDArray) -> NDArray:
+        """[world] -> [teams, pp, ep]"""
+        return self.by_stage(values).reshape(self.pp, self.teams, self.ep).swapaxes(0, 1)
 
     def group(self, scope: Scope, rank: int) -> Ints:
         """The ranks of the group of `scope` that `rank` is in."""

@@ -53,7 +53,7 @@ def moves_between(have: Placement, want: Placement) -> Moves:
 
 
 def sync_homes(holders: Placement, members: Mask, computing: Placement | None = None) -> tuple[Ints, Moves]:
-    """The slot whose DP group sums each unit's gradient, and the folds into it from holders in other slots.
+    """The DP group that sums each unit's gradient, and the folds into it from holders in other slots or stages.
 
     `members` [world] has the live ranks. A unit with one holder needs no sum: its home is -1. Only the `computing`
     ranks, by default all holders, have a gradient to fold, so a slot that has more of them is preferred.
@@ -61,9 +61,9 @@ def sync_homes(holders: Placement, members: Mask, computing: Placement | None = 
     groups, world = holders.groups, len(members)
     in_slot = holders.slot_counts()
     working = in_slot if computing is None else computing.slot_counts()
-    slot_sizes = members[groups.ranks].sum(axis=0)
+    slot_sizes = np.bincount(groups.dp_group_of[members], minlength=in_slot.shape[1])
     # The most holders means the fewest folds; then the smallest slot means the fewest zeros.
     merit = (in_slot * (world + 1) + working) * (world + 1) - slot_sizes
     homes = np.where(in_slot.sum(axis=1) > 1, merit.argmax(axis=1), -1)
-    at_home = Placement.alike(groups, np.arange(groups.width) == homes[:, None])
+    at_home = Placement.of_dp_groups(groups, homes)
     return homes, moves_between(holders & at_home, holders & (homes >= 0)[:, None]).reverse()

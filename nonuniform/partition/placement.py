@@ -12,14 +12,14 @@ from nonuniform.partition.layout import Floats, Groups, Ints, Mask
 
 @dataclass(frozen=True, eq=False)
 class Placement:
-    """A boolean table of [units, world], stored as a template for most groups plus the groups that differ.
+    """A boolean table of [units, world], stored as a template for each stage plus the groups that differ from theirs.
 
     It has NumPy's `&`, `|`, `~`, `sum`, `any` and `[:, ranks]`. `np.asarray` gives the whole table.
     """
 
     groups: Groups
     tables: Mask
-    """[1 + len(differing), units, width]: the template, then the table of each group in `differing`."""
+    """[stages + len(differing), units, width]: the templates, then the table of each group in `differing`."""
     differing: Ints
     """Ascending group numbers."""
 
@@ -30,23 +30,39 @@ class Placement:
 
     @classmethod
     def of_tables(cls, groups: Groups, tables: Mask, index: Ints) -> "Placement":
-        """Group i has `tables[index[i]]`, which is [units, width]. The template is what most groups have."""
-        template = np.einsum("i,ijk->jk", np.bincount(index, minlength=len(tables)), tables) > len(groups) // 2
-        differing = np.flatnonzero((tables != template).any(axis=(1, 2))[index])
-        return cls(groups, np.concatenate([template[None], tables[index[differing]]]), differing)
+        """Group i has `tables[index[i]]`, which is [units, width]. A template is what most of a stage's groups have."""
+        uses = index + np.arange(groups.stages).repeat(groups.per_stage) * len(tables)
+        counts = np.bincount(uses, minlength=groups.stages * len(tables))
+        in_use = np.flatnonzero(counts)
+        stage, used = in_use // len(tables), tables[in_use % len(tables)]
+        edges = stage.searchsorted(np.arange(groups.stages + 1)).tolist()
+        templates = used[edges[:-1]]
+        for mixed in np.flatnonzero(np.diff(edges) > 1).tolist():
+            own = slice(edges[mixed], edges[mixed + 1])
+            templates[mixed] = np.einsum("i,ijk->jk", counts[in_use[own]], used[own]) > groups.per_stage // 2
+        differs = np.zeros(len(counts), bool)
+        differs[in_use] = (used != templates[stage]).any(axis=(1, 2))
+        differing = np.flatnonzero(differs[uses])
+        return cls(groups, np.concatenate([templates, tables[index[differing]]]), differing)
 
     @classmethod
     def of_entries(cls, groups: Groups, count: int, units: Ints, ranks: Ints) -> "Placement":
         """Of `count` units, rank `ranks[i]` has unit `units[i]`."""
         differing, index = np.unique(groups.group_of[ranks], return_inverse=True)
-        tables = np.zeros((1 + len(differing), count, groups.width), bool)
-        tables[1 + index, units, groups.slot_of[ranks]] = True
+        tables = np.zeros((groups.stages + len(differing), count, groups.width), bool)
+        tables[groups.stages + index, units, groups.slot_of[ranks]] = True
         return cls(groups, tables, differing)
 
     @classmethod
     def alike(cls, groups: Groups, template: Mask) -> "Placement":
         """Every group has `template` [units, width]."""
-        return cls(groups, template[None], np.empty(0, np.int64))
+        return cls(groups, template[None].repeat(groups.stages, axis=0), np.empty(0, np.int64))
+
+    @classmethod
+    def of_dp_groups(cls, groups: Groups, numbers: Ints) -> "Placement":
+        """Unit i is on all ranks of DP group `numbers[i]`, or on none if that is -1."""
+        dp_groups = np.arange(groups.stages * groups.width).reshape(groups.stages, 1, groups.width)
+        return cls(groups, dp_groups == numbers[:, None], np.empty(0, np.int64))
 
     def __len__(self) -> int:
         return self.tables.shape[1]
@@ -78,13 +94,16 @@ class Placement:
         """The units of each rank (axis 0), the ranks of each unit (axis 1), or the number of entries."""
         if axis == 0:
             return self._by_rank(self.tables.sum(axis=1))
-        by_unit = self.slot_counts().sum(axis=1)
+        uses = np.concatenate([self._usual_counts, np.ones(len(self.differing), np.int64)])
+        by_unit = uses @ self.tables.sum(axis=2)
         return by_unit if axis == 1 else by_unit.sum()
 
     def any(self, axis: int | None = None) -> Any:
         if axis == 0:
             return self._by_rank(self.tables.any(axis=1))
-        in_use = self.tables[0 if self._usual_count else 1 :]
+        in_use = self.tables
+        if not self._usual_counts.all():
+            in_use = np.delete(in_use, np.flatnonzero(self._usual_counts == 0), axis=0)
         return in_use.any(axis=(0, 2) if axis == 1 else None)
 
     @cached_property
@@ -101,15 +120,28 @@ class Placement:
         """[len(groups), units, width]"""
         return self.tables[self._index(groups)]
 
+    def regrouped(self, groups: Groups, sources: Ints) -> "Placement":
+        """Group i of `groups` has the table of this placement's group `sources[i]`, or nothing if that is -1."""
+        tables = np.concatenate([self.tables, np.zeros_like(self.tables[:1])])
+        return Placement.of_tables(groups, tables, np.where(sources < 0, len(self.tables), self._index(sources)))
+
     def slot_counts(self) -> Ints:
-        """[units, width]: the number of groups that have each unit in each slot."""
-        return self.tables[0] * self._usual_count + self.tables[1:].sum(axis=0)
+        """[units, stages * width]: the number of ranks that have each unit in each DP group."""
+        stages = self.groups.stages
+        counts = self.tables[:stages] * self._usual_counts[:, None, None]
+        for stage, table in zip((self.differing // self.groups.per_stage).tolist(), self.tables[stages:], strict=True):
+            counts[stage] += table
+        return _side_by_side(counts)
 
     def domain_counts(self, limit: int) -> Ints:
         """[units]: the number of failure domains that have each unit, or `limit` if that is fewer."""
         # So many groups with the template reach `limit` domains, if all of them together do.
-        enough = min((limit - 1) * self.groups.most_in_a_domain + 1, self._usual_count)
-        groups = np.concatenate([self.differing, self._usual(np.arange(enough))])
+        enough, counts = (limit - 1) * self.groups.most_in_a_domain + 1, self._usual_counts
+        filled = self.tables[: self.groups.stages].any(axis=(1, 2))
+        stages, nth = np.nonzero(np.arange(enough) < (counts * filled)[:, None])
+        groups = np.concatenate([self.differing, self._usual((counts.cumsum() - counts)[stages] + nth)])
+        if not len(groups):
+            return np.zeros(len(self), np.int64)
         domains = self.groups.domains[groups].ravel()
         order = domains.argsort()
         starts = np.flatnonzero(np.diff(domains[order], prepend=-1))
@@ -119,72 +151,84 @@ class Placement:
     def entries(self) -> tuple[Ints, Ints]:
         """The unit and the rank of each entry. A rank's units are adjacent and ascending."""
         listed = self.trimmed()
-        groups = np.arange(len(self.groups)) if listed.tables[0].any() else listed.differing
+        groups = listed.differing
+        if (filled := listed.tables[: self.groups.stages].any(axis=(1, 2))).any():
+            groups = np.union1d(groups, np.flatnonzero(filled.repeat(self.groups.per_stage)))
         index, slots, units = np.nonzero(listed.of_groups(groups).swapaxes(1, 2))
         return units, self.groups.ranks[groups[index], slots]
 
     def pick(self, units: Ints, turns: Ints) -> Ints:
         """For each of `units`, one of the ranks that have it: the `turns`th, counting round."""
-        trimmed, ranks = self.trimmed(), self.groups.ranks
-        template, listed = trimmed.tables[0], _side_by_side(trimmed.tables[1:])
-        in_listed, in_template = listed.sum(axis=1)[units], template.sum(axis=1)[units]
-        nth = turns % (in_listed + in_template * trimmed._usual_count)
+        trimmed, ranks, stages = self.trimmed(), self.groups.ranks, self.groups.stages
+        templates, listed = trimmed.tables[:stages], _side_by_side(trimmed.tables[stages:])
+        in_template, counts = templates.sum(axis=2)[:, units], trimmed._usual_counts
+        # The listed groups' ranks are counted first, and then those of each stage's other groups.
+        ends = np.vstack([listed.sum(axis=1)[units], in_template * counts[:, None]]).cumsum(axis=0)
+        nth = turns % ends[-1]
         picked = np.empty(len(units), np.int64)
-        usual = nth >= in_listed
+        usual = nth >= ends[0]
         picked[~usual] = ranks[trimmed.differing].ravel()[nth_column(listed, units[~usual], nth[~usual])]
-        group, nth = np.divmod((nth - in_listed)[usual], in_template[usual])
-        picked[usual] = ranks[trimmed._usual(group), nth_column(template, units[usual], nth)]
+        stage = (nth >= ends[1:]).sum(axis=0)[usual]
+        group, nth = np.divmod(nth[usual] - ends[stage, usual], in_template[stage, usual])
+        slots = nth_column(templates.reshape(-1, self.groups.width), stage * len(self) + units[usual], nth)
+        picked[usual] = ranks[trimmed._usual((counts.cumsum() - counts)[stage] + group), slots]
         return picked
 
     def first(self, limits: Floats) -> "Placement":
         """Only the first `limits[r]` units of each rank r."""
         by_group = np.minimum(limits, self.sum(axis=0))[self.groups.ranks]
-        usual = np.median(by_group, axis=0)
-        differing = np.union1d(self.differing, np.flatnonzero((by_group != usual).any(axis=1)))
+        by_stage = by_group.reshape(self.groups.stages, -1, self.groups.width)
+        usual = np.median(by_stage, axis=1)
+        differing = np.union1d(self.differing, np.flatnonzero((by_stage != usual[:, None]).any(axis=2)))
         tables = self._widened(differing)
         kept = tables.cumsum(axis=1) <= np.vstack([usual, by_group[differing]])[:, None]
         return Placement(self.groups, tables & kept, differing)
 
-    @property
-    def _usual_count(self) -> int:
-        return len(self.groups) - len(self.differing)
+    @cached_property
+    def _usual_counts(self) -> Ints:
+        """[stages]: the groups that have the template."""
+        per_stage = self.groups.per_stage
+        return per_stage - np.bincount(self.differing // per_stage, minlength=self.groups.stages)
 
     @cached_property
     def _trimmed(self) -> "Placement | None":
         """None if it is canonical already."""
         if not len(self.differing):
             return None
-        if 2 * len(self.differing) >= len(self.groups):
+        stages, per_stage = self.groups.stages, self.groups.per_stage
+        if 2 * self._usual_counts.min() <= per_stage:
             result = Placement.of_tables(self.groups, self.tables, self._index(np.arange(len(self.groups))))
         else:
-            differs = (self.tables[1:] != self.tables[0]).any(axis=(1, 2))
+            differs = (self.tables[stages:] != self.tables[self.differing // per_stage]).any(axis=(1, 2))
             if differs.all():
                 return None
-            result = Placement(self.groups, self.tables[np.append(True, differs)], self.differing[differs])
+            result = Placement(self.groups, self.tables[np.append([True] * stages, differs)], self.differing[differs])
         vars(result)["_trimmed"] = None
         return result
 
     def _index(self, groups: Any) -> Any:
         """The position in `tables` of each of `groups`."""
         after = self.differing.searchsorted(groups, "right")
-        return after * (after - self.differing.searchsorted(groups))
+        is_listed = after > self.differing.searchsorted(groups)
+        return np.where(is_listed, self.groups.stages - 1 + after, groups // self.groups.per_stage)
 
     def _usual(self, nth: Ints) -> Ints:
-        """The number of the `nth` group that has the template."""
+        """The number of the `nth` group that has its stage's template."""
         return nth + (self.differing - np.arange(len(self.differing))).searchsorted(nth, "right")
 
     def _widened(self, differing: Ints) -> Mask:
         """`tables`, as it would be if all of `differing` were listed."""
         if len(differing) == len(self.differing):
             return self.tables
-        index = np.zeros(1 + len(differing), np.int64)
-        index[1 + differing.searchsorted(self.differing)] = np.arange(1, len(self.tables))
+        stages = self.groups.stages
+        index = np.concatenate([np.arange(stages), differing // self.groups.per_stage])
+        index[stages + differing.searchsorted(self.differing)] = np.arange(stages, len(self.tables))
         return self.tables[index]
 
     def _by_rank(self, values: Any) -> Any:
-        """[1 + len(differing), width] -> [world]"""
-        by_rank = values[0][self.groups.slot_of]
-        by_rank[self.groups.ranks[self.differing]] = values[1:]
+        """[stages + len(differing), width] -> [world]"""
+        by_rank = values.ravel()[self.groups.dp_group_of]
+        by_rank[self.groups.ranks[self.differing]] = values[self.groups.stages :]
         return by_rank
 
     def _with(self, operation: np.ufunc, other: "Placement") -> "Placement":

@@ -2,13 +2,14 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Layout, Mask, Scope
+from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.placement import Placement, combine, ranks_in
 from nonuniform.partition.planner import Placements, Planner, Target
+from nonuniform.partition.stages import chunk_stages, whole_replicas, working_ranks
 from nonuniform.partition.units import UnitSet, follow
 
 
@@ -86,19 +87,12 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
     Units that no rank of their group computes with move at once. The others arrive behind the step, at most `budget`
     bytes per rank, and are computed with there in a later step. With no budget, everything moves at once.
     """
-    world = planner.layout.world
-    wanted = target.speeds > 0
     final_owners = Plan.settled(planner, target).owners
     if budget is None:
-        ready = wanted
+        speeds = target.speeds
         computing = arriving = target.placements
     else:
-        lacking = ranks_in((goal & ~committed.holders[name] for name, goal in target.placements.items()), world)
-        ready = wanted & ((committed.speeds > 0) | ~lacking)
-        computing = _computing(planner, committed, target, ready)
-        if not ready.any() or (ranks_in(computing.values(), world) & wanted & ~ready).any():
-            ready = wanted  # A newcomer is needed before it has caught up, so it waits for its weights.
-            computing = _computing(planner, committed, target, ready)
+        speeds, computing = _work(planner, committed, target)
         arriving = _arrivals(planner, committed, target, final_owners, computing, budget)
 
     holders, owners = {}, {}
@@ -120,25 +114,89 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
                 owning |= planner.owners(index, holding, goal) & short[:, None]
             holding |= owning
         holders[name], owners[name] = holding, owning
-    return Plan(planner.layout, target.speeds * ready, computing, holders, owners)
+    return Plan(planner.layout, speeds, computing, holders, owners)
 
 
-def _computing(planner: Planner, committed: Plan, target: Target, ready: Mask) -> Placements:
-    """Each unit stays where it is computed with until the target's ranks are ready for it, or it is nowhere."""
-    scopes = planner.layout.scopes
-    ready_in = {scope: Placement.of(scopes[scope], ready[None]) for scope in (Scope.REPLICA, Scope.GROUP)}
-    usable = _usable(planner, committed)
+def _work(planner: Planner, committed: Plan, target: Target) -> tuple[Floats, Placements]:
+    """The step's speeds, and who computes. A newcomer takes no part until it has its units, unless it is needed."""
+    world, wanted = planner.layout.world, target.speeds > 0
+    lacking = ranks_in((goal & ~committed.holders[name] for name, goal in target.placements.items()), world)
+    ready = wanted & ((committed.speeds > 0) | ~lacking)
+    unchanged, hurried = _changes_of_stage(planner, committed, target, ready, lacking)
+    speeds = np.where(unchanged, committed.speeds, target.speeds * (ready | hurried))
+    if not speeds.any():
+        speeds, unchanged = target.speeds, np.zeros(world, bool)
+    computing = _computing(planner, committed, target, speeds, unchanged)
+    if (ranks_in(computing.values(), world) & wanted & (speeds == 0) & ~unchanged).any():
+        speeds = np.where(unchanged, speeds, target.speeds)  # The step waits for the newcomers' weights.
+        computing = _computing(planner, committed, target, speeds, unchanged)
+    return speeds, computing
+
+
+def _changes_of_stage(
+    planner: Planner, committed: Plan, target: Target, ready: Mask, lacking: Mask
+) -> tuple[Mask, Mask]:
+    """The ranks of the teams that go on as they are, and of those that take the target's speeds at once. Both [world].
+
+    The speeds decide which stage runs a chunk, so a team's chunks change stages in one step. Until the weights are
+    there for that, it goes on as it is. If a failure has made that impossible, the step waits for them.
+    """
+    layout = planner.layout
+    if layout.pp == 1:
+        return np.zeros(layout.world, bool), np.zeros(layout.world, bool)
+    before, after, if_ready = (_arrangement(layout, s) for s in (committed.speeds, target.speeds, target.speeds * ready))
+    too_early = (if_ready != after).any(axis=1)
+    moving = (before != after).any(axis=1) & layout.by_team(lacking).any(axis=(1, 2))
+    unchanged = (too_early | moving) & (after >= 0).all(axis=1)
+    if unchanged.any():
+        unchanged &= _can_go_on(planner, committed)
+    return unchanged[layout.team], too_early[layout.team]
+
+
+def _arrangement(layout: Layout, speeds: Floats) -> Ints:
+    """[teams, chunks]: as `chunk_stages`, but -1 for a team that can take no samples."""
+    return np.where(whole_replicas(layout, speeds).any(axis=1, keepdims=True), chunk_stages(layout, speeds), -1)
+
+
+def _can_go_on(planner: Planner, plan: Plan) -> Mask:
+    """[teams]: those that are idle, or can take samples and compute with every unit that they need."""
+    layout, working = planner.layout, working_ranks(planner.layout, plan.speeds)
+    gaps = (
+        combine(_has_gaps, plan.computing[units.name], working(units.scope, units.chunks))
+        for units in planner.sets
+        if units.follows is None and units.scope is not Scope.RANK
+    )
+    damaged = layout.by_team(ranks_in(gaps, layout.world)).any(axis=(1, 2))
+    return ~damaged & (whole_replicas(layout, plan.speeds).any(axis=1) | ~layout.by_team(plan.speeds).any(axis=(1, 2)))
+
+
+def _has_gaps(computing: Mask, working: Mask) -> Mask:
+    """[groups, 1, width]: the `working` ranks of the groups that lack a unit."""
+    return working & ~computing.any(axis=2, keepdims=True).all(axis=1, keepdims=True)
+
+
+def _computing(planner: Planner, committed: Plan, target: Target, speeds: Floats, unchanged: Mask) -> Placements:
+    """Each unit stays where it is computed with until the target's ranks are ready for it, or it is nowhere.
+
+    On the `unchanged` ranks it stays in any case.
+    """
+    layout, usable = planner.layout, _usable(planner, committed)
+    ready = working_ranks(layout, speeds)
+    kept = cache(lambda groups: Placement.of(groups, unchanged[None]))
     computing: dict[str, Placement] = {}
     for units in planner.sets:
         name = units.name
         if units.follows is not None:
             computing[name] = follow(computing[units.follows], units.count)
         elif units.scope is not Scope.RANK:
-            facts = committed.computing[name], target.placements[name], usable[name], ready_in[units.scope]
-            computing[name] = combine(_stay_or_move, *facts)
-    busy = Placement.of(scopes[Scope.RANK], (ready | ranks_in(computing.values(), len(ready)))[None])
+            present, goal = committed.computing[name], target.placements[name]
+            if unchanged.any():
+                goal = combine(np.where, kept(goal.groups), present, goal)
+            computing[name] = combine(_stay_or_move, present, goal, usable[name], ready(units.scope, units.chunks))
+    busy = working_ranks(layout, speeds, others=ranks_in(computing.values(), layout.world))
     return {
-        units.name: computing.get(units.name) or combine(partial(np.repeat, repeats=units.count, axis=1), busy)
+        units.name: computing.get(units.name)
+        or combine(partial(np.repeat, repeats=units.count, axis=1), busy(Scope.RANK, units.chunks))
         for units in planner.sets
     }
 

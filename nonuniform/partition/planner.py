@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from nonuniform.partition.layout import Floats, Ints, Layout, Scope
 from nonuniform.partition.owners import choose_owners
 from nonuniform.partition.placement import Placement, combine
 from nonuniform.partition.policy import ask
+from nonuniform.partition.stages import Section, chunk_stages, with_whole_replicas, working_ranks
 from nonuniform.partition.topology import Topology
 from nonuniform.partition.units import UnitSet, follow
 
@@ -46,13 +47,14 @@ class Planner:
         thorough: bool = False,
     ) -> Target:
         """Place every set. Over the memory limit, balance by load is given up first, and then a replica is parked."""
-        speeds = speeds.astype(np.float64)
-        while speeds.any():
+        layout, usable = self.layout, speeds.astype(np.float64)
+        while usable.any():
+            speeds = with_whole_replicas(layout, usable)
             for heeded in (loads, {}) if loads else ({},):
                 placements = self._place(speeds, previous or self.home, self.home, heeded, thorough)
                 if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
                     return Target(speeds, placements)
-            speeds[self.layout.group(Scope.REPLICA, int(memory.argmax()))] = 0
+            usable[layout.replica == layout.replica[memory.argmax()]] = 0
         raise JobError("no replica has enough ranks left to hold the model within resilience.memory_limit_gb")
 
     @cached_property
@@ -82,20 +84,23 @@ class Planner:
     def _place(
         self, speeds: Floats, previous: Placements, home: Placements, loads: Mapping[str, Floats], thorough: bool
     ) -> Placements:
+        layout, usable = self.layout, working_ranks(self.layout, speeds)
+        section_of = cache(partial(Section, layout, chunk_stages(layout, speeds)))
         placements: dict[str, Placement] = {}
-        usable = Placement.of(self.layout.scopes[Scope.RANK], speeds[None] > 0)
-        burden = np.zeros(self.layout.world)
+        burden = np.zeros(layout.world)
         for units in self.sets:
             name, scope = units.name, units.scope
             if units.follows is not None:
                 placed = follow(placements[units.follows], units.count)
             elif scope is Scope.RANK:
-                # It adds the same to each usable rank's burden, so that is left as it is.
-                placements[name] = combine(partial(np.repeat, repeats=units.count, axis=1), usable)
+                # It adds the same to the burden of each usable rank in a group, so that is left as it is.
+                placements[name] = combine(partial(np.repeat, repeats=units.count, axis=1), usable(scope, units.chunks))
                 continue
             else:
-                facts = previous[name], home.get(name), speeds, burden, loads.get(name), thorough
-                placed = ask(units.policy, self.layout, scope, *facts)
+                section = section_of(units.chunks)
+                tables = section.cut(previous[name], scope), section.cut_home(home[name], scope) if home else None
+                facts = speeds[section.ranks], burden[section.ranks], loads.get(name), thorough
+                placed = section.embed(ask(units.policy, section.layout, scope, *tables, *facts), scope)
             placements[name] = placed
             burden = burden + placed.sum(axis=0) * max(units.bytes, 1)
         return placements

@@ -28,4 +28,5 @@ class Topology:
         return range(rank % self.width(scope), self.world, self.width(scope))
 
     def domain_counts(self, placement: Mask) -> Ints:
-        return np.asarray(placement)[:, self._layout.domain_ranks].any(axis=2).sum(axis=1)
+        domain = self._layout.domain
+        return (np.asarray(placement) @ (domain[:, None] == np.unique(domain))).sum(axis=1)

@@ -170,13 +170,13 @@ class WholeMatrices:
         rank, groups = self._mesh.rank, owners.groups
         crowds = owners & many[:, None]
         homes, folds = sync_homes(crowds, self._mesh.members)
-        at_home = crowds & Placement.alike(groups, np.arange(groups.width) == homes[:, None])
+        at_home = crowds & Placement.of_dp_groups(groups, homes)
         units = np.flatnonzero(many)
         nearest = moves_between(at_home, Placement.of_entries(groups, len(owners), units, workers[units]))
         seeds = workers.copy()
         seeds[nearest.units] = nearest.sources
         first = owners & ~many[:, None] | Placement.of_entries(groups, len(owners), units, seeds[units])
-        summed = np.flatnonzero(homes == groups.slot_of[rank])
+        summed = np.flatnonzero(homes == groups.dp_group_of[rank])
         seeded, own = np.flatnonzero(many & (seeds == rank)), np.flatnonzero(at_home[:, rank])
         return first, _Spread(tensor, summed, seeded, own, Route.of(folds.reverse(), rank))
 
