@@ -27,7 +27,7 @@ def describe_experts(planner: Planner, plan: Plan, batch: Ints, loads: Mapping[s
     layout = plan.layout
     groups = layout.scopes[Scope.GROUP]
     described = np.isin(layout.replica, described_replicas(plan, batch))
-    group_shares = batch.reshape(len(groups), -1).sum(axis=1) / batch.sum()
+    group_shares = np.tile(batch.reshape(layout.teams, -1).sum(axis=1), layout.pp) / batch.sum()
     speeds = np.where(plan.speeds > 0, plan.speeds, 1)
     layers = []
     for name in (units.name for units in planner.sets if units.scope is Scope.GROUP):

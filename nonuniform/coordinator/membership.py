@@ -321,9 +321,9 @@ class Membership:
                 rank.commits += 1
 
     def _admit(self, invited: bool) -> None:
-        now, tp = time.monotonic(), self.settings.parallel.tp
-        repaired = {number // tp for number in self._ready}
-        self.record.parked = [number for number in self.record.parked if number // tp not in repaired]
+        now, size = time.monotonic(), self.settings.parallel.replica_size
+        repaired = {number // size for number in self._ready}
+        self.record.parked = [number for number in self.record.parked if number // size not in repaired]
         while self._ready:
             rank = self.ranks[self._ready.pop()]
             rank.status, rank.admitted, rank.invited, rank.heard = "member", self.generation, invited, now

@@ -82,7 +82,7 @@ class Referee:
         if rank.corruptions < policy.MOST_CORRUPTIONS:
             return
         cause = f"it has produced wrong numbers again ({what})"
-        replicas = {member // job.settings.parallel.tp for member in job.members}
+        replicas = {member // job.settings.parallel.replica_size for member in job.members}
         if len(job.members) == 1 or (len(replicas) == 1 and job.checkpoints.newest is None):
             job.halt("error", f"the job cannot go on without rank {number}, but {cause}")
         else:
@@ -90,8 +90,8 @@ class Referee:
 
     def out_of_memory(self, rank: Rank) -> None:
         """Park the rank's replica, if that has lost ranks and another can go on. That ends the generation."""
-        job, tp = self._job, self._job.settings.parallel.tp
-        replica = range(rank.number // tp * tp, (rank.number // tp + 1) * tp)
+        job, size = self._job, self._job.settings.parallel.replica_size
+        replica = range(rank.number // size * size, (rank.number // size + 1) * size)
         working = {number for number, member in job.members.items() if not member.leaving} - set(job.record.parked)
         if rank.number not in working or working.issuperset(replica) or working.issubset(replica):
             return

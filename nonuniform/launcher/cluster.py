@@ -51,7 +51,7 @@ class Cluster:
         if world // self.agents > MAX_LOCAL_RANKS:
             raise InputError(
                 f"this host would start {world // self.agents} ranks, and the limit is {MAX_LOCAL_RANKS}; "
-                "lower parallel.dp x parallel.tp (or --nproc), or launch on more hosts"
+                "lower parallel.dp, parallel.pp or parallel.tp (or --nproc), or launch on more hosts"
             )
         return range(self.index * world // self.agents, (self.index + 1) * world // self.agents)
 

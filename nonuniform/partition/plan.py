@@ -52,6 +52,15 @@ class Plan:
                 hashed.update(placement.key)
         return int.from_bytes(hashed.digest())
 
+    @cached_property
+    def stages(self) -> Ints:
+        """[teams, chunks]: the stage that runs each chunk."""
+        return chunk_stages(self.layout, self.speeds)
+
+    def chunks_of(self, rank: int) -> tuple[int, ...]:
+        """The chunks that the stage of `rank` runs."""
+        return tuple(np.flatnonzero(self.stages[self.layout.team[rank]] == self.layout.stage[rank]).tolist())
+
     def lost(self) -> dict[str, list[int]]:
         """The units that nobody owns."""
         missing = {name: np.flatnonzero(~owners.any(axis=1)).tolist() for name, owners in self.owners.items()}
@@ -144,7 +153,9 @@ def _changes_of_stage(
     layout = planner.layout
     if layout.pp == 1:
         return np.zeros(layout.world, bool), np.zeros(layout.world, bool)
-    before, after, if_ready = (_arrangement(layout, s) for s in (committed.speeds, target.speeds, target.speeds * ready))
+    before, after, if_ready = (
+        _arrangement(layout, s) for s in (committed.speeds, target.speeds, target.speeds * ready)
+    )
     too_early = (if_ready != after).any(axis=1)
     moving = (before != after).any(axis=1) & layout.by_team(lacking).any(axis=(1, 2))
     unchanged = (too_early | moving) & (after >= 0).all(axis=1)

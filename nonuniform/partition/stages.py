@@ -1,6 +1,7 @@
 """Which layers make up each chunk of a pipeline, and which stage of each team runs it."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, lru_cache
 
 import numpy as np
@@ -113,7 +114,8 @@ class Section:
 
 @lru_cache(256)  # A layout works out its groups only once.
 def _one_stage(layout: Layout, domains: bytes) -> Layout:
-    return Layout.in_order(layout.tp, layout.ep, np.unique(np.frombuffer(domains, np.int64), return_inverse=True)[1])
+    domain = np.unique(np.frombuffer(domains, np.int64), return_inverse=True)[1]
+    return replace(Layout.in_order(layout.tp, layout.ep, domain), degrees=layout.degrees)
 
 
 def _running_stages(layout: Layout, stages: Ints, chunks: Sequence[int]) -> Mask:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Ints, Layout, Mask, Scope
+from nonuniform.partition.layout import Ints, Layout, Mask
 from nonuniform.state.audit import Damage
 
 _MOST_NAMED = 8
@@ -20,14 +20,17 @@ class Finding(NamedTuple):
 def trace(layout: Layout, ranks: Ints, signs: dict[str, Mask], how: str) -> list[Finding]:
     """`signs` says which of `ranks` have each value wrong, in the order in which a pass makes those values.
 
-    A wrong value spreads within an EP group as the pass goes on. So only each group's earliest sign counts, and it
-    names a rank only if no other there has it. If that would name most ranks, the cause is not their hardware.
+    A wrong value spreads within a team as the pass goes on. So only each team's earliest sign counts, and it names a
+    rank only if no other there has it. If that would name most ranks, the cause is not their hardware. A pipeline's
+    loss names nobody, since any stage may have spoilt it.
     """
-    groups, findings = layout.scopes[Scope.GROUP].group_of[ranks], []
+    groups, findings = layout.team[ranks], []
     for group in np.unique(groups[np.any(list(signs.values()), axis=0)]):
         in_group = {value: ranks[sign & (groups == group)].tolist() for value, sign in signs.items()}
         value, wrong = next((value, wrong) for value, wrong in in_group.items() if wrong)
-        if len(wrong) == 1:
+        if value == "loss" and layout.pp > 1:
+            findings.append(Finding(None, f"the loss of the pipeline of {name_ranks(wrong)} {how}"))
+        elif len(wrong) == 1:
             findings.append(Finding(wrong[0], f"its {value} {how}"))
         else:
             findings.append(Finding(None, f"the {value} of {name_ranks(wrong)}, which exchange tokens, {how}"))

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nonuniform.metrics.events import MOST_RANKS_IN_FULL
-from nonuniform.partition.layout import Floats, Ints, Scope
+from nonuniform.partition.layout import Floats, Ints, Mask, Scope
 from nonuniform.partition.placement import ranks_in
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
@@ -38,7 +38,7 @@ def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]
     layout = plan.layout
     sharded = {units.name: plan.computing[units.name] for units in planner.sets if units.scope is not Scope.RANK}
     active = (plan.speeds > 0) | ranks_in(sharded.values(), layout.world)
-    replicas = layout.scopes[Scope.REPLICA].ranks
+    replicas = layout.by_replica(np.arange(layout.world))
     described = replicas[described_replicas(plan, batch)].ravel()
     described = described[active[described]]
     keys = list(map(str, described.tolist()))
@@ -53,10 +53,31 @@ def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]
     else:
         fields = {
             "compact": True,
-            "degrees": {"dp": layout.dp, "tp": layout.tp},
+            "degrees": {"dp": layout.dp, "tp": layout.tp} | ({"pp": layout.pp} if layout.pp > 1 else {}),
             "absent": np.flatnonzero(~active).tolist(),
             "batch_runs": [[len(list(run)), size] for size, run in groupby(batch.tolist())],
             "speeds": {str(rank): float(plan.speeds[rank]) for rank in np.flatnonzero(active & (plan.speeds != 1))},
             "described": described_replicas(plan, batch).tolist(),
         }
-    return fields | {"shards": shards, "experts": []}
+    layers = _layers_by_chunk(planner)
+    stages = [_describe_stages(plan, replica, active, layers) for replica in described_replicas(plan, batch)]
+    return fields | {"stages": stages, "shards": shards, "experts": []}
+
+
+def _describe_stages(plan: Plan, replica: int, active: Mask, layers: list[set[int]]) -> list[dict[str, list[int]]]:
+    """The active ranks of each stage of `replica`, and the chunks and layers that they run."""
+    layout, stages = plan.layout, []
+    for ranks in layout.scopes[Scope.REPLICA].ranks[replica :: layout.dp]:
+        chunks = plan.chunks_of(ranks[0]) if active[ranks].any() else ()
+        own = sorted(layer for chunk in chunks for layer in layers[chunk])
+        stages.append({"ranks": ranks[active[ranks]].tolist(), "chunks": list(chunks), "layers": own})
+    return stages
+
+
+def _layers_by_chunk(planner: Planner) -> list[set[int]]:
+    """A set's layer is the first number in its name, as in `layers.3.attention`."""
+    layers: list[set[int]] = [set() for _ in range(planner.layout.chunks)]
+    for units in planner.sets:
+        if len(units.chunks) == 1 and (numbers := [part for part in units.name.split(".") if part.isdecimal()]):
+            layers[units.chunks[0]].add(int(numbers[0]))
+    return layers

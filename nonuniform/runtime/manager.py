@@ -189,6 +189,7 @@ class Manager:
         """Training step `number` has committed under `plan`, and the run has now seen so many `samples`."""
         self._plan, self._overlap, self._updating = plan, filled_alike, False
         self._progress.step, self._progress.samples = number, samples
+        self._model.forget_initial()
         self._client.has_worked |= bool(plan.speeds[self._client.rank])
 
     def record_evaluation(self, plan: Plan, validated: bool) -> None:
@@ -370,7 +371,8 @@ class Manager:
         with self._meter.doing("storage"):
             self._model.load(source)
         # In case the ranks built their ordinary tensors from other seeds.
-        copies = self._model.fetch_replicated(world, int(plan.speeds.argmax())) if source is self._initial else []
+        first = int(plan.speeds.argmax())
+        copies = self._model.fetch_replicated(world, first, source) if source is self._initial else []
         self.vote(Vote(self.generation.number, plan.digest), report)
         self._model.adopt_replicated(copies)  # Only the commit shows that they are not junk.
         self._plan, self._progress = plan, progress

@@ -1,6 +1,9 @@
 """Gradient sync: every holder of a unit ends with the same bits of the sum over its holders."""
 
 import zlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -8,17 +11,17 @@ from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
 from nonuniform.copies import to_device
-from nonuniform.errors import JobError
-from nonuniform.partition.layout import Ints, Scope
+from nonuniform.errors import InputError, JobError
+from nonuniform.partition.layout import Ints, Layout, Scope
 from nonuniform.partition.moves import one_holder
 from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
-from nonuniform.state.sharded import ShardedTensor
+from nonuniform.state.sharded import Shard, ShardedTensor
 
 
 class GradientSync:
-    """The buckets of one plan. They launch in a fixed order, as the last backward pass fills them.
+    """The buckets of one plan. They launch in a fixed order, last chunk first, as the last backward pass fills them.
 
     That keeps the ranks' collectives in one order only if the ranks of a replica, and of an EP group, fill each
     bucket between the same two collectives of theirs. They do if they use the same weights; `fill_order` tells.
@@ -27,27 +30,31 @@ class GradientSync:
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
         self._mesh, self._state, self._plan = mesh, state, plan
         self._buckets: list[Bucket] = []
+        self._positions: dict[int, range] = {}
+        """Of each chunk's buckets. A weight that several chunks use is summed with the lowest, whose backward is last."""
         self._counted: list[tuple[ShardedTensor, Ints]] = []
-        filling: dict[tuple[Scope, torch.dtype], Bucket] = {}
+        by_chunk: dict[int, list[tuple[Shard, Homes]]] = defaultdict(list)
         known: dict[tuple[Scope, int, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
+        local = set(state.local)
         for index, shard in reversed(list(enumerate(state.shards))):
-            holders, width = plan.holders[shard.name], mesh.layout.scopes[shard.scope].width
-            counted = np.flatnonzero(one_holder(holders, index) == mesh.rank)
+            holders = plan.holders[shard.name]
             placed = shard.scope, shard.count, holders.key, plan.computing[shard.name].key
             if placed not in known:
                 known[placed] = Homes.find(shard, plan, mesh)
-            homes = known[placed]
-            for tensor in (tensor for tensor in shard.tensors.values() if tensor.trainable):
-                tensor.on_gradient = self._arrived
-                self._counted.append((tensor, counted))
-                if homes is not None:
-                    key = (shard.scope, tensor.state_dtype)
-                    bucket = filling.setdefault(key, Bucket(shard.scope))
-                    bucket.members.append((tensor, homes))
-                    bucket.bytes += shard.count * tensor.unit_size * tensor.state_dtype.itemsize // width
-                    if bucket.bytes >= bucket_bytes:
-                        self._buckets.append(filling.pop(key))
-        self._buckets += filling.values()
+            if (homes := known[placed]) is not None:
+                by_chunk[min(state.sets[index].chunks)].append((shard, homes))
+            for tensor in _trained(shard):
+                tensor.on_gradient = self._arrived if shard in local else _refuse_gradient
+            if shard in local:
+                counted = np.flatnonzero(one_holder(holders, index) == mesh.rank)
+                self._counted += [(tensor, counted) for tensor in _trained(shard)]
+        for chunk in reversed(range(plan.layout.chunks)):
+            start = len(self._buckets)
+            self._buckets += _fill_buckets(by_chunk[chunk], plan.layout, bucket_bytes)
+            self._positions[chunk] = range(start, len(self._buckets))
+        self._takes_part = [
+            any(len(homes.summed) or len(homes.others) for _, homes in bucket.members) for bucket in self._buckets
+        ]
         self._bucket_of = {tensor: i for i, bucket in enumerate(self._buckets) for tensor, _ in bucket.members}
         self.begin()
 
@@ -57,22 +64,36 @@ class GradientSync:
         `differed` says that the ranks have once filled their buckets at different points, and so may again.
         """
         self._overlap, self._differed = overlap, differed
-        self._sums: list[BucketSum] = []
-        self._awaited: list[set[ShardedTensor]] | None = None
+        self._sums: list[BucketSum | None] = []
+        """None for a bucket in which this rank has no part."""
+        self._awaited: dict[int, set[ShardedTensor]] = {}
+        """For each bucket whose last backward has begun, the tensors that have yet to get their gradient."""
         self._own_norms: list[Tensor] = []
         self.arrivals = 0
         self._is_summed = False
         self._filled_at: list[tuple[int, int]] = []
         """For each full bucket, how many collectives the replica and the EP group had started by then."""
 
-    def expect_last_backward(self) -> None:
-        self._awaited = [{tensor for tensor, _ in bucket.members} for bucket in self._buckets]
+    def expect_last_backward(self, chunk: int = 0) -> None:
+        """Call it before a chunk's last backward, whose hooks then launch its buckets."""
+        for index in self._positions[chunk]:
+            self._awaited[index] = {tensor for tensor, _ in self._buckets[index].members}
+
+    def launch_through(self, chunk: int) -> None:
+        """Launch what is left of the buckets of `chunk` and of the later chunks, unless there is no overlap.
+
+        Every rank calls it where that chunk's last backward has its place in the global order, whether it runs the
+        chunk or not.
+        """
+        while len(self._filled_at) < self._positions[chunk].stop:
+            self._note_filled()
+            if self._overlap:
+                self._launch_next()
 
     def launch_rest(self) -> None:
         if self._is_summed:
             return
-        while len(self._filled_at) < len(self._buckets):
-            self._note_filled()
+        self.launch_through(0)
         while len(self._sums) < len(self._buckets):
             self._launch_next()
         with self._mesh.meter.doing("communication"):
@@ -90,7 +111,8 @@ class GradientSync:
         """Wait for all sums."""
         with self._mesh.meter.doing("communication"):
             while self._sums:
-                self._sums.pop(0).finish()
+                if (under_way := self._sums.pop(0)) is not None:
+                    under_way.finish()
         self._is_summed = True
 
     def undo(self) -> None:
@@ -125,7 +147,7 @@ class GradientSync:
         self.arrivals += 1
         if self.arrivals == (len(self._counted) + 1) // 2:
             self._mesh.reach("backward")
-        if self._awaited is None or (index := self._bucket_of.get(tensor)) is None:
+        if (index := self._bucket_of.get(tensor, -1)) not in self._awaited:
             return
         if index < len(self._filled_at):
             raise JobError(
@@ -133,7 +155,7 @@ class GradientSync:
                 "a weight shared between reentrant checkpoints needs use_reentrant=False"
             )
         self._awaited[index].discard(tensor)
-        while len(self._filled_at) < len(self._buckets) and not self._awaited[len(self._filled_at)]:
+        while self._awaited.get(len(self._filled_at)) == set():
             self._note_filled()
             if self._overlap:
                 self._launch_next()
@@ -143,12 +165,42 @@ class GradientSync:
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""
+        index = len(self._sums)
+        if not self._takes_part[index] and not any(self._sums[1 - BucketSum.STAGES :]):
+            self._sums.append(None)
+            return
         self._mesh.reach("gradient")
         with self._mesh.meter.doing("communication"):
             self._advance()
-            self._sums.append(BucketSum(self._buckets[len(self._sums)], self._mesh))
-            self._own_norms += self._sums[-1].own_norms
+            launched = BucketSum(self._buckets[index], self._mesh) if self._takes_part[index] else None
+        self._sums.append(launched)
+        if launched is not None:
+            self._own_norms += launched.own_norms
 
     def _advance(self) -> None:
-        for under_way in self._sums[1 - BucketSum.STAGES :]:
+        for under_way in filter(None, self._sums[1 - BucketSum.STAGES :]):
             under_way.advance()
+
+
+def _trained(shard: Shard) -> list[ShardedTensor]:
+    return [tensor for tensor in shard.tensors.values() if tensor.trainable]
+
+
+def _fill_buckets(shards: Sequence[tuple[Shard, Homes]], layout: Layout, bucket_bytes: float) -> Iterator[Bucket]:
+    filling: dict[tuple[Scope, torch.dtype], Bucket] = {}
+    for shard, homes in shards:
+        width = layout.scopes[shard.scope].width
+        for tensor in _trained(shard):
+            key = (shard.scope, tensor.state_dtype)
+            bucket = filling.setdefault(key, Bucket(shard.scope))
+            bucket.members.append((tensor, homes))
+            bucket.bytes += shard.count * tensor.unit_size * tensor.state_dtype.itemsize // width
+            if bucket.bytes >= bucket_bytes:
+                yield filling.pop(key)
+    yield from filling.values()
+
+
+def _refuse_gradient(tensor: ShardedTensor) -> NoReturn:
+    raise InputError(
+        f"{tensor.name} is used by a chunk that does not list it; list its module in each chunk that runs it"
+    )

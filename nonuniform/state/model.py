@@ -1,6 +1,8 @@
 """Everything in a model that a job must keep, move and save."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,11 +11,12 @@ from torch import Tensor, nn
 
 from nonuniform.comm.group import Group
 from nonuniform.copies import to_device
-from nonuniform.partition.layout import Floats, Ints, Scope
+from nonuniform.errors import InputError
+from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.units import UnitSet
 from nonuniform.state.seeded import SeededLinear
-from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor, Tally, replicated
+from nonuniform.state.sharded import MASTER, WEIGHT, ReplicatedTensor, Shard, ShardedTensor, Tally, replicated
 from nonuniform.torch_private import persistent_buffers
 
 Copy = tuple[Shard, ShardedTensor, Tensor]
@@ -68,6 +71,31 @@ def find_shards(model: nn.Module) -> list[Shard]:
     return list(shards.values())
 
 
+def find_chunks(shards: Sequence[Shard], chunks: Sequence[Sequence[nn.Module]]) -> list[tuple[int, ...]]:
+    """The chunks that compute with each of `shards`, given the modules that each chunk runs.
+
+    A buffer or a frozen weight that is in none of them is kept in all.
+    """
+    found: dict[int, set[int]] = defaultdict(set)
+    for chunk, modules in enumerate(chunks):
+        for module in (inner for outer in modules for inner in outer.modules()):
+            for member in (module, *module.parameters(recurse=False), *module.buffers(recurse=False)):
+                found[id(member)].add(chunk)
+    by_leader: dict[Shard, set[int]] = defaultdict(set)
+    for shard in shards:
+        ordinary = shard.tensors.get("")
+        own = found[id(ordinary.parameter if isinstance(ordinary, ReplicatedTensor) else shard)]
+        if not own and any(tensor.trainable for tensor in shard.tensors.values()):
+            raise InputError(f"{shard.name} is in no chunk of the pipeline; list its module in the chunk that runs it")
+        by_leader[_leader(shard)] |= own
+    return [tuple(sorted(by_leader[_leader(shard)] or range(len(chunks)))) for shard in shards]
+
+
+def _leader(shard: Shard) -> Shard:
+    """The set whose policy places `shard`."""
+    return _leader(shard.followed[0]) if shard.followed else shard
+
+
 def unit_set(shard: Shard, moments: int | NeedsOf) -> UnitSet:
     """What the planner needs to know of `shard`, whose weights have so many `moments`."""
     state_bytes = gradient_bytes = 0
@@ -92,24 +120,47 @@ def unit_set(shard: Shard, moments: int | NeedsOf) -> UnitSet:
 class ModelState:
     """A model's shards and tallies on one rank."""
 
-    def __init__(self, model: nn.Module, moments: Sequence[str] | NeedsOf, rank: int, device: torch.device) -> None:
-        """`moments` names the optimizer state of all weights, or tells what each needs."""
+    def __init__(
+        self,
+        model: nn.Module,
+        moments: Sequence[str] | NeedsOf,
+        rank: int,
+        device: torch.device,
+        chunks: Sequence[Sequence[nn.Module]] | None = None,
+    ) -> None:
+        """`moments` names the optimizer state of all weights, or tells what each needs.
+
+        `chunks` has the modules that each chunk of a pipeline runs, with their submodules.
+        """
         needs_of = moments if callable(moments) else lambda _: Needs(moments)
         self.rank, self.device = rank, device
         self.shards = find_shards(model)
         self.sets = [unit_set(shard, needs_of) for shard in self.shards]
+        if chunks is not None:
+            found = find_chunks(self.shards, chunks)
+            self.sets = [replace(units, chunks=own) for units, own in zip(self.sets, found, strict=True)]
+        self.local = self.shards
+        """The shards that this rank's stage runs, or of which it holds units. A step spends nothing on the others."""
         self.tallies = [module for module in model.modules() if isinstance(module, Tally)]
         self.being_copied: torch.cuda.Event | None = None
         """The end of a checkpoint's copy of the master weights and moments, which runs beside the step."""
         self._plan: Plan | None = None
+        self._ordinary = [(shard, tensor) for shard, tensor in self.tensors() if isinstance(tensor, ReplicatedTensor)]
+        for _, ordinary in self._ordinary:
+            ordinary.may_be_absent = chunks is not None and len(chunks) > 1 and not ordinary.is_buffer
+        self._has_initial, self._has_unheld = True, False
         for _, tensor in self.tensors():
             tensor.allocate(device, needs_of(tensor).moments if tensor.trainable else ())
+            if isinstance(tensor, ReplicatedTensor) and tensor.as_built is not None and tensor.as_built.is_cuda:
+                tensor.as_built = tensor.as_built.cpu()
         self.moments = tuple(dict.fromkeys(name for _, tensor in self.tensors() for name in tensor.moments))
         """The names of the moments that any weight has."""
-        self._buffers = [tensor.fields[WEIGHT].values for _, tensor in self.tensors() if tensor.is_buffer]
 
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
         return ((shard, tensor) for shard in self.shards for tensor in shard.tensors.values())
+
+    def local_tensors(self) -> Iterator[ShardedTensor]:
+        return (tensor for shard in self.local for tensor in shard.tensors.values())
 
     def await_copy(self) -> None:
         """Call it before changing or freeing master weights or moments. It holds up the device, but not the host."""
@@ -125,6 +176,26 @@ class ModelState:
             for shard in self.shards:
                 name = shard.name
                 shard.rearrange(plan.computing[name], plan.holders[name], plan.owners[name], self.rank)
+            self._find_local(set(plan.chunks_of(self.rank)))
+
+    def allocate_unheld(self) -> None:
+        """Make room for the ordinary parameters of other stages too, until `drop_unheld`."""
+        self._has_unheld = True
+        for _, tensor in self._ordinary:
+            tensor.set_present(True)
+
+    def drop_unheld(self) -> None:
+        if self._has_unheld:
+            self._has_unheld = False
+            for shard, tensor in self._ordinary:
+                tensor.set_present(len(shard.held) > 0 or not tensor.may_be_absent)
+
+    def forget_initial(self) -> None:
+        """Free the values that the script has built. Once a step has committed, the job never starts from them."""
+        if self._has_initial:
+            self._has_initial = False
+            for _, tensor in self._ordinary:
+                tensor.as_built = None
 
     def release(self) -> None:
         """Stop collecting the model's gradients."""
@@ -132,7 +203,7 @@ class ModelState:
             tensor.release()
 
     def clear_gradients(self) -> None:
-        for _, tensor in self.tensors():
+        for tensor in self.local_tensors():
             tensor.gradient = tensor.parameter.grad = None
 
     def free_gradients(self) -> None:
@@ -141,8 +212,9 @@ class ModelState:
             tensor.gradient = None
 
     def copy_buffers(self) -> list[tuple[Tensor, Tensor]]:
-        """Each of the model's ordinary buffers, with a copy of it."""
-        return [(buffer, buffer.clone()) for buffer in self._buffers]
+        """Each of this stage's ordinary buffers, with a copy of it."""
+        buffers = [tensor.fields[WEIGHT].values for tensor in self.local_tensors() if tensor.is_buffer]
+        return [(buffer, buffer.clone()) for buffer in buffers]
 
     def clear_tallies(self) -> None:
         for tally in self.tallies:
@@ -165,14 +237,21 @@ class ModelState:
                 else:
                     tensor.fields[field].write(shard.owned, moment)
 
-    def fetch_replicated(self, world: Group, source: int) -> list[Copy]:
-        """Copies of the ordinary tensors of rank `source`. It gets none itself."""
-        copies = []
-        for shard, tensor in self.tensors():
-            if shard.scope is Scope.RANK:
-                values = world.copy_from(source, tensor.fields[WEIGHT].values)
-                if self.rank != source:
-                    copies.append((shard, tensor, values))
+    def fetch_replicated(self, world: Group, source: int, initial: Source) -> list[Copy]:
+        """After `load(initial)`: copies of the ordinary tensors as rank `source` has them. It gets none itself."""
+        copies: list[Copy] = []
+        for shard, tensor in self._ordinary:
+            values = tensor.parameter.data
+            if self.rank == source and not len(shard.held):
+                # One rank speaks for all stages, so that the weights do not depend on the layout.
+                tensor.set_present(True)
+                weight = initial.read(tensor, WEIGHT, np.arange(shard.count))
+                tensor.set_present(not tensor.may_be_absent)
+                assert weight is not None
+                values = weight.to(values)
+            values = world.copy_from(source, values)
+            if self.rank != source and tensor.is_present:
+                copies.append((shard, tensor, values.view(shard.count, *tensor.unit_shape)))
         return copies
 
     def adopt_replicated(self, copies: Sequence[Copy]) -> None:
@@ -191,3 +270,11 @@ class ModelState:
             tally.total = total
             if tally.on_commit is not None:
                 tally.on_commit(to_device(total.copy(), self.device))
+
+    def _find_local(self, chunks: set[int]) -> None:
+        before, pairs = self.local, zip(self.shards, self.sets, strict=True)
+        self.local = [shard for shard, units in pairs if len(shard.held) or not chunks.isdisjoint(units.chunks)]
+        for shard in set(before).difference(self.local):
+            shard.await_arrival = lambda: None  # It would keep an old transfer's rows in memory.
+            for tensor in shard.tensors.values():
+                tensor.gradient = None

@@ -54,7 +54,7 @@ class Transfer:
     """
 
     def __init__(self, state: ModelState, committed: Plan, plan: Plan, mesh: Mesh, staging_bytes: float) -> None:
-        self._mesh, self._shards = mesh, state.shards
+        self._mesh, self._shards = mesh, state.local
         self.bytes = sum(
             _gained(committed.holders[s.name], plan.holders[s.name]) * s.weight_bytes
             + _gained(committed.owners[s.name], plan.owners[s.name]) * s.state_bytes
@@ -142,6 +142,7 @@ class Transfer:
 
 def to_all_members(state: ModelState, plan: Plan, mesh: Mesh) -> Transfer:
     """The last update on its way to all holders, and the ordinary tensors to the members that hold none, too."""
+    state.allocate_unheld()
     everywhere = {s.name: plan.holders[s.name] | mesh.members for s in state.shards if s.scope is Scope.RANK}
     return Transfer(state, plan, replace(plan, holders={**plan.holders, **everywhere}), mesh, staging_bytes=0)
 
