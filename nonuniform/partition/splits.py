@@ -3,6 +3,7 @@
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Ints, Layout
+from nonuniform.partition.stages import pipeline_speeds
 
 
 def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = None) -> Ints:
@@ -29,8 +30,8 @@ def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = Non
 
 
 def replica_speeds(layout: Layout, speeds: Floats) -> Floats:
-    """[dp] from [world]: a replica is as fast as its ranks together."""
-    return layout.by_replica(speeds).sum(axis=1)
+    """[dp] from [world]: a stage is as fast as its ranks together, and a replica as its slowest stage."""
+    return pipeline_speeds(layout, speeds)
 
 
 def batch_efficiency(batch: Ints, speeds: Floats) -> float:

@@ -155,6 +155,7 @@ class StepPlanner:
             with mesh.meter.doing("migration"):
                 self._sync = (plan.digest, GradientSync(model, plan, mesh, self._bucket_bytes))
         self._sync[1].begin(overlap, self._fills_differ)
+        model.drop_unheld()
         model.clear_gradients()
         model.clear_tallies()
         self._buffer_copies = model.copy_buffers()

@@ -40,7 +40,7 @@ class Homes(NamedTuple):
         homes, away = sync_homes(holders, mesh.members, computing)
         if (homes < 0).all():
             return None
-        here, held = homes == holders.groups.slot_of[rank], holders[:, rank]
+        here, held = homes == holders.groups.dp_group_of[rank], holders[:, rank]
         summed = np.flatnonzero(here)
         folds, unfolds = (
             Route.of(moves, rank) if len(moves.units) else None
