@@ -31,7 +31,7 @@ class GradientSync:
         self._mesh, self._state, self._plan = mesh, state, plan
         self._buckets: list[Bucket] = []
         self._positions: dict[int, range] = {}
-        """Of each chunk's buckets. A weight that several chunks use is summed with the lowest, whose backward is last."""
+        """Of each chunk's buckets. A tied weight is summed with its lowest chunk, whose backward is last."""
         self._counted: list[tuple[ShardedTensor, Ints]] = []
         by_chunk: dict[int, list[tuple[Shard, Homes]]] = defaultdict(list)
         known: dict[tuple[Scope, int, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
