@@ -3,7 +3,19 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
+from benchmarks import (
+    coordinator,
+    degraded,
+    goodput,
+    healthy,
+    large,
+    layer,
+    passes,
+    pipeline,
+    recovery,
+    slow_link,
+    vocabulary,
+)
 from benchmarks.bench import Bench
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
@@ -16,6 +28,8 @@ BENCHMARKS = {
         healthy.supervision,
         healthy.verification,
         healthy.scaling,
+        pipeline.bubble,
+        pipeline.pipelining,
         preparation,
         packing,
         coordinator.coordinator,

@@ -17,8 +17,8 @@ _PATIENCE_SECONDS = 120
 class Turns:
     """One rank of job `side`. It hands its core to the same rank of the next job. Job 0 goes last."""
 
-    def __init__(self, folder: Path, side: int, rank: int) -> None:
-        self._own, self._next = (_pipe(folder / f"turn-{job}-{rank}") for job in (side, (side + 1) % SIDES))
+    def __init__(self, folder: Path, side: int, rank: int, sides: int = SIDES) -> None:
+        self._own, self._next = (_pipe(folder / f"turn-{job}-{rank}") for job in (side, (side + 1) % sides))
         self._log, self._last = folder / f"seconds-{side}-{rank}.jsonl", side == 0
         self._began: float | None = None
 

@@ -111,7 +111,7 @@ def masked_loop(argument):
         output = model(ids, batch, layers=layers, hidden=hidden)
         if layers.stop < 5:
             return output
-        kept = (ids[:, 1:] % 4 == 0).flatten()[batch.tokens(10).mine]
+        kept = (ids[:, 1:] % 5 <= job.completed).flatten()[batch.tokens(10).mine]
         return output[kept].sum(), kept.sum()
 
     attempts = []
@@ -120,7 +120,7 @@ def masked_loop(argument):
         with step:
             step.gradient_scale = 64.0 ** (pp - 1)
             step.run_pipeline(forward)
-    assert attempts == ([1, 1, 2, 2, 3, 4] if micro_batch == 4 else [1, 1, 2, 2, 3, 3, 4, 4])
+    assert attempts == ([1, 1, 2, 2, 3, 4] if micro_batch == 4 else [1, 1, 2, 2, 3, 3, 4, 4]), attempts
 
 
 @pytest.mark.parametrize("micro_batch", [4, *slow(2)])
