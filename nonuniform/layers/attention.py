@@ -1,5 +1,6 @@
 """Causal grouped-query attention for any number of heads on any number of ranks."""
 
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -12,7 +13,8 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.copies import to_device
 from nonuniform.errors import InputError
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
-from nonuniform.layers.attention_kernels import attend, scores_of_a_head
+from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
+from nonuniform.layers.cut_sequences import CutSequences, cuts_sequences
 from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import ColumnParallel, RowParallel, product
 from nonuniform.layers.rotary import Pooling, normalise_and_rotate, rotate
@@ -108,6 +110,8 @@ class Attention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        if cuts_sequences(tokens):
+            return self._forward_cut(hidden, CutSequences(tokens, self.heads, self.sliding_window))
         tokens = tokens.within(self.heads).cropped()
         queries, keys = len(self.heads.ids), len(self.kv_heads.ids)
         heads = self.project(tokens.gather(hidden)).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
@@ -147,6 +151,22 @@ class Attention(Fusing):
         heads = torch.zeros(1, WARM_UP_TOKENS, 13, self.head_dim, dtype=self.dtype, device=device, requires_grad=True)
         weight = heads.new_ones(11, self.head_dim) if self.qk_norm else None
         self._position(heads[:, :, :11], weight, None).sum().backward()
+
+    def _forward_cut(self, hidden: Tensor, cut: CutSequences) -> Tensor:
+        """`forward` in a pooled pass. Keys travel after their rotation."""
+        tokens, run, queries, keys = cut.tokens, cut.run, len(self.heads.ids), len(self.kv_heads.ids)
+        scores = int(run.keys_seen(self.sliding_window).sum())
+        tokens.count_work(2 * self.head_dim * (hidden.numel() * (queries + keys) + queries * scores))
+        query_key, value = self.project(hidden)[None].split([queries + keys, keys], dim=2)
+        query_key = self.position(query_key, replace(tokens, documents=run))  # type: ignore[arg-type]
+        query, key = query_key[0].split([queries, keys], dim=1)
+        both = torch.cat([key.to(value.dtype), self._clipped(value[0])], dim=1)
+        # A rank without heads has no tokens, but its rows must be as wide as the others'.
+        both = cut.with_earlier(both.view(len(both), 2 * self.kv_heads.count, self.head_dim))
+        key, value = both.chunk(2, dim=1)
+        sinks = self.heads["sink"][:, 0] if self._has_sinks else None
+        mixed = attend_run(query, key, value, run, window=self.sliding_window, sinks=sinks, scale=self.softmax_scale)
+        return project_output(mixed[None], self.heads, self.output_bias if self._has_output_bias else None, tokens)
 
     def _position(
         self, query_key: Tensor, weight: Tensor | None, pooling: Pooling | None, documents: Documents | None = None

@@ -7,11 +7,13 @@ from nonuniform.comm.documents import Documents
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.attention import project_output
-from nonuniform.layers.attention_kernels import attend, scores_of_a_head
+from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
+from nonuniform.layers.cut_sequences import CutSequences, cuts_sequences
 from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import ColumnParallel, product
 from nonuniform.layers.rotary import deinterleave, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
+from nonuniform.layers.token_run import TokenRun
 from nonuniform.partition.layout import Scope
 from nonuniform.state.seeded import SeededLinear
 from nonuniform.state.sharded import Init, Shard
@@ -93,8 +95,10 @@ class LatentAttention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        if cuts_sequences(tokens):
+            return self._forward_cut(hidden, CutSequences(tokens, self.heads, self.sliding_window))
         tokens = tokens.within(self.heads).cropped()
-        tokens.count_work(self._work(tokens))
+        tokens.count_work(self._work(tokens, scores_of_a_head(tokens, self.sliding_window)))
         widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
         query_latent, latent, shared_key = tokens.gather(self._latents(hidden)).split(widths, dim=1)
         query, query_turned = self._expand(query_latent, "query", tokens)
@@ -114,6 +118,26 @@ class LatentAttention(Fusing):
         heads = torch.zeros(1, WARM_UP_TOKENS, 11, self.rotary_dim, dtype=self.dtype, device=device, requires_grad=True)
         self._rotate(heads, None).sum().backward()
 
+    def _forward_cut(self, hidden: Tensor, cut: CutSequences) -> Tensor:
+        """`forward` in a pooled pass. The earlier tokens travel as latents, and are expanded here."""
+        run, heads, plain = cut.run, len(self.heads.ids), self.plain_dim
+        widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
+        query_latent, latent, shared_key = self._latents(hidden).split(widths, dim=1)
+        query = product(query_latent, ColumnParallel((self.heads, "query")))
+        query, query_turned = query.view(len(run), heads, plain + self.rotary_dim).split([plain, self.rotary_dim], 2)
+        turned = self._rotate(torch.cat([query_turned, shared_key.to(query.dtype)[:, None]], dim=1)[None], run)[0]
+        query_turned, shared_key = turned.split([heads, 1], dim=1)
+        latent, shared_key = cut.with_earlier(torch.cat([latent, shared_key[:, 0]], dim=1)).split(widths[1:], dim=1)
+        key_value = product(latent, ColumnParallel((self.heads, "key_value")))
+        key, value = key_value.view(len(latent), heads, plain + self.value_dim).split([plain, self.value_dim], dim=2)
+        query = torch.cat([query, query_turned], dim=2)
+        key = torch.cat([key, shared_key.to(key.dtype)[:, None].expand(-1, heads, -1)], dim=2)
+        mixed = attend_run(query, key, value.contiguous(), run, window=self.sliding_window, scale=self.softmax_scale)
+        scores = int(run.keys_seen(self.sliding_window).sum())
+        expanded_again = (len(latent) - len(run)) * heads * self.heads.tensors["key_value"].unit_size
+        cut.tokens.count_work(self._work(cut.tokens, scores) + expanded_again)
+        return project_output(mixed[None], self.heads, self.output_bias, cut.tokens)
+
     def _latents(self, hidden: Tensor) -> Tensor:
         """[my tokens, hidden] -> [my tokens, the queries' latent, then that of keys and values, then the shared key]"""
         query = hidden if self.query_rank is None else self.query_norm(self.query_down(hidden))
@@ -127,12 +151,12 @@ class LatentAttention(Fusing):
         heads = heads.view(len(tokens.batch.samples), tokens.seq_len, len(self.heads.ids), width)
         return heads.split([self.plain_dim, width - self.plain_dim], dim=3)
 
-    def _rotate(self, heads: Tensor, documents: Documents | None) -> Tensor:
+    def _rotate(self, heads: Tensor, documents: Documents | TokenRun | None) -> Tensor:
         return rotate(deinterleave(heads) if self.interleaved else heads, self.rope_theta, self.rope_scaling, documents)
 
-    def _work(self, tokens: TokenSlice) -> int:
-        """The multiply-adds of this rank's forward pass."""
+    def _work(self, tokens: TokenSlice, pairs: int) -> int:
+        """The multiply-adds of this rank's forward pass, in which each head scores so many `pairs` of tokens."""
         down = sum(child.weight.numel() for child in self.children() if isinstance(child, SeededLinear))
         products = sum(tokens.rows) * sum(tensor.unit_size for tensor in self.heads.tensors.values())
-        scores = scores_of_a_head(tokens, self.sliding_window) * (self.plain_dim + self.rotary_dim + self.value_dim)
+        scores = pairs * (self.plain_dim + self.rotary_dim + self.value_dim)
         return (tokens.mine.stop - tokens.mine.start) * down + len(self.heads.ids) * (products + scores)
