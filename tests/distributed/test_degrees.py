@@ -21,7 +21,7 @@ def assert_live(run):
 
 def test_kills_the_loss_of_a_narrower_group_and_a_rejoin(fork_server, tmp_path):
     faults = [fault(2, 0, phase="backward"), fault(3, 1), fault(4, 6, phase="sync"), fault(5, 1, "rejoin")]
-    run = train(fork_server, tmp_path, MIXED, "train.steps=16", "validation={every: 4, samples: 5}", faults=faults)
+    run = train(fork_server, tmp_path, MIXED, "train.steps=30", "validation={every: 4, samples: 5}", faults=faults)
     healthy, *later = (layout["shards"] for layout in run.events("layout"))
     assert set(healthy[HEADS].values()) == {2} and set(healthy[ROWS].values()) == {256}
     assert sum(healthy[COLUMNS].values()) == 2 * 10
