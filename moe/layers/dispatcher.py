@@ -50,6 +50,12 @@ def halve(outgoing: Ints, incoming: Ints, demand: Ints, index: int) -> list[tupl
     return [(sent, received), (outgoing - sent, incoming - received)]
 
 
+def _count(choices: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The flat `choices`, and [experts + 1]: how many each expert has. Dropped ones sort last, and junk is in range."""
+    flat = choices.flatten().long() % (experts + 1)
+    return flat, flat.new_zeros(experts + 1).scatter_add_(0, flat, torch.ones_like(flat))
+
+
 class _Transfer(NamedTuple):
     group: Group
     send: list[int]
@@ -101,8 +107,7 @@ class Dispatch:
     ) -> None:
         self._experts, self._meter = experts, batch.mesh.meter
         batch.mesh.reach("dispatch")
-        flat = choices.flatten().long() % (experts.count + 1)  # Dropped choices sort last.
-        header = flat.new_zeros(experts.count + 1).scatter_add_(0, flat, torch.ones_like(flat))
+        flat, header = _count(choices, experts.count)
         self._counts = header[:-1]
         order = flat.argsort(stable=True)
         if served is not None and batch.mesh.ep.size == 1:
@@ -117,9 +122,13 @@ class Dispatch:
             for some, part in zip(picks.split([int(outgoing.sum()) for outgoing, _ in parts]), parts, strict=True)
         ]
 
-    def count_in_backward(self, output: Tensor) -> None:
-        """Record the experts' load when backward reaches `output`: once, however often forward is recomputed."""
-        load, counts, meter, rows = self._experts.load, self._counts, self._meter, self.rows
+    def count_in_backward(self, output: Tensor, choices: Tensor | None = None) -> None:
+        """Record the experts' load when backward reaches `output`: once, however often forward is recomputed.
+
+        `choices` are those that count as load, if they are not the ones that were dispatched.
+        """
+        load, meter, rows = self._experts.load, self._meter, self.rows
+        counts = self._counts if choices is None else _count(choices, self._experts.count)[1][:-1]
 
         def count(_: Tensor) -> None:
             meter.routed += rows

@@ -78,6 +78,7 @@ class Group:
         self.in_doubt = False
         """Whether a launch has raised an error, so that it may or may not have happened."""
         self._generation, self.communicator = generation, communicator
+        self._unawaited: Pending | None = None
 
     def start_exchange(self, values: Tensor, send: Mapping[int, int], receive: Mapping[int, int]) -> Pending:
         """Send the next `send[r]` rows to each rank r in turn, and get `receive[r]` rows from each.
@@ -94,6 +95,12 @@ class Group:
             return Pending(self, None, output)
         with label("send"):
             return Pending(self, self.communicator.exchange(self._by_member(sends), self._by_member(receives)), output)
+
+    def wait_later(self, pending: Pending) -> None:
+        """Keep an exchange whose result nobody needs until the next call, which waits for it and frees its buffer."""
+        earlier, self._unawaited = self._unawaited, pending
+        if earlier is not None:
+            earlier()
 
     def start_all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Pending:
         """Send `send[i]` rows to member i and get `receive[i]` from it."""
