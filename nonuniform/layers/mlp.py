@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from nonuniform.comm.lending import with_loans
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import Fusing
 from nonuniform.layers.product import ColumnParallel, RowParallel, product, product_of_swiglu
@@ -37,14 +38,19 @@ class GatedMLP(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        output = with_loans(self._compute, hidden, tokens)
+        return output if self.down_bias is None else output + self.down_bias.to(output.dtype)
+
+    def _compute(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+        """`forward` without the last bias, for this group's own tokens or for borrowed ones."""
+        tokens = tokens.within(self.columns)
         everyone, columns = tokens.gather(hidden), self.columns
         tokens.count_work(3 * everyone.numel() * len(columns.ids) * self.block)
         gate_up = product(everyone, ColumnParallel((columns, "gate"), (columns, "up")))
         gate_up = gate_up.unflatten(1, (2, len(columns.ids), self.block))
         if self.down_bias is not None:
             gate_up = gate_up + torch.stack([columns["gate_bias"], columns["up_bias"]]).to(gate_up.dtype)
-        output = tokens.reduce_scatter(product_of_swiglu(gate_up, RowParallel(columns, "down")))
-        return output if self.down_bias is None else output + self.down_bias.to(output.dtype)
+        return tokens.reduce_scatter(product_of_swiglu(gate_up, RowParallel(columns, "down")))
 
     def warm_up(self, device: torch.device) -> None:
         warm_up_swiglu((61, self.block), self.dtype, device)
