@@ -54,7 +54,7 @@ class _GeneralMLP(GatedMLP):
             for name in {"gate", "gate_bias"} & self.columns.tensors.keys():
                 self.columns.remove(name)
 
-    def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
+    def _compute(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         everyone, columns, biased = tokens.gather(hidden), self.columns, self.down_bias is not None
         first, *second = (
             F.linear(everyone, columns[name].flatten(0, 1), columns[f"{name}_bias"].flatten() if biased else None)
@@ -62,8 +62,7 @@ class _GeneralMLP(GatedMLP):
         )
         tokens.count_work((len(self.inputs) + 1) * first.numel() * hidden.shape[1])
         inner = self.activation(first) * second[0] if second else self.activation(first)
-        output = tokens.reduce_scatter(inner @ columns["down"].flatten(0, 1))
-        return output if self.down_bias is None else output + self.down_bias
+        return tokens.reduce_scatter(inner @ columns["down"].flatten(0, 1))
 
 
 class _GeneralExperts(Experts):
