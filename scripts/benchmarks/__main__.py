@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
@@ -26,6 +27,7 @@ BENCHMARKS = {
         passes.roofline,
         passes.clocked,
         degraded.lost_rank,
+        lending,
         degraded.straggler,
         degraded.balance,
         recovery.stall,

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from benchmarks.paths import Tracer
 from benchmarks.turns import Turns
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
@@ -37,7 +38,7 @@ def _after_each_commit(call: Callable[[Job, Step], None]) -> None:
     Job._attempt = watched
 
 
-def probed(setup: Setup) -> Recipe:
+def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
     wait, vote = Group.wait, Generation.vote
     marks, totals, voting = [time.thread_time()], {"cpu": 0.0, "heartbeats": 0.0}, [0.0]
 
@@ -55,6 +56,7 @@ def probed(setup: Setup) -> Recipe:
 
     def log(job: Job, step: Step) -> None:
         marks.append(time.thread_time())
+        trace = [] if tracer is None else tracer.take()
         client = next(thread for thread in threading.enumerate() if thread.name == "nonuniform.client")
         now = {"cpu": time.process_time(), "heartbeats": time.clock_gettime(time.pthread_getcpuclockid(client.ident))}
         fields = [field for _, tensor in job.state.tensors() for field in tensor.fields.items()]
@@ -64,6 +66,7 @@ def probed(setup: Setup) -> Recipe:
             "rank": job.rank,
             "replica": job.rank // setup.config.parallel.tp,
             "phases": np.diff(marks).tolist(),
+            "trace": trace,
             "vote": voting[0],
             "heap": max(heap, default=0),
             "optimizer": sum(rows.values.nbytes for name, rows in fields if name != "weight"),
@@ -72,10 +75,17 @@ def probed(setup: Setup) -> Recipe:
             print(json.dumps(record), file=log)
         totals.update(now)
         marks[:] = [time.thread_time()]
+        if tracer is not None:
+            tracer.restart_clock()
 
     Group.wait, Generation.vote = timed_wait, timed_vote
     _after_each_commit(log)
     return native(setup)
+
+
+def traced(setup: Setup) -> Recipe:
+    """Also logs every launch and wait. See `paths.py`."""
+    return probed(setup, Tracer())
 
 
 def weighed(setup: Setup) -> Recipe:
