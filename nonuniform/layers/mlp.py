@@ -8,6 +8,7 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import Fusing
 from nonuniform.layers.product import ColumnParallel, RowParallel, product, product_of_swiglu
 from nonuniform.layers.swiglu import warm_up_swiglu
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import block_size
 from nonuniform.state.sharded import Init, Shard
 
@@ -28,7 +29,7 @@ class GatedMLP(Fusing):
     ) -> None:
         super().__init__()
         self.block, self.dtype = block_size(intermediate), dtype
-        self.columns = Shard(intermediate // self.block)
+        self.columns = Shard(intermediate // self.block, Scope.MLP)
         for name in ("gate", "up"):
             self.columns.add(name, (self.block, hidden), dtype, Init(init_std), matrix="rows")
         self.columns.add("down", (self.block, hidden), dtype, Init(init_std), matrix="columns")
