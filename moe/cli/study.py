@@ -16,7 +16,7 @@ from moe.training.prepare import planned_config
 from nonuniform.config.loader import read_config, split_arguments
 from nonuniform.config.schema import Section, parse
 from nonuniform.errors import InputError
-from nonuniform.simulator.hardware import Hardware
+from nonuniform.partition.hardware import Hardware
 from nonuniform.simulator.study import MAX_EXPERTS, Degree, Layout, Setting, Size, Study
 
 STUDY_SECTIONS = ("cluster", "failures", "recovery")

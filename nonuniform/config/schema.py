@@ -5,8 +5,9 @@ import difflib
 import re
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -21,11 +22,14 @@ from pydantic import (
 )
 
 from nonuniform.errors import InputError
+from nonuniform.partition.hardware import PRESETS, Hardware, Preset
 from nonuniform.partition.layout import Layout, Scope
 
 Disturbance = Literal[
     "kill", "hang", "stall", "slow", "drain", "device_error", "nan", "corrupt", "cut", "kill_coordinator"
 ]
+Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
+_EFFICIENCY = 0.6
 Action = Literal[Disturbance, "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]
 MAX_RANKS = 1 << 20
@@ -266,6 +270,43 @@ class Power(Section):
     """The steps over which the gain in speed is measured."""
 
 
+class Cluster(Section):
+    """The hardware as the planner of batch shares and loans takes it to be. Nothing is measured."""
+
+    hardware: Preset | None = None
+    """A preset of docs/cost-model.md. Null means `h100`, or `cpu` for a job on gloo."""
+    domain: int | None = Field(default=None, gt=0, le=4096)
+    """The GPUs that share the fast links. Null means the preset's, as for the keys below."""
+    tflops: Rate | None = None
+    """The peak rate of one GPU."""
+    efficiency: float | None = Field(default=None, ge=1e-3, le=1)
+    """The share of that peak which a layer's kernels reach. Null means 0.6."""
+    inside_gb_per_second: Rate | None = None
+    """The bandwidth of one GPU inside its domain, one way."""
+    across_gb_per_second: Rate | None = None
+    """The bandwidth of one GPU to other domains, one way. Lent tokens take this link."""
+    block_overhead_ms: float | None = Field(default=None, ge=0, le=1e6)
+    """What a pass through one attention, MLP or MoE block costs however small it is: Python and launches."""
+
+    def figures(self, gloo: bool = False) -> Hardware:
+        """The preset with these keys applied, and with `flops` as reached rather than at peak."""
+        return self._applied(PRESETS[self.hardware or ("cpu" if gloo else "h100")], at_peak=True)
+
+    def _applied(self, hardware: Hardware, at_peak: bool) -> Hardware:
+        flops = self.tflops * 1e12 if self.tflops else hardware.flops
+        given = {"inside": self.inside_gb_per_second, "across": self.across_gb_per_second}
+        return replace(
+            hardware,
+            flops=flops * (self.efficiency or (_EFFICIENCY if at_peak or self.tflops else 1)),
+            domain=self.domain or hardware.domain,
+            links={
+                key: link._replace(bandwidth=rate * 1e9) if (rate := given[key[0]]) else link
+                for key, link in hardware.links.items()
+            },
+            block_overhead=hardware.block_overhead if self.block_overhead_ms is None else self.block_overhead_ms / 1e3,
+        )
+
+
 class Checkpointing(Section):
     every: NonNegativeInt = 500
     """The steps between checkpoints. One is always written at the end, and 0 writes only that one."""
@@ -365,6 +406,8 @@ class Settings(Section):
     """When checkpoints are written. See docs/checkpoints.md."""
     power: Power = Power()
     """Higher power limits for the GPUs that survive a failure. See docs/power.md."""
+    cluster: Cluster = Cluster()
+    """The hardware's speeds, which decide whether lending pays. See docs/lending.md."""
     faults: list[Fault] | None = None
     """A list of faults to inject, each with the keys below. See docs/config.md."""
     random_faults: RandomFaults | None = None

@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter
 
-from nonuniform.simulator.hardware import Collective, Hardware, Link, Tier, bus_factor, rounds
+from nonuniform.partition.hardware import Collective, Hardware, Link, Tier, bus_factor, rounds
 from nonuniform.simulator.json_file import read_json
 
 DIP = 0.7

@@ -24,7 +24,7 @@ from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import apportion
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.simulator.curves import DIP, VALUE_BYTES, Point, Sweep, dips, format_curve
-from nonuniform.simulator.hardware import COLLECTIVES, Collective, Tier
+from nonuniform.partition.hardware import COLLECTIVES, Collective, Tier
 
 _WARM_UP = 2
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nonuniform.partition.layout import Ints, Layout
-from nonuniform.simulator.hardware import Hardware
+from nonuniform.partition.hardware import Hardware
 from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.study import Study
 
@@ -113,7 +113,7 @@ def _compute(study: Study, hardware: Hardware, multiply_adds: float, held: float
     return (
         products * 2 * multiply_adds * study.data.seq_len / hardware.flops,
         products * held * study.train.value_bytes / hardware.memory_bandwidth
-        + blocks * study.cluster.block_overhead_ms / 1e3,
+        + blocks * hardware.block_overhead,
     )
 
 

@@ -6,19 +6,18 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeInt, model_validator
 
-from nonuniform.config.schema import MAX_RANKS, Power, Section
+from nonuniform.config import schema
+from nonuniform.config.schema import MAX_RANKS, Power, Rate, Section
 from nonuniform.simulator.curves import calibrate, read_sweep
-from nonuniform.simulator.hardware import PRESETS, Hardware, Preset
+from nonuniform.partition.hardware import PRESETS, Hardware
 from nonuniform.simulator.parts import Description
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
 Degree = Annotated[int, Field(gt=0, le=4096)]
-Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
 Duration = Annotated[float, Field(ge=0, le=1e6)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 MAX_TP, MAX_EP, MAX_EXPERTS = 128, 256, 1024
-_EFFICIENCY = 0.6
 
 
 class Data(Section):
@@ -66,39 +65,19 @@ class Layout(Section):
         return [name for name, needed in needs.items() if needed]
 
 
-class Cluster(Section):
+class Cluster(schema.Cluster):
     gpus: int = Field(gt=0, le=MAX_RANKS)
-    hardware: Preset = "h100"
     calibration: Path | None = None
-    """The output of `nonuniform fabric`. It replaces the preset's figures, and the keys below replace both."""
-    domain: Degree | None = None
-    tflops: Rate | None = None
+    """The output of `nonuniform fabric`. It replaces the preset's figures, and the other keys replace both."""
     memory_gb: Rate | None = None
-    inside_gb_per_second: Rate | None = None
-    across_gb_per_second: Rate | None = None
-    efficiency: float | None = Field(default=None, ge=1e-3, le=1)
-    """The share of the peak FLOP/s that a layer's kernels reach."""
-    block_overhead_ms: Duration = 0
-    """What a pass through one attention, MLP or MoE block costs however small it is: Python and launches."""
 
     def resolve(self) -> Hardware:
         """The hardware, with `flops` as reached rather than at peak."""
-        hardware = PRESETS[self.hardware]
+        hardware = PRESETS[self.hardware or "h100"]
         if self.calibration is not None:
             hardware = calibrate(hardware, read_sweep(self.calibration))
-        peak = self.calibration is None or self.tflops is not None
-        flops = self.tflops * 1e12 if self.tflops else hardware.flops
-        given = {"inside": self.inside_gb_per_second, "across": self.across_gb_per_second}
-        return replace(
-            hardware,
-            flops=flops * (self.efficiency or (_EFFICIENCY if peak else 1)),
-            memory=self.memory_gb * 1e9 if self.memory_gb else hardware.memory,
-            domain=self.domain or hardware.domain,
-            links={
-                key: link._replace(bandwidth=rate * 1e9) if (rate := given[key[0]]) else link
-                for key, link in hardware.links.items()
-            },
-        )
+        hardware = self._applied(hardware, at_peak=self.calibration is None)
+        return replace(hardware, memory=self.memory_gb * 1e9) if self.memory_gb else hardware
 
 
 class Failures(Section):

@@ -17,7 +17,7 @@ from moe.placement.estimate import place_experts
 from nonuniform.config.loader import read_config
 from nonuniform.partition.splits import apportion
 from nonuniform.simulator.cost import CostModel, _passes
-from nonuniform.simulator.hardware import PRESETS
+from nonuniform.partition.hardware import PRESETS
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"

@@ -1,0 +1,104 @@
+"""Who lends how much to whom, so that the groups of each stage finish together."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from nonuniform.partition.layout import Floats, Ints, Mask
+from nonuniform.partition.shares import NO_LOANS, Loans, Shares
+from nonuniform.partition.timing import Times, pass_runs
+
+MOST_HELPERS, MOST_LENDERS = 16, 4
+"""Of one lender, and of one helper. Each is a further peer in every layer's exchange."""
+MOST_LENT = 0.75
+"""Of a lender's tokens."""
+_SHARE_STEP = 2.0**-14
+_HALVINGS = 24
+
+
+class _Stage(NamedTuple):
+    """The groups of one stage that may lend or help. All are [groups], for a whole step, with times in seconds."""
+
+    own: Floats
+    lendable: Floats
+    """For each sample."""
+    samples: Floats
+    reread: Floats
+    away: Floats
+    """A lender's time without any lendable work, but with the round trips' latency."""
+    wire: Floats
+    """For each sample."""
+
+    def needs(self, level: float) -> Floats:
+        """The samples that each group must lend to finish by `level`."""
+        return np.maximum(self.own - level, 0) / self.lendable
+
+    def room(self, level: float) -> Floats:
+        """The samples that each group can borrow and still finish by `level`."""
+        return np.maximum(level - self.own - self.reread, 0) / self.lendable
+
+    def reaches(self, level: float) -> bool:
+        needs, room = self.needs(level), self.room(level)
+        if not (lenders := needs > 0).any():
+            return True
+        largest = -np.sort(-room)
+        trips = self.away + self.reread + needs * self.wire + np.minimum(needs, largest[0]) * self.lendable
+        # A lender's first helper may have given most of its room to the lender before.
+        helpers = MOST_HELPERS - 1
+        return bool(
+            needs.sum() <= largest[: helpers * lenders.sum()].sum()
+            and needs.max() <= largest[:helpers].sum()
+            and (needs <= MOST_LENT * self.samples).all()
+            and (trips[lenders] <= level).all()
+        )
+
+    def level(self) -> float:
+        """The earliest time by which all can finish."""
+        low, high = float(self.own.min()), float(self.own.max())
+        for _ in range(_HALVINGS if low < high else 0):
+            middle = (low + high) / 2
+            low, high = (low, middle) if self.reaches(middle) else (middle, high)
+        return high
+
+    def pairs(self, level: float) -> tuple[Ints, Ints, Floats]:
+        """Lenders, helpers and shares: the largest needs are laid along the largest rooms."""
+        needs, room = self.needs(level), self.room(level)
+        lenders, helpers = (np.argsort(-each.round(9), kind="stable")[: (each > 0).sum()] for each in (needs, room))
+        if not len(lenders) or not len(helpers):
+            return NO_LOANS
+        needed, offered = needs[lenders].cumsum(), room[helpers].cumsum()
+        ends = np.union1d(needed, offered)
+        ends = ends[ends <= min(needed[-1], offered[-1])]
+        lender, helper = needed.searchsorted(ends), offered.searchsorted(ends)
+        shares = np.floor(np.diff(ends, prepend=0) / self.samples[lenders[lender]] / _SHARE_STEP + 1e-3) * _SHARE_STEP
+        lender, helper, shares = (each[shares > 0] for each in (lender, helper, shares))
+        nth = np.arange(len(shares))
+        few = (nth - lender.searchsorted(lender) < MOST_HELPERS) & (nth - helper.searchsorted(helper) < MOST_LENDERS)
+        return lenders[lender[few]], helpers[helper[few]], shares[few]
+
+
+def choose_loans(times: Times, shares: Shares, teams: Mask, everywhere: bool) -> Loans:
+    """Loans between the EP groups of `teams` [teams], which have equal numbers of passes in `shares`.
+
+    Groups lend only as far as that brings the slowest stage forward, or with `everywhere` their own stage.
+    """
+    home = sum(repeats[:, None] * times.at_home(sizes, shares.pooled) for repeats, sizes in pass_runs(shares))
+    samples = shares.batch.reshape(len(teams), -1).sum(axis=1, keepdims=True)
+    passes, overheads = shares.passes[:, None], times.overheads
+    own = home + samples * times.lendable
+    wire = overheads.wire / np.maximum(times.ranks.sum(axis=2), 1)
+    facts = own, times.lendable, samples, passes * overheads.reread, home + passes * overheads.latency, wire
+    # In units of the longest time, and rounded, since they steer.
+    units = own.max(), own.max(), 1, own.max(), own.max(), own.max()
+    table = np.array([np.broadcast_to(fact / unit, own.shape) for fact, unit in zip(facts, units, strict=True)]).round(12)
+
+    members = [np.flatnonzero(teams & (column > 0)) for column in table[1].T]
+    stages = {stage: _Stage(*table[:, among, stage]) for stage, among in enumerate(members) if len(among) > 1}
+    levels = {stage: groups.level() for stage, groups in stages.items()}
+    floor = 0.0 if everywhere else max([*levels.values(), table[0][~teams[:, None] | (table[1] == 0)].max(initial=0)])
+    found = [NO_LOANS]
+    for stage, groups in stages.items():
+        lenders, helpers, parts = groups.pairs(max(levels[stage], floor))
+        numbers = stage * len(teams) + members[stage]
+        found.append(Loans(numbers[lenders], numbers[helpers], parts))
+    return Loans(*map(np.concatenate, zip(*found, strict=True)))

@@ -1,0 +1,204 @@
+"""From a running job's plan to its `Times` and its `Shares`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from nonuniform.partition.hardware import Hardware
+from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
+from nonuniform.partition.plan import Plan
+from nonuniform.partition.planner import Placements, Planner
+from nonuniform.partition.share_planner import Rules, plan_shares
+from nonuniform.partition.shares import Shares
+from nonuniform.partition.stages import chunk_stages
+from nonuniform.partition.timing import Overheads, Times, inverse
+from nonuniform.partition.units import UnitSet
+
+_PRODUCTS, _CROSSINGS = 3, 2
+"""Backward has two products for each of forward's, and each of them sends tokens out and back."""
+
+
+class Work(NamedTuple):
+    """What one unit of a set does in forward."""
+
+    multiply_adds: float
+    """For each token of the group, on average."""
+    kind: Literal["attention", "dense", "experts", "other"] = "other"
+    scores: float = 0.0
+    """Those of `multiply_adds` that are attention's scores."""
+    key_bytes: float = 0.0
+    """Of each token's key and value."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    sets: Mapping[str, Work]
+    """By the name of the set. Those that have no products are left out."""
+    seq_len: int | None = None
+    """None if it is not known. Then only the groups' relative speeds are, and nothing is lent or pooled."""
+    token_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class SharePlanner:
+    """The facts that stay fixed during a job, and the pure function from its plan to its `Shares`."""
+
+    planner: Planner
+    workload: Workload
+    hardware: Hardware
+    dp: int
+    """The replicas that the job starts with."""
+    lend: Literal["auto"] | bool
+    equal_passes: bool
+
+    def shares(self, plan: Plan, samples: int, micro_batch: int, elastic: bool, gain: Floats | None = None) -> Shares:
+        """The division of a step of `samples`. `gain` [teams, stages, replicas] is the speed that boost has bought."""
+        layout = plan.layout
+        kinds = {work.kind for work in self.workload.sets.values()}
+        rules = Rules(
+            samples,
+            micro_batch,
+            self.dp,
+            self.healthy,
+            elastic,
+            lend=self.workload.seq_len is not None and self.lend,
+            dense="dense" in kinds,
+            experts="experts" in kinds,
+            pools=layout.degree(Scope.ATTENTION) == 1,
+            equal_passes=self.equal_passes,
+        )
+        times = self.times(plan)
+        damaged = (_by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
+        return plan_shares(times if gain is None else times.faster(gain), rules, damaged)
+
+    def times(self, plan: Plan) -> Times:
+        """Only the damaged teams are priced. The others are like `healthy`."""
+        speeds = _by_team(plan.layout, plan.speeds)
+        damaged = (speeds != 1).any(axis=(1, 2, 3))
+        if not damaged.any():
+            return _spread(self.healthy, np.zeros(len(damaged), np.int64))
+        teams = np.union1d(np.flatnonzero(damaged), damaged.argmin())
+        index = np.where(damaged, teams.searchsorted(np.arange(len(damaged))), teams.searchsorted(damaged.argmin()))
+        return _spread(self._times(plan.speeds, plan.computing, teams), index)
+
+    @cached_property
+    def healthy(self) -> Times:
+        """Of one team."""
+        return self._times(np.ones(self.planner.layout.world), self.planner.home, np.zeros(1, np.int64))
+
+    def _times(self, all_speeds: Floats, computing: Placements, teams: Ints) -> Times:
+        layout, workload, hardware = self.planner.layout, self.workload, self.hardware
+        ranks = _by_team(layout, np.arange(layout.world))[teams]
+        speeds = all_speeds[ranks]
+        runs = chunk_stages(layout, all_speeds)[teams][:, None] == np.arange(layout.pp)[:, None]
+        tokens = workload.seq_len or 1
+        unit = _PRODUCTS * 2 * tokens / hardware.flops
+        # A model without any product still takes time, which falls with its ranks' speeds.
+        seconds = {"other": unit * inverse(speeds.sum(axis=3))}
+        seconds |= {kind: np.zeros(speeds.shape[:3]) for kind in ("attention", "dense")}
+        experts, fixed, reread, loans, scores, key_bytes, attentions = np.zeros((7, *speeds.shape[:2]))
+        computes = np.zeros(speeds.shape, bool)
+        known: dict[tuple[bytes, ...], tuple[Floats, Mask]] = {}  # Most layers are placed alike.
+
+        for block in self._blocks:
+            first, works = block[0], [workload.sets[units.name] for units in block]
+            kind, here = works[0].kind, runs[..., first.chunks[-1]]
+            whole = np.array([units.count * work.multiply_adds for units, work in zip(block, works, strict=True)])
+            if first.scope is Scope.RANK:
+                seconds["other"] += here[..., None] * whole.sum() * unit * inverse(speeds.sum(axis=3))
+                continue
+            key = (whole.tobytes(), here.tobytes(), *(computing[units.name].key for units in block))
+            if key not in known:
+                counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block])
+                counts *= here[..., None, None]
+                width = layout.scopes[first.scope].width
+                known[key] = _multiply_adds(block, works, counts, speeds, width), counts.any(axis=0)
+            multiply_adds, used = known[key]
+            computes |= used
+            if first.scope is Scope.GROUP:
+                experts += here * whole.sum() * unit * inverse(speeds.sum(axis=(2, 3)))
+            else:
+                seconds[kind] += multiply_adds * unit
+
+            holders = layout.scopes[first.scope].width
+            weights = sum(units.count * units.weight_bytes for units in block) / holders
+            cost = here * (_PRODUCTS * weights / hardware.memory_bandwidth + hardware.block_overhead)
+            fixed += cost
+            if kind == "experts" or (kind == "dense" and layout.team_size == 1):
+                collective = hardware.collective("all_to_all" if kind == "experts" else "all_gather", holders)
+                reread += cost + here * 2 * _CROSSINGS * collective.latency
+                loans += here
+            attentions += here * (kind == "attention")
+            scores += here * first.count * works[0].scores * unit
+            key_bytes += here * sum(units.count * work.key_bytes for units, work in zip(block, works, strict=True))
+
+        across, within = hardware.links["across", "all_to_all"], hardware.collective("all_to_all", layout.ep)
+        overheads = Overheads(
+            reread=reread,
+            latency=loans * 2 * _CROSSINGS * across.latency,
+            wire=loans * 2 * _CROSSINGS * tokens * workload.token_bytes / across.bandwidth,
+            exchange=_CROSSINGS * (attentions * within.latency + tokens * key_bytes / within.bandwidth),
+            scores=scores,
+        )
+        working = speeds > 0
+        lanes = working.reshape(*speeds.shape[:3], -1, layout.degree(Scope.ATTENTION)).any(axis=4).sum(axis=3)
+        alone = layout.team_size == 1
+        return Times(
+            attention=seconds["attention"],
+            kept=seconds["other"] + seconds["dense"] * (not alone),
+            lendable=experts + seconds["dense"][..., 0] * alone,
+            fixed=fixed,
+            ranks=working.sum(axis=3),
+            settled=working.any(axis=(2, 3)).all(axis=1) & ~(computes & ~working).any(axis=(1, 2, 3)),
+            lanes=np.maximum(lanes, 1),
+            overheads=overheads,
+            interleave=layout.interleave,
+        )
+
+    @cached_property
+    def _blocks(self) -> list[list[UnitSet]]:
+        """Each set that has products, with those that follow it. They lie between the same two collectives."""
+        blocks: dict[str, list[UnitSet]] = {}
+        for units in (units for units in self.planner.sets if units.name in self.workload.sets):
+            blocks.setdefault(units.follows if units.follows in blocks else units.name, []).append(units)
+        return list(blocks.values())
+
+
+def _multiply_adds(block: list[UnitSet], works: list[Work], counts: Ints, speeds: Floats, width: int) -> Floats:
+    """[teams, stages, replicas]: for each token of a replica, those of its busiest rank over that rank's speed.
+
+    Args:
+        block: Sets that are computed together.
+        works: Of each set.
+        counts: [sets, teams, stages, replicas, tp]: the units that each rank computes with.
+        speeds: [teams, stages, replicas, tp]
+        width: The ranks that hold the block between them. Such groups share the replica's tokens by their speeds.
+    """
+    shape = (*speeds.shape[:3], -1, min(width, speeds.shape[3]))
+    counts, speeds = counts.reshape(len(block), *shape), speeds.reshape(shape)
+    together = speeds.sum(axis=4, keepdims=True)
+    loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
+    # Where units have several ranks, as shared heads do, those divide the work by their speeds.
+    shared = counts[0].sum(axis=4, keepdims=True) > block[0].count
+    whole = sum(units.count * work.multiply_adds for units, work in zip(block, works, strict=True))
+    loads = np.where(shared, whole * speeds * inverse(together), loads)
+    # A rank that is leaving takes no tokens, but computes with the units that have yet to move.
+    slowest = (loads / np.where(speeds > 0, speeds, 1)).max(axis=4)
+    return (slowest * together[..., 0] * inverse(speeds.sum(axis=(3, 4)))[..., None]).max(axis=3)
+
+
+def _by_team(layout: Layout, values: np.ndarray) -> np.ndarray:
+    """[world] -> [teams, stages, replicas, tp]"""
+    return layout.by_stage(values).reshape(layout.pp, layout.teams, layout.team_size, layout.tp).swapaxes(0, 1)
+
+
+def _spread(times: Times, index: Ints) -> Times:
+    """Team i has the figures of team `index[i]`."""
+    arrays = {name: getattr(times, name)[index] for name in _BY_TEAM}
+    return replace(times, overheads=Overheads(*(np.asarray(each)[index] for each in times.overheads)), **arrays)
+
+
+_BY_TEAM = ("attention", "kept", "lendable", "fixed", "ranks", "settled", "lanes")

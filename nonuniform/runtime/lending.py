@@ -1,0 +1,97 @@
+"""What a job tells the planner of its shares: its model's work, and its hardware."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from nonuniform.config.schema import Settings
+from nonuniform.errors import InputError
+from nonuniform.layers import Attention, GatedMLP, LatentAttention, Vocabulary
+from nonuniform.partition.layout import Scope
+from nonuniform.partition.planner import Planner
+from nonuniform.partition.workload import SharePlanner, Work, Workload
+from nonuniform.state.sharded import ReplicatedTensor, Shard
+
+
+@dataclass(frozen=True)
+class Lending:
+    """Lets a job lend and pool tokens, as `parallel.lend_tokens` says. See docs/lending.md.
+
+    Every rank must then run the same layers in each pass of `Step.micro_batches`, with `MicroBatch.tokens`.
+
+    Args:
+        seq_len: The tokens of a sample. It only steers the planner, so a typical length will do.
+    """
+
+    seq_len: int
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.seq_len, int) or self.seq_len < 1:
+            raise InputError(f"Lending's seq_len must be a whole number of at least 1, not {self.seq_len!r}")
+
+
+def check_lending(settings: Settings, lending: Lending | None) -> None:
+    if lending is None and settings.parallel.lend_tokens is True:
+        raise InputError(
+            "parallel.lend_tokens is true, but this loop or model does not lend tokens; set it to auto, or with the "
+            "step API pass Job(lending=Lending(seq_len))"
+        )
+
+
+def share_planner(
+    planner: Planner, model: nn.Module, shards: Sequence[Shard], settings: Settings, lending: Lending | None, gloo: bool
+) -> SharePlanner:
+    """For a `model` with these `shards`, in a job whose backend is `gloo` or NCCL."""
+    parallel = settings.parallel
+    workload = read_workload(model, shards, None if lending is None else lending.seq_len)
+    hardware = settings.cluster.figures(gloo)
+    return SharePlanner(planner, workload, hardware, parallel.dp, parallel.lend_tokens, parallel.fsdp)
+
+
+def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None) -> Workload:
+    """Each weight of a matrix is one multiply-add for each token that passes it."""
+    works = {shard.name: Work(_matrix_weights(shard)) for shard in shards}
+    tables = []
+    for module in model.modules():
+        if isinstance(module, Attention | LatentAttention):
+            works |= _attention(module, works, seq_len or 0)
+        elif isinstance(module, GatedMLP):
+            works[module.columns.name] = works[module.columns.name]._replace(kind="dense")
+        elif isinstance(module, Vocabulary):
+            tables.append(module.rows.name)
+        children = list(module.children())
+        for experts in (child for child in children if isinstance(child, Shard) and child.scope is Scope.GROUP):
+            top_k = max(getattr(each, "top_k", 1) for each in (module, *children))
+            works[experts.name] = Work(_matrix_weights(experts) * top_k / experts.count, "experts")
+    for name in tables[:-1]:  # The last is the output layer. Looking up a row takes no product.
+        del works[name]
+    works = {name: work for name, work in works.items() if work.multiply_adds}
+    mlps = (shard for shard in shards if shard.name in works and works[shard.name].kind in ("dense", "experts"))
+    matrices = (tensor for shard in mlps for tensor in shard.tensors.values() if len(tensor.unit_shape) > 1)
+    return Workload(works, seq_len, next((each.unit_shape[-1] * each.dtype.itemsize for each in matrices), 0))
+
+
+def keys_seen(seq_len: int, window: int | None) -> float:
+    """By a causal query, on average: half the sequence if there is no window."""
+    window = min(window or seq_len, seq_len)
+    return window - window * window / (2 * max(seq_len, 1))
+
+
+def _attention(layer: Attention | LatentAttention, works: dict[str, Work], seq_len: int) -> dict[str, Work]:
+    if isinstance(layer, Attention):
+        width, keys = 2 * layer.head_dim, layer.kv_heads.name
+    else:
+        width, keys = layer.plain_dim + layer.rotary_dim + layer.value_dim, layer.heads.name
+    scores, heads = keys_seen(seq_len, layer.sliding_window) * width, layer.heads.name
+    found = {heads: Work(works[heads].multiply_adds + scores, "attention", scores)}
+    return found | {keys: found.get(keys, works[keys])._replace(key_bytes=width * layer.dtype.itemsize)}
+
+
+def _matrix_weights(shard: Shard) -> int:
+    """Of one unit."""
+    return sum(
+        tensor.unit_size
+        for tensor in shard.tensors.values()
+        if (tensor.parameter.dim() if isinstance(tensor, ReplicatedTensor) else len(tensor.unit_shape)) > 1
+    )
