@@ -1,7 +1,7 @@
 """The model as the simulator sees it, read off the trainer's own, which is built without its weights."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import nn
@@ -9,8 +9,13 @@ from torch import nn
 from moe.architecture import Architecture
 from moe.layers.mixture import MoELayer
 from moe.models.decoder import Block, LanguageModel
+from moe.training.config import Config
 from nonuniform.layers import LatentAttention
 from nonuniform.partition.layout import Scope
+from nonuniform.partition.plan import Plan
+from nonuniform.partition.planner import Planner
+from nonuniform.partition.shares import Shares
+from nonuniform.runtime.lending import Lending, keys_seen, share_planner
 from nonuniform.simulator.parts import NOTHING, Description, Part, Units
 from nonuniform.state.sharded import Shard
 
@@ -35,6 +40,18 @@ def describe_model(sizes: Architecture, seq_len: int, gated: bool = True) -> Des
     )
 
 
+def planned_shares(config: Config, planner: Planner, model: nn.Module, shards: Sequence[Shard], plan: Plan) -> Shares:
+    """How a job of `config` divides a step under `plan`. `model` may be on the meta device.
+
+    The job is taken to run on GPUs, unless the config asks for CPUs or gloo.
+    """
+    parallel, train = config.parallel, config.train
+    gloo = parallel.device == "cpu" or parallel.backend == "gloo"
+    lending = Lending(config.data.seq_len) if config.megatron is None else None
+    divider = share_planner(planner, model, shards, config, lending, gloo)
+    return divider.shares(plan, train.global_batch, train.micro_batch, train.elastic_batch)
+
+
 def unit_parameters(shard: Shard) -> int:
     return sum(tensor.unit_size for tensor in shard.tensors.values() if tensor.trainable)
 
@@ -44,9 +61,7 @@ def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, 
     assert isinstance(block, Block)
     heads, *followers = _split_sets(block.attention)
     window = min(sizes.window(layer) or seq_len, seq_len)
-    # A causal query meets the keys before it, up to the window: half the sequence on average if there is none.
-    keys = window - window**2 / (2 * seq_len)
-    scoring = round(keys * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
+    scoring = round(keys_seen(seq_len, window) * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
     queries = heads._replace(multiply_adds=heads.multiply_adds + scoring)
     name = "attention" if window == seq_len else "windowed attention"
     yield Part(name, 1, queries, followers[0] if followers else NOTHING, _latent_width(block.attention, sizes))

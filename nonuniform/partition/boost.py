@@ -1,28 +1,8 @@
-"""Power boost as arithmetic: what survivors need to keep pace, what they may have, and what they sustain."""
-
-from collections.abc import Mapping, Sequence
+"""Power boost as arithmetic: what the survivors of each failure domain may have."""
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
-from nonuniform.partition.placement import Placement
-from nonuniform.partition.units import UnitSet
-
-
-def needed_speed(layout: Layout, sets: Sequence[UnitSet], computing: Mapping[str, Placement], working: Mask) -> Floats:
-    """[dp]: how much faster each replica's `working` ranks must be to keep a healthy replica's pace.
-
-    Every layer waits for its widest shard, so 128 heads on 31 ranks need 5/4, not 32/31.
-    """
-    tp, ep = layout.tp, layout.ep
-    widest, even = np.zeros(layout.dp), 0
-    for units in (units for units in sets if units.scope not in (Scope.RANK, Scope.GROUP)):
-        width = layout.scopes[units.scope].width
-        cost = units.weight_bytes * width / tp  # A narrower group has fewer of the tokens.
-        widest += layout.by_replica(computing[units.name].sum(axis=0)).max(axis=1) * cost
-        even += -(-units.count // width) * cost
-    in_group = working[layout.scopes[Scope.GROUP].ranks].sum(axis=1).repeat(ep // tp)
-    return np.maximum(widest / max(even, 1), ep / np.maximum(in_group, 1))
+from nonuniform.partition.layout import Floats, Ints
 
 
 def allot_power(wanted: Floats, live: Ints, domains: Ints, size: int, limit: float, budget: float) -> Floats:

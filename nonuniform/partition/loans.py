@@ -90,7 +90,9 @@ def choose_loans(times: Times, shares: Shares, teams: Mask, everywhere: bool) ->
     facts = own, times.lendable, samples, passes * overheads.reread, home + passes * overheads.latency, wire
     # In units of the longest time, and rounded, since they steer.
     units = own.max(), own.max(), 1, own.max(), own.max(), own.max()
-    table = np.array([np.broadcast_to(fact / unit, own.shape) for fact, unit in zip(facts, units, strict=True)]).round(12)
+    table = np.array([np.broadcast_to(fact / unit, own.shape) for fact, unit in zip(facts, units, strict=True)]).round(
+        12
+    )
 
     members = [np.flatnonzero(teams & (column > 0)) for column in table[1].T]
     stages = {stage: _Stage(*table[:, among, stage]) for stage, among in enumerate(members) if len(among) > 1}

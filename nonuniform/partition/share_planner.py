@@ -10,7 +10,7 @@ from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.loans import choose_loans
 from nonuniform.partition.shares import NO_LOANS, Shares
 from nonuniform.partition.splits import apportion, split_batch
-from nonuniform.partition.timing import Overheads, Times, inverse, step_seconds
+from nonuniform.partition.timing import FREE, Times, inverse, step_seconds
 
 WIDEST_PASS = 1.5
 """In micro-batches: the most that a replica takes in one pass, so that the step need not have a further one."""
@@ -38,6 +38,10 @@ class Rules:
     equal_passes: bool = False
     """As FSDP needs."""
 
+    @property
+    def tp(self) -> int:
+        return int(self.healthy.ranks.max())
+
 
 def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
     """The division of a step with the most samples for each modelled second.
@@ -48,10 +52,10 @@ def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
         damaged: [teams]: those with a rank that is missing or slow.
     """
     present = times.able.any(axis=1)
-    if not rules.samples or not (damaged & present).any() and times.able.sum() >= rules.dp:
+    if not rules.samples or (not (damaged & present).any() and times.able.sum() >= rules.dp):
         return whole_samples(apportion(rules.samples, times.able.ravel() * 1.0), len(present), rules)
     if rules.lend is True:
-        times = replace(times, overheads=Overheads())
+        times = replace(times, overheads=FREE)
     candidates = list(_candidates(times, rules, damaged))
     if rules.lend is True:
         candidates = [each for each in candidates if len(each.dense.shares) + len(each.experts.shares)] or candidates
@@ -86,9 +90,8 @@ def _shares(batch: Ints, passes: Ints, pooled: Mask, rules: Rules) -> Shares:
 def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
     """The simpler ones first."""
     teams, _, replicas = times.ranks.shape
-    tp = int(rules.healthy.ranks.max())
-    pools = bool(rules.lend) and rules.pools and tp * replicas > 1
-    widens = bool(rules.lend) and tp * replicas == 1
+    pools = bool(rules.lend) and rules.pools and rules.tp * replicas > 1
+    widens = bool(rules.lend) and rules.tp * replicas == 1
     ways = [] if rules.lend is True and (pools or widens) else [False]
     for by_tokens in ways + [True] * (pools or widens):
         for nth, batch in enumerate(_batches(times, rules, pools and by_tokens)):
@@ -104,7 +107,7 @@ def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
 def _batches(times: Times, rules: Rules, pooling: bool) -> Iterator[Ints]:
     """[dp]: by modelled speed, and then as if loans made every replica that can lend as fast as a healthy one."""
     healthy_passes = _healthy_passes(times, rules)
-    healthy = _speeds(rules.healthy, rules.healthy.group_sample, healthy_passes).max()
+    healthy = _speeds(rules.healthy, rules.healthy.group_sample, healthy_passes).max() / rules.tp
     speeds = (_speeds(times, times.group_sample, healthy_passes) / healthy).round(6)
     if pooling:
         # All ranks of a pooled team take tokens, also those of a replica that lacks a stage.
@@ -114,7 +117,7 @@ def _batches(times: Times, rules: Rules, pooling: bool) -> Iterator[Ints]:
     timed = _split(times, rules, speeds, pooling)
     yield timed
     if rules.lend:
-        even = np.where(times.able & times.settled[:, None], 1 - (1 - speeds) / 1e3, speeds)
+        even = np.where(times.able & times.settled[:, None], rules.tp - (rules.tp - speeds) / 1e3, speeds)
         if not np.array_equal(batch := _split(times, replace(rules, elastic=False), even, pooling), timed):
             yield batch
         if rules.elastic and (fewer := int(times.able.sum()) * -(-rules.samples // rules.dp)) < rules.samples:
@@ -128,13 +131,14 @@ def _speeds(times: Times, seconds: Floats, passes: int) -> Floats:
 
 
 def _split(times: Times, rules: Rules, speeds: Floats, pooling: bool) -> Ints:
-    """[dp], for the replicas' `speeds` [teams, replicas], where 1 is healthy."""
+    """[dp], for the replicas' `speeds` [teams, replicas], counted in healthy ranks."""
+    healthy = rules.tp if rules.elastic else None
     if not pooling or speeds.shape[1] == 1:
-        return split_batch(rules.samples, speeds.ravel(), 1.0 if rules.elastic else None)
+        return split_batch(rules.samples, speeds.ravel(), healthy)
     # A pooled team's time follows its total, and that of any other team its fullest replica.
     takers = np.where(times.settled[:, None], 0, speeds)
     takers[times.settled, 0] = speeds[times.settled].sum(axis=1)
-    counts = split_batch(rules.samples, takers.ravel().round(6), 1.0 if rules.elastic else None).reshape(speeds.shape)
+    counts = split_batch(rules.samples, takers.ravel().round(6), healthy).reshape(speeds.shape)
     size, larger = np.divmod(counts.sum(axis=1, keepdims=True), np.maximum(times.able.sum(axis=1, keepdims=True), 1))
     spread = (size + (times.able.cumsum(axis=1) <= larger)) * times.able
     return np.where(times.settled[:, None], spread, counts).ravel()

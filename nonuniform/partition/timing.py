@@ -30,6 +30,9 @@ class Overheads(NamedTuple):
     """Of one sample's attention scores on one rank. The end of a cut sequence has more than its share of them."""
 
 
+FREE = Overheads()
+
+
 @dataclass(frozen=True, eq=False)
 class Times:
     """The seconds of a forward and a backward pass in each group. A group without work has zeros."""
@@ -48,7 +51,7 @@ class Times:
     """[teams]: whether each stage runs its own chunks, and only ranks that take tokens compute."""
     lanes: Ints | int = 1
     """[teams, stages, replicas]: attention's groups, each of which takes whole sequences unless the team is pooled."""
-    overheads: Overheads = Overheads()
+    overheads: Overheads = FREE
     interleave: int = 1
 
     @cached_property

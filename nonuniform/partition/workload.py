@@ -11,7 +11,7 @@ from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
-from nonuniform.partition.share_planner import Rules, plan_shares
+from nonuniform.partition.share_planner import Rules, needed_speed, plan_shares
 from nonuniform.partition.shares import Shares
 from nonuniform.partition.stages import chunk_stages
 from nonuniform.partition.timing import Overheads, Times, inverse
@@ -67,16 +67,20 @@ class SharePlanner:
             lend=self.workload.seq_len is not None and self.lend,
             dense="dense" in kinds,
             experts="experts" in kinds,
-            pools=layout.degree(Scope.ATTENTION) == 1,
+            pools=layout.degree(Scope.ATTENTION) == 1 and self.lend is True,
             equal_passes=self.equal_passes,
         )
         times = self.times(plan)
-        damaged = (_by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
+        damaged = (by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
         return plan_shares(times if gain is None else times.faster(gain), rules, damaged)
+
+    def needed_speed(self, plan: Plan) -> Floats:
+        """[teams, stages, replicas]: what boost would have to make up for. A straggler's reason is its own."""
+        return needed_speed(self.times(replace(plan, speeds=np.ceil(plan.speeds))), self.healthy)
 
     def times(self, plan: Plan) -> Times:
         """Only the damaged teams are priced. The others are like `healthy`."""
-        speeds = _by_team(plan.layout, plan.speeds)
+        speeds = by_team(plan.layout, plan.speeds)
         damaged = (speeds != 1).any(axis=(1, 2, 3))
         if not damaged.any():
             return _spread(self.healthy, np.zeros(len(damaged), np.int64))
@@ -91,7 +95,7 @@ class SharePlanner:
 
     def _times(self, all_speeds: Floats, computing: Placements, teams: Ints) -> Times:
         layout, workload, hardware = self.planner.layout, self.workload, self.hardware
-        ranks = _by_team(layout, np.arange(layout.world))[teams]
+        ranks = by_team(layout, np.arange(layout.world))[teams]
         speeds = all_speeds[ranks]
         runs = chunk_stages(layout, all_speeds)[teams][:, None] == np.arange(layout.pp)[:, None]
         tokens = workload.seq_len or 1
@@ -190,7 +194,7 @@ def _multiply_adds(block: list[UnitSet], works: list[Work], counts: Ints, speeds
     return (slowest * together[..., 0] * inverse(speeds.sum(axis=(3, 4)))[..., None]).max(axis=3)
 
 
-def _by_team(layout: Layout, values: np.ndarray) -> np.ndarray:
+def by_team(layout: Layout, values: np.ndarray) -> np.ndarray:
     """[world] -> [teams, stages, replicas, tp]"""
     return layout.by_stage(values).reshape(layout.pp, layout.teams, layout.team_size, layout.tp).swapaxes(0, 1)
 

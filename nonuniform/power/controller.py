@@ -12,14 +12,13 @@ import torch
 
 from nonuniform.comm import gpu
 from nonuniform.config.schema import Power
-from nonuniform.partition.boost import allot_power, needed_speed, sustained_speed
+from nonuniform.partition.boost import allot_power
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.planner import Planner
-from nonuniform.partition.splits import replica_speeds
+from nonuniform.partition.workload import SharePlanner, by_team
 
 _NOISE = 0.02
-"""A smaller change in a replica's measured speed does not move the batch."""
+"""A smaller change in a TP group's measured speed does not move the batch."""
 
 
 def gpu_uuid(device: torch.device) -> str | None:
@@ -84,28 +83,29 @@ class Boost:
     """Every rank has the same figures, and so comes to the same powers and speeds without a message."""
 
     _gain: Floats
-    """[dp]: the measured speed of each replica's boosted ranks, over that of other ranks."""
+    """[teams, stages, replicas]: the measured speed of each TP group's boosted ranks, over that of other ranks."""
 
-    def __init__(self, planner: Planner, settings: Power, rank: int, limit: PowerLimit) -> None:
+    def __init__(self, planner: SharePlanner, settings: Power, rank: int, limit: PowerLimit) -> None:
         self._planner, self._settings, self._rank, self._limit = planner, settings, rank, limit
+        self._layout = planner.planner.layout
+        self._ranks = by_team(self._layout, np.arange(self._layout.world))
         self.restart()
 
     def restart(self) -> None:
         """A new generation may have newcomers, who have measured nothing. The limit stays until `aim`."""
-        layout = self._planner.layout
         self._plan: Plan | None = None
-        self._power, self._needed = np.ones(layout.world), np.ones(layout.dp)
+        self._power, self._needed = np.ones(self._layout.world), np.ones(self._ranks.shape[:3])
         self._forget()
 
     def aim(self, plan: Plan, members: Ints) -> None:
         """Ask for the power that this rank needs under `plan`."""
-        settings, layout = self._settings, self._planner.layout
+        settings, layout = self._settings, self._layout
         if not settings.boost or plan is self._plan:
             return
-        working = plan.speeds > 0
-        needed = needed_speed(layout, self._planner.sets, plan.computing, working)
+        needed, of_ranks = self._planner.needed_speed(plan), np.ones(layout.world)
+        of_ranks[self._ranks] = needed[..., None]
         power = allot_power(
-            np.where(working, needed[layout.replica], 1) ** (1 / settings.speed_exponent),
+            np.where(plan.speeds > 0, of_ranks, 1) ** (1 / settings.speed_exponent),
             np.bincount(members, minlength=layout.world),
             layout.domain,
             1,
@@ -117,14 +117,10 @@ class Boost:
         self._plan, self._power, self._needed = plan, power, needed
         self._limit.ask(float(power[self._rank]))
 
-    def speeds(self, plan: Plan) -> Floats:
-        """[dp]: the replicas' speeds, for sharing out the batch."""
-        layout = self._planner.layout
-        plain = replica_speeds(layout, plan.speeds)
-        # A straggler is slow for a reason of its own, which stays.
-        live = replica_speeds(layout, np.ceil(plan.speeds))
-        boosted = sustained_speed(self._gain, self._needed, live, layout.tp) * plain / np.maximum(live, 1)
-        return np.where(self._gain > 1, boosted, plain)
+    @property
+    def gain(self) -> Floats | None:
+        """[teams, stages, replicas]: the speed that power has bought, up to what is needed. None if it is nothing."""
+        return np.minimum(self._gain, self._needed) if self._settings.boost and (self._gain > 1).any() else None
 
     def observe(self, seconds: Floats, work: Floats) -> bool:
         """Take a committed step's [world] figures. True if the speeds have changed."""
@@ -136,7 +132,7 @@ class Boost:
             return False  # Nobody to compare with, or to keep pace with.
         rate = np.divide(work, seconds * self._plan.speeds, out=np.full(len(work), np.inf), where=busy)
         gains = np.where(boosted | ~busy, rate / np.median(rate[busy & ~boosted]), 1)
-        slowest = self._planner.layout.by_replica(gains).min(axis=1)
+        slowest = gains[self._ranks].min(axis=3)
         self._window.append(np.where(np.isfinite(slowest), slowest, 1))
         if len(self._window) < self._settings.measure_steps:
             return False
@@ -147,5 +143,5 @@ class Boost:
         return bool(changed.any())
 
     def _forget(self) -> None:
-        self._gain = np.ones(self._planner.layout.dp)
+        self._gain = np.ones(self._ranks.shape[:3])
         self._window: list[Floats] = []

@@ -13,9 +13,10 @@ from nonuniform.errors import InputError
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan, next_plan
 from nonuniform.partition.shares import Shares
-from nonuniform.partition.splits import replica_speeds, split_batch
+from nonuniform.partition.workload import SharePlanner
 from nonuniform.power.controller import Boost
 from nonuniform.runtime.describe import Annotate, describe_layout
+from nonuniform.runtime.describe_shares import describe_shares
 from nonuniform.runtime.manager import Manager
 from nonuniform.runtime.totals import Totals
 from nonuniform.state.gradients import GradientSync
@@ -32,7 +33,8 @@ class Batching:
 
     Args:
         global_batch: The samples of a step, over all replicas.
-        micro_batch: The most samples that a replica takes in one pass.
+        micro_batch: The most samples that a replica takes in one pass. With `Lending`, a damaged job may take up to
+            half as many again.
         elastic: Whether the batch may shrink while the job is damaged.
         validate_every: If set, `Job.steps` also yields a validation after so many steps, and at the end.
         validation_samples: The samples of a validation.
@@ -85,9 +87,10 @@ class StepPlanner:
         batching: Batching,
         annotate: Annotate | None,
         boost: Boost,
+        share_planner: SharePlanner,
     ) -> None:
         self._manager, self._model, self._batching = manager, model, batching
-        self._annotate, self._boost = annotate, boost
+        self._annotate, self._boost, self._share_planner = annotate, boost, share_planner
         self._budget = settings.migration.budget_mb * 1e6 if settings.migration.overlap else None
         self._staging_bytes = 2 * (self._budget or 0)  # For what a rank receives, and as much that it sends.
         self._bucket_bytes = settings.parallel.bucket_mb * 1e6
@@ -124,6 +127,8 @@ class StepPlanner:
         """The transfer of every step, once the target is reached."""
         self._sync: tuple[int, GradientSync] | None = None
         """With the digest of its plan."""
+        self._shares: dict[bool, tuple[tuple[int, int], Shares]] = {}
+        """For training and for validation, with the digest of their plan and their size."""
         self._refined = False
         self._published = False
         """Whether all holders have the current weights, because no update has followed the last transfer."""
@@ -166,15 +171,11 @@ class StepPlanner:
 
         progress, batching = manager.progress, self._batching
         if training:
-            healthy = plan.layout.tp if batching.elastic else None
-            batch = split_batch(size or batching.global_batch, self._boost.speeds(plan), healthy)
-            samples = range(progress.samples, progress.samples + int(batch.sum()))
-            shares = Shares.plain(plan.layout, batch, batching.micro_batch)
+            shares = self._divide(plan, size or batching.global_batch, training)
+            samples = range(progress.samples, progress.samples + int(shares.batch.sum()))
             return StepPlan(progress.step + 1, samples, shares, plan, transfer, self._sync[1])
         samples = range(batching.validation_samples if size is None else size)
-        batch = split_batch(len(samples), replica_speeds(plan.layout, plan.speeds))
-        shares = Shares.plain(plan.layout, batch, batching.micro_batch)
-        return StepPlan(progress.step, samples, shares, plan, transfer, None)
+        return StepPlan(progress.step, samples, self._divide(plan, len(samples), training), plan, transfer, None)
 
     def report(self, step: StepPlan, totals: Totals, learning_rate: Callable[[int], float]) -> Report:
         """What the log should say of the step, its layout and its moves."""
@@ -195,6 +196,7 @@ class StepPlanner:
         report.more_to_move = any((goal & ~plan.holders[name]).any() for name, goal in target.items())
         if step.sync is not None and (reported is None or not plan.computes_like(reported)):
             report.layout = describe_layout(manager.planner, plan, step.batch)
+            report.layout |= describe_shares(plan.layout, step.shares)
             if self._annotate is not None:
                 report.layout |= self._annotate(manager.planner, plan, step.batch, manager.rebalancer.loads)
         return report
@@ -210,8 +212,18 @@ class StepPlanner:
         if self._fills_differ and not known and manager.is_leader:
             manager.warn(_NO_OVERLAP)
         batch_changes = self._boost.observe(totals.seconds, totals.work)
+        if batch_changes:
+            self._shares.clear()
         self._reported = None if batch_changes else step.plan
         manager.rebalancer.observe(manager.mesh.rank, step.number, self._loads(totals), totals.seconds, totals.work)
+
+    def _divide(self, plan: Plan, samples: int, training: bool) -> Shares:
+        """Planned anew only when the plan, the size or the measured boost has changed."""
+        batching, key = self._batching, (plan.digest, samples)
+        if training not in self._shares or self._shares[training][0] != key:
+            elastic, gain = batching.elastic and training, self._boost.gain
+            self._shares[training] = key, self._share_planner.shares(plan, samples, batching.micro_batch, elastic, gain)
+        return self._shares[training][1]
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:
         manager, rebalancer, committed = self._manager, self._manager.rebalancer, self._manager.plan

@@ -9,8 +9,8 @@ import pytest
 from moe.cli import fabric, main
 from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
-from nonuniform.simulator.curves import Point, Sweep, calibrate, dips, fit_link, format_curve, read_sweep
 from nonuniform.partition.hardware import COLLECTIVES, PRESETS
+from nonuniform.simulator.curves import Point, Sweep, calibrate, dips, fit_link, format_curve, read_sweep
 
 PAPER = Path(__file__).parents[2] / "configs" / "simulate" / "ntp_paper.yaml"
 

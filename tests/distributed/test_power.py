@@ -19,12 +19,13 @@ from hypothesis import strategies as st
 
 from nonuniform import AdamW, Batching, Job
 from nonuniform.config.schema import Power
-from nonuniform.partition.boost import allot_power, needed_speed
+from nonuniform.partition.boost import allot_power
+from nonuniform.partition.hardware import PRESETS
 from nonuniform.partition.layout import Layout, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
-from nonuniform.partition.splits import split_batch
 from nonuniform.partition.units import UnitSet
+from nonuniform.partition.workload import SharePlanner, Work, Workload
 from nonuniform.power import controller as power
 
 DOUBLES = str(Path(__file__).parents[1] / "helpers" / "doubles")
@@ -62,14 +63,14 @@ def damaged(dp, tp, heads, *lost):
     planner = Planner(Layout.build(dp, tp), [UnitSet("heads", heads, Scope.REPLICA, weight_bytes=8)])
     speeds = np.ones(dp * tp)
     speeds[list(lost)] = 0
-    return planner, Plan.settled(planner, planner.target(speeds))
+    shares = SharePlanner(planner, Workload({"heads": Work(1e12)}), PRESETS["h100"], dp, False, False)
+    return shares, Plan.settled(planner, planner.target(speeds))
 
 
-@pytest.mark.parametrize("tp, heads, expected", [(32, 128, 5 / 4), (4, 12, 4 / 3), (4, 8, 3 / 2), (8, 7, 8 / 7)])
+@pytest.mark.parametrize("tp, heads, expected", [(32, 128, 5 / 4), (4, 12, 4 / 3), (4, 8, 3 / 2), (8, 7, 1)])
 def test_the_need_follows_the_widest_shard(tp, heads, expected):
     planner, plan = damaged(2, tp, heads, 1)
-    needed = needed_speed(planner.layout, planner.sets, plan.computing, plan.speeds > 0)
-    assert needed == pytest.approx([expected, 1])
+    assert planner.needed_speed(plan).ravel() == pytest.approx([expected, 1])
 
 
 @settings(derandomize=True, deadline=None)
@@ -108,12 +109,12 @@ def test_survivors_get_the_share_that_they_are_measured_to_sustain(options, gain
     assert limit == ([] if asked is None else [pytest.approx(asked)])
     work = plan.computing["heads"].sum(axis=0) * 1.0
     for _ in range(3):
-        assert split_batch(120, boost.speeds(plan)).tolist() == [56, 64]
+        assert planner.shares(plan, 120, 1, False, boost.gain).batch.tolist() == [56, 64]
         boost.observe(work / np.repeat([gain, 1], 8), work)
-    assert split_batch(120, boost.speeds(plan)).tolist() == batch
+    assert planner.shares(plan, 120, 1, False, boost.gain).batch.tolist() == batch
     for _ in range(3):  # The GPUs throttle.
         boost.observe(work, work)
-    assert split_batch(120, boost.speeds(plan)).tolist() == [56, 64]
+    assert planner.shares(plan, 120, 1, False, boost.gain).batch.tolist() == [56, 64]
 
 
 def test_a_limit_is_raised_up_to_the_devices_and_restored(gpus):

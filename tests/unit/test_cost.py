@@ -15,9 +15,9 @@ from moe.cli import main
 from moe.cli.study import read_study
 from moe.placement.estimate import place_experts
 from nonuniform.config.loader import read_config
+from nonuniform.partition.hardware import PRESETS
 from nonuniform.partition.splits import apportion
 from nonuniform.simulator.cost import CostModel, _passes
-from nonuniform.partition.hardware import PRESETS
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"
