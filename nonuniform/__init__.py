@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from nonuniform.errors import InputError, Interrupted, JobError
     from nonuniform.partition.layout import Scope
     from nonuniform.runtime.job import Job
+    from nonuniform.runtime.lending import Lending
     from nonuniform.runtime.step import Step
     from nonuniform.runtime.step_planner import Batching
     from nonuniform.state.muon import Muon
@@ -25,6 +26,7 @@ __all__ = [
     "Interrupted",
     "Job",
     "JobError",
+    "Lending",
     "MicroBatch",
     "Muon",
     "Scope",
@@ -38,5 +40,14 @@ __all__ = [
 __getattr__ = lazy_exports(
     __name__,
     __all__,
-    ("errors", "config.schema", "runtime.job", "comm.tokens", "state.optimizer", "state.sharded", "state.muon"),
+    (
+        "errors",
+        "config.schema",
+        "runtime.job",
+        "comm.tokens",
+        "state.optimizer",
+        "state.sharded",
+        "state.muon",
+        "runtime.lending",
+    ),
 )

@@ -1,8 +1,9 @@
 """The layout that a job would have, from the planners that the job itself uses."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +17,11 @@ from nonuniform.metrics.events import Event
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
-from nonuniform.partition.splits import replica_speeds, split_batch
+from nonuniform.partition.shares import Shares
+from nonuniform.partition.splits import replica_speeds
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime.describe import describe_layout
+from nonuniform.runtime.describe_shares import describe_shares
 
 MAX_LOADS_BYTES = 64 << 20
 
@@ -47,7 +50,7 @@ def preview(
     copies = config.parallel.copies(hosts)
     import torch  # Only now, so that bad input is told quickly.
 
-    from moe.training.describe import unit_parameters
+    from moe.training.describe import planned_shares, unit_parameters
     from moe.training.optimizer import configured_optimizer
     from moe.training.recipe import language_model
     from nonuniform.state.degrees import apply_degrees
@@ -62,7 +65,9 @@ def preview(
         sets = [unit_set(shard, rule.needs) for shard in shards]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
         parameters = sum(shard.count * unit_parameters(shard) for shard in shards)
-        return _plan(config, _planner(config, hosts, sets), failed, measured, experts, parameters)
+        planner = _planner(config, hosts, sets)
+        divide = partial(planned_shares, config, planner, model, shards)
+        return _plan(divide, planner, failed, measured, experts, parameters)
 
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
@@ -76,7 +81,12 @@ def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
 
 
 def _plan(
-    config: Config, planner: Planner, failed: Sequence[int], measured: dict[str, Floats], experts: bool, parameters: int
+    divide: Callable[[Plan], Shares],
+    planner: Planner,
+    failed: Sequence[int],
+    measured: dict[str, Floats],
+    experts: bool,
+    parameters: int,
 ) -> Preview:
     layout = planner.layout
     target = planner.target(np.ones(layout.world), None, measured, thorough=True)
@@ -85,8 +95,9 @@ def _plan(
     if failed:
         target = planner.target(alive.astype(np.float64), left.computing, measured, thorough=True)
     plan, speeds = Plan.settled(planner, target), replica_speeds(layout, target.speeds)
-    batch = split_batch(config.train.global_batch, speeds, layout.tp if config.train.elastic_batch else None)
-    event = describe_layout(planner, plan, batch)
+    shares = divide(plan)
+    batch = shares.batch
+    event = describe_layout(planner, plan, batch) | describe_shares(layout, shares)
     if experts:
         event |= describe_experts(planner, plan, batch, measured)
     return Preview(event, planner.memory(target.placements), speeds, left.lost(), parameters)

@@ -17,8 +17,8 @@ from moe.training.config import Config
 from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer
 from moe.training.recipe import MissingStepZero, Recipe
-from moe.training.setup import Setup
-from nonuniform import Batching, Job, Step
+from moe.training.setup import NATIVE, Setup
+from nonuniform import Batching, Job, Lending, Step
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
@@ -54,6 +54,7 @@ def train_rank(setup_json: str) -> None:
         initial=recipe.initial if setup.stage is None else MissingStepZero(),
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
+        lending=Lending(seq_len) if setup.recipe == NATIVE else None,
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:

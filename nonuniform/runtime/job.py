@@ -41,6 +41,7 @@ from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
+from nonuniform.runtime.lending import Lending, check_lending, share_planner
 from nonuniform.runtime.manager import Manager, State
 from nonuniform.runtime.rates import Rates, Scheduler
 from nonuniform.runtime.side_scale import SideScale
@@ -89,6 +90,7 @@ class Job:
         by_invitation: bool = False,
         clip: float | None = None,
         schedulers: Sequence[Scheduler] = (),
+        lending: Lending | None = None,
     ) -> None:
         """Join the job.
 
@@ -103,8 +105,10 @@ class Job:
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
             clip: With a torch optimizer: the most that the gradient's global norm may be.
             schedulers: With a torch optimizer: the schedulers that the script steps, whose state the job keeps.
+            lending: Lets a damaged job lend and pool tokens. Without it, replicas only get whole samples.
         """
         client, settings = connect(settings, model, batching)
+        check_lending(settings, lending)
         self._client, self.rank = client, client.rank
         self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)
@@ -129,8 +133,9 @@ class Job:
             client, settings, backend, meter, state, source, self._saver, self._reach, self._forget_attempt
         )
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send(PowerChanged(**told)))
-        boost = Boost(self._manager.planner, settings.power, client.rank, limit)
-        self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
+        shares = share_planner(self._manager.planner, model, state.shards, settings, lending, backend.name == "gloo")
+        boost = Boost(shares, settings.power, client.rank, limit)
+        self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost, shares)
         self._verify_every = settings.resilience.verify_every
         self._auditor = Auditor(self._manager, state, self._saver, client.send, verifying=self._verify_every > 0)
         self._inspector = Inspector(

@@ -1,7 +1,7 @@
 """What a simulation took for granted, in words."""
 
-from nonuniform.simulator.cost import CostModel
 from nonuniform.partition.hardware import Hardware
+from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.simulator import Simulation
 from nonuniform.simulator.study import Failures, Study
 

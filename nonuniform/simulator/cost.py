@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.hardware import Collective, Hardware
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.splits import split_batch
-from nonuniform.partition.hardware import Collective, Hardware
 from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.prices import Price, expert_prices, replica_prices
 from nonuniform.simulator.study import Study

@@ -20,11 +20,11 @@ from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Join, Joining, Report, Vote
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
+from nonuniform.partition.hardware import COLLECTIVES, Collective, Tier
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.splits import apportion
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.simulator.curves import DIP, VALUE_BYTES, Point, Sweep, dips, format_curve
-from nonuniform.partition.hardware import COLLECTIVES, Collective, Tier
 
 _WARM_UP = 2
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Ints, Layout
 from nonuniform.partition.hardware import Hardware
+from nonuniform.partition.layout import Ints, Layout
 from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.study import Study
 
@@ -112,8 +112,7 @@ def _compute(study: Study, hardware: Hardware, multiply_adds: float, held: float
     products = 3 + study.train.recompute
     return (
         products * 2 * multiply_adds * study.data.seq_len / hardware.flops,
-        products * held * study.train.value_bytes / hardware.memory_bandwidth
-        + blocks * hardware.block_overhead,
+        products * held * study.train.value_bytes / hardware.memory_bandwidth + blocks * hardware.block_overhead,
     )
 
 

@@ -8,8 +8,8 @@ from pydantic import Field, NonNegativeInt, model_validator
 
 from nonuniform.config import schema
 from nonuniform.config.schema import MAX_RANKS, Power, Rate, Section
-from nonuniform.simulator.curves import calibrate, read_sweep
 from nonuniform.partition.hardware import PRESETS, Hardware
+from nonuniform.simulator.curves import calibrate, read_sweep
 from nonuniform.simulator.parts import Description
 
 Size = Annotated[int, Field(gt=0, le=1 << 24)]
