@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from nonuniform.partition.layout import Scope
     from nonuniform.runtime.job import Job
     from nonuniform.runtime.lending import Lending
+    from nonuniform.runtime.pipeline import Pipeline
     from nonuniform.runtime.step import Step
     from nonuniform.runtime.step_planner import Batching
     from nonuniform.state.muon import Muon
@@ -29,6 +30,7 @@ __all__ = [
     "Lending",
     "MicroBatch",
     "Muon",
+    "Pipeline",
     "Scope",
     "SeededWeights",
     "Settings",
