@@ -77,15 +77,14 @@ class Section:
 
     def __init__(self, layout: Layout, stages: Ints, chunks: Sequence[int]) -> None:
         """`stages` is from `chunk_stages`."""
-        self._whole = layout
-        team, stage = np.nonzero(_running_stages(layout, stages, chunks))
-        own_stages = np.array(chunks) % layout.pp
-        by_team = layout.by_team(np.arange(layout.world))
-        self.ranks = by_team[team, stage].ravel()
+        self._whole = self.layout = layout
+        self.ranks = self._home_ranks = np.arange(layout.world)
         """The job's rank for each of the section's."""
-        self._home_ranks = by_team[team, np.where(np.isin(stage, own_stages), stage, own_stages[0])].ravel()
-        self.layout = layout
         if layout.pp > 1:
+            team, stage = np.nonzero(_running_stages(layout, stages, chunks))
+            own_stages, by_team = np.array(chunks) % layout.pp, layout.by_team(self.ranks)
+            self.ranks = by_team[team, stage].ravel()
+            self._home_ranks = by_team[team, np.where(np.isin(stage, own_stages), stage, own_stages[0])].ravel()
             self.layout = _one_stage(layout, layout.domain[self.ranks].tobytes())
 
     def cut(self, placement: Placement, scope: Scope) -> Placement:

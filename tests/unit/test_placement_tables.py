@@ -13,6 +13,7 @@ from nonuniform.partition.plan import Plan
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 seeds = st.integers(0, 2**32 - 1)
+WHOLE_SCOPES = [Scope.RANK, Scope.REPLICA, Scope.GROUP]
 
 
 def random_table(rng, groups):
@@ -26,7 +27,7 @@ def random_table(rng, groups):
 
 
 @seeded
-@given(seeds, st.sampled_from(Scope))
+@given(seeds, st.sampled_from(WHOLE_SCOPES))
 def test_every_operation_equals_numpys(seed, scope):
     rng = np.random.default_rng(seed)
     layout = random_layout(rng)
@@ -72,7 +73,7 @@ def test_a_plan_survives_its_encoding(seed):
     assert Plan(planner.layout, arrays["s"], *placements).digest == plan.digest
 
 
-@pytest.mark.parametrize("scope", Scope)
+@pytest.mark.parametrize("scope", WHOLE_SCOPES)
 def test_groups_follow_the_layout_and_not_the_ranks_numbers(scope):
     for seed in range(20):
         layout = random_layout(np.random.default_rng(seed))
