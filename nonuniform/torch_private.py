@@ -169,3 +169,17 @@ def set_last_rates(scheduler: Any, rates: list[float]) -> None:
     """Set what a scheduler's `get_last_lr` returns, if it keeps that as torch's do."""
     if hasattr(scheduler, "_last_lr"):
         scheduler._last_lr = rates
+
+
+def shift_version(tensor: Tensor, by: int) -> None:
+    """Change the count of in-place changes, by which autograd tells that a tensor is not as it was saved."""
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (tensor._version + by,))
+
+
+def without_subclasses() -> Any:
+    """A context in which no tensor's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
