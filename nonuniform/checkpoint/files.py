@@ -1,8 +1,9 @@
 """The tensor files of a checkpoint. Each unit is in one file, under its id, so any layout can load it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from nonuniform.partition.moves import one_holder
 from nonuniform.partition.planner import Placements
 from nonuniform.state.checksums import are_sound
 from nonuniform.state.model import ModelState
+from nonuniform.state.pieces import recut
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
@@ -27,7 +29,7 @@ _IDS = "ids"
 
 def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
     records = {}
-    for shard, tensor in state.tensors():
+    for shard, tensor in state.model_tensors():
         shape = [tensor.count, *tensor.unit_shape]
         records[tensor.name] = TensorRecord(
             units=shard.name,
@@ -35,6 +37,7 @@ def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
             own_shape=list(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else shape,
             dtype=str(tensor.dtype).removeprefix("torch."),
             aliases=tensor.aliases,
+            pieces=None if tensor.pieces is None else tensor.pieces.shard_name,
         )
     return records
 
@@ -162,8 +165,17 @@ class CheckpointReader:
         """[len(units), *unit_shape] of a weight or moment; all its units by default."""
         record = self._records[name]
         units = np.arange(record.shape[0]) if units is None else units
+        if record.pieces is None:
+            return self._rows(record.units, name, field, units)
+        count = sum(len(ids) for _, ids in self._files[record.pieces])
+        size = -(-math.prod(record.shape) // count)
+        rows = recut(partial(self._rows, record.pieces, name, field), count, size, units, math.prod(record.shape[1:]))
+        assert rows is not None
+        return rows.view(len(units), *record.shape[1:])
+
+    def _rows(self, stored_set: str, name: str, field: str, units: Ints) -> Tensor:
         parts, positions = [], []
-        for file, ids in self._files[record.units]:
+        for file, ids in self._files[stored_set]:
             if len(here := np.flatnonzero(np.isin(units, ids))):
                 parts.append(read_rows(file.get_slice(f"{name}:{field}"), ids.searchsorted(units[here])))
                 positions.append(here)

@@ -12,7 +12,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from nonuniform.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. Only a checkpoint that holds pieces has it, so that earlier releases can read all others."""
 MANIFEST = "manifest.json"
 CHECKSUM = "checksum"
 BRANCHED = "nonuniform.branched"
@@ -65,10 +66,12 @@ class TensorRecord(BaseModel):
     """Its type in the model, which may be narrower than in the files."""
     aliases: list[str] = []
     """Its other names in the model, if it is tied."""
+    pieces: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    """If the files hold it as equal flat pieces, padded with zeros, and not as its units: the name of their set."""
 
 
 class Manifest(BaseModel):
-    format_version: int = FORMAT_VERSION
+    format_version: int = 1
     progress: Progress
     metadata: dict[str, Any] = {}
     """What the caller says of the run, such as its config."""

@@ -67,7 +67,9 @@ class Saver:
         edges = np.flatnonzero(np.diff(writing, prepend=False, append=False)).tolist()
         manifest = None
         if rank == edges[0]:
-            manifest = Manifest(progress=progress, metadata=self._metadata, tensors=tensor_records(self._state))
+            records = tensor_records(self._state)
+            version = 2 if any(record.pieces for record in records.values()) else 1
+            manifest = Manifest(format_version=version, progress=progress, metadata=self._metadata, tensors=records)
         report = Written(
             staging=str(staging),
             folder=str(folder),

@@ -87,6 +87,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (values,) = ctx.saved_tensors
         gradient = gradient.contiguous()
+        for each in ctx.weights.gradients:
+            each.await_weight()
         to_values = ctx.weights.backward(gradient)
         if ctx.gated:
             to_values, values = swiglu_backward(values, to_values.view(len(values), *values.shape[2:]), ctx.clamp)

@@ -33,7 +33,11 @@ class WeightGradient:
         self._postponed: list[Iterable[Term]] = []
         self.ticket: Tensor = _ToWeight.apply(tensor.parameter, tensor, self._postponed)
         if turn is not None and self.ticket.grad_fn is not None:
-            set_backward_priority(self.ticket.grad_fn, turn)
+            set_backward_priority(self.ticket.grad_fn, max(turn, tensor.last_turn))
+
+    def await_weight(self) -> None:
+        """Call it before backward reads a weight that autograd has not saved."""
+        self._tensor.before_use()
 
     def add(self, terms: Iterable[Term]) -> None:
         """Add the products of `terms`, unless this backward pass does not ask for the weight's gradient."""

@@ -37,12 +37,11 @@ class FetchedWeight:
         self.is_ordinary = isinstance(self.tensor, ReplicatedTensor)
         self._nan = torch.full((), math.nan if pieces.dtype.is_floating_point else 0, dtype=pieces.dtype, device=device)
         self._class = type(self.tensor.parameter)
-        self._is_shown = True
         self.arrange(np.empty(0, np.int64))
 
     def arrange(self, units: Ints) -> None:
         """Start again, with rows for `units`. An aborted transfer may still write to the old storage."""
-        tensor, self._is_shown = self.tensor, False
+        tensor, self.is_shown = self.tensor, False
         tensor.parameter.__class__ = self._class
         units = np.arange(tensor.count) if self.is_ordinary else units
         self.values = self._nan.new_empty(len(units), *tensor.unit_shape)
@@ -63,17 +62,17 @@ class FetchedWeight:
 
     def show(self, other_values: Tensor | None = None) -> None:
         """Let the model use `values`. An ordinary parameter may be given `other_values` instead."""
-        if self._is_shown:
+        if self.is_shown:
             return
-        self._is_shown, parameter = True, self.tensor.parameter
+        self.is_shown, parameter = True, self.tensor.parameter
         parameter.__class__ = self._class
         parameter.data = self._shaped if other_values is None else other_values.view(parameter.shape)
         self.tensor.fields[WEIGHT] = self._rows if other_values is None else self._rows._replace(values=other_values)
         shift_version(parameter, -1)
 
     def hide(self) -> None:
-        if self._is_shown:
-            self._is_shown = False
+        if self.is_shown:
+            self.is_shown = False
             self._cover()
 
     def _cover(self) -> None:

@@ -114,10 +114,8 @@ class Fetcher:
             chunk.history = 0
             chunk.here.clear()
         if self._keeps_weights:
-            # A rank may run a chunk without computing with it, and then needs the shapes.
-            own = [self._chunks[index] for index in plan.chunks_of(mesh.rank) if index in self._chunks]
             for act in (self._fetch, self._show):
-                for layer in (layer for chunk in own for layer in chunk.layers):
+                for layer in (layer for chunk in self._own for layer in chunk.layers):
                     act(layer)
 
     def end(self) -> None:
@@ -216,6 +214,7 @@ class Fetcher:
     def _arrange(self, plan: Plan, mesh: Mesh) -> None:
         """Give each weight the rows that this rank computes with in `plan`, and find its spans."""
         self._arranged, rank = plan, mesh.rank
+        self._own = [chunk for index, chunk in self._chunks.items() if index in plan.chunks_of(rank)]
         for chunk in self._chunks.values():
             ranks = np.flatnonzero(ranks_in((plan.computing[name] for name in chunk.sets), plan.layout.world))
             ring = np.roll(ranks, -ranks.searchsorted(rank))
@@ -299,7 +298,7 @@ class Fetcher:
 
     def _use(self, layer: _Layer) -> None:
         """One of its weights is about to be read."""
-        if layer.running or layer.is_pinned or (self._keeps_weights and not self._is_open and layer.spans):
+        if layer.running or (not self._is_open and all(weight.is_shown for weight in layer.weights)):
             return
         if not self._is_open:
             raise InputError(
@@ -317,6 +316,8 @@ class Fetcher:
     def _fetch(self, layer: _Layer) -> None:
         if layer in layer.chunk.here:
             return
+        if layer.chunk not in self._own:
+            raise InputError(f"{layer.name} is used by a chunk that does not list it; list its module there too")
         self._announce(layer.chunk, f"fetch {layer.name}")
         with self._mesh.meter.doing("communication"):
             loads = []

@@ -16,6 +16,8 @@ from nonuniform.partition.plan import Plan
 from nonuniform.state.matrices import WholeMatrices, matrix_shape
 from nonuniform.state.model import ModelState, Needs
 from nonuniform.state.optimizer import AdamW, Owned, Rule
+from nonuniform.state.piece_matrices import PieceMatrices
+from nonuniform.state.pieces import PieceTensor
 from nonuniform.state.sharded import ReplicatedTensor, Shard, ShardedTensor
 
 MOMENTUM = "momentum_buffer"
@@ -109,11 +111,13 @@ class MuonRule(Rule):
     def prepare(self, state: ModelState, plan: Plan, mesh: Mesh, divisor: float) -> None:
         if self._whole is None:
             weights = {t: (shard, self._dtype(t)) for shard, t in state.tensors() if MOMENTUM in t.moments}
+            self._in_pieces = PieceMatrices({t: weights.pop(t) for t in list(weights) if isinstance(t, PieceTensor)})
             self._whole = WholeMatrices(weights, mesh)
         with mesh.meter.doing("optimizer"):
             self._whole.route(plan.owners)
         iterate = partial(orthogonalise, steps=self._muon.ns_steps)
-        self._directions = self._whole.apply(partial(self._next_momentum, divisor=divisor), iterate)
+        read = partial(self._next_momentum, divisor=divisor)
+        self._directions = self._whole.apply(read, iterate) | self._in_pieces.apply(read, iterate, mesh)
 
     def abandon(self) -> None:
         self._whole, self._directions = None, {}
@@ -126,7 +130,7 @@ class MuonRule(Rule):
         for tensor, weight, gradient, (momentum,) in (owned for owned in rows if MOMENTUM in owned.tensor.moments):
             # Each operation rounds once. A fused one may round by a value's place, which differs between the owners.
             momentum.mul_(muon.momentum).add_(gradient.mul_((1 - muon.momentum) / divisor))
-            change = gradient.copy_(directions.pop(tensor)).mul_(rate * self._adjustment(*matrix_shape(tensor)))
+            change = gradient.copy_(directions.pop(tensor)).mul_(rate * self._adjustment(tensor))
             weight.mul_(1 - rate * muon.weight_decay * tensor.decay).sub_(change)
 
     def _next_momentum(self, tensor: ShardedTensor, units: Ints, divisor: float) -> Tensor:
@@ -135,7 +139,8 @@ class MuonRule(Rule):
         momentum = tensor.fields[MOMENTUM].read(units).lerp(gradient, 1 - self._muon.momentum)
         return gradient.lerp_(momentum, self._muon.momentum) if self._muon.nesterov else momentum
 
-    def _adjustment(self, outputs: int, inputs: int) -> float:
+    def _adjustment(self, tensor: ShardedTensor) -> float:
+        outputs, inputs = matrix_shape(tensor.whole if isinstance(tensor, PieceTensor) else tensor)
         if self._muon.adjust_lr_fn == "original":
             return math.sqrt(max(1, outputs / inputs))
         return 0.2 * math.sqrt(max(outputs, inputs))

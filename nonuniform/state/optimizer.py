@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from nonuniform.comm.mesh import Mesh
+from nonuniform.errors import InputError
 from nonuniform.partition.plan import Plan
 from nonuniform.state.model import ModelState, Needs
 from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
@@ -80,6 +81,11 @@ class UnitRule(Rule):
         self._optimizer = optimizer
 
     def needs(self, tensor: ShardedTensor) -> Needs:
+        if tensor.pieces is not None and not getattr(self._optimizer, "elementwise", False):
+            raise InputError(
+                f"parallel.fsdp gives {type(self._optimizer).__name__} flat pieces in place of units; if it updates "
+                "each value by itself, give it the attribute `elementwise = True`, and otherwise unset parallel.fsdp"
+            )
         return Needs(self._optimizer.moments)
 
     def learning_rate(self, step: int) -> float:
@@ -110,6 +116,7 @@ class AdamW:
     earlier_steps: int = 0
 
     moments = ("exp_avg", "exp_avg_sq")
+    elementwise = True
 
     def learning_rate(self, step: int) -> float:
         return self.lr(step) if callable(self.lr) else self.lr

@@ -18,23 +18,28 @@ from nonuniform.state.spans import Load, Router, start_fetch
 class PieceTensor(ShardedTensor):
     """One of the model's weights, flattened, padded with zeros and cut into `count` equal pieces."""
 
-    def __init__(self, whole: ShardedTensor, whole_set: str, shard_name: str, count: int) -> None:
+    def __init__(self, whole: ShardedTensor, shard_name: str, count: int) -> None:
         size = -(-whole.count * whole.unit_size // count)
         super().__init__(count, [size], whole.dtype, whole.init, whole.decay, whole.trainable)
         self.whole, whole.pieces = whole, self
-        self.whole_set, self.shard_name = whole_set, shard_name
-        """The names in a plan of the model's set, and of the pieces'."""
+        self.shard_name = shard_name
+        """Of the pieces' set in a plan."""
         self.name, self.aliases, self.handle = whole.name, whole.aliases, whole.handle
 
     def cut(self, read: Callable[[Ints], Tensor | None], pieces: Ints) -> Tensor | None:
-        """[len(pieces), size] from the units that `read` gives, or None if it gives none. `pieces` ascend."""
+        """[len(pieces), size] from the units that `read` gives, or None if it gives none."""
         return recut(read, self.whole.count, self.whole.unit_size, pieces, self.unit_size)
+
+    def part_of(self, values: Tensor, pieces: Ints) -> Tensor:
+        """[len(pieces), size] from the whole weight's `values`, in any shape."""
+        part = self.cut(Rows(values.reshape(self.whole.count, -1), np.arange(self.whole.count)).read, pieces)
+        assert part is not None
+        return part
 
     def assign(self, rows: Rows, values: Tensor) -> None:
         """Overwrite `rows`, which is one of its fields or its gradient, with their part of the whole `values`."""
         if len(own := np.flatnonzero(rows.row_of >= 0)):
-            units = Rows(values.reshape(self.whole.count, -1), np.arange(self.whole.count))
-            rows.write(own, recut(units.read, self.whole.count, self.whole.unit_size, own, self.unit_size))
+            rows.write(own, self.part_of(values, own))
 
     def gather(self, rows: Rows, owners: Placement, world: Group) -> Tensor:
         """[units, *unit_shape]: the whole of `rows` on every member. All call it together."""
@@ -55,7 +60,7 @@ class Pieces(Shard):
     def __init__(self, chunk: int, shards: Sequence[Shard], count: int, copies: int) -> None:
         super().__init__(count, Scope.RANK, copies=copies)
         self.name, self.chunk = pieces_name(chunk), chunk
-        self.cut = [PieceTensor(t, shard.name, self.name, count) for shard in shards for t in shard.tensors.values()]
+        self.cut = [PieceTensor(t, self.name, count) for shard in shards for t in shard.tensors.values()]
         self.tensors = {tensor.name: tensor for tensor in self.cut}
 
     def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from nonuniform.partition.placement import Placement
 from nonuniform.partition.policy import Policy
 from nonuniform.partition.units import spread
 from nonuniform.state.rows import Rows
+
+if TYPE_CHECKING:
+    from nonuniform.state.pieces import PieceTensor
 
 WEIGHT, MASTER = "weight", "master"
 Term = tuple[int, Tensor, Tensor]
@@ -77,6 +80,12 @@ class ShardedTensor:
         self.gradient: Tensor | None = None
         """Summed over this attempt's backward passes, in the state's precision. Rows as the weight's."""
         self.on_gradient: Callable[[ShardedTensor], None] = lambda tensor: None
+        self.pieces: PieceTensor | None = None
+        """Under FSDP, what keeps its state. It then has rows only while its layer runs."""
+        self.before_use: Callable[[], None] = lambda: None
+        """Under FSDP, it fetches a weight that is used outside its layer."""
+        self.last_turn = 0
+        """Under FSDP, the last place in backward for its gradient, which is then sent; see `reserve_turn`."""
         self._hook: RemovableHandle | None = None
         self._unwritten: Mask | None = None
         """The rows of the gradient, as a matrix, that hold nothing yet and stand for zeros."""
@@ -119,10 +128,15 @@ class ShardedTensor:
         """Keep the rows that stay and make room for new ones, one field at a time to bound memory."""
         for field in self.fields:
             rows = self.fields[field].rearranged(held if field == WEIGHT else owned)
-            if rows is not self.fields[field]:
+            if field != WEIGHT:
                 self.fields[field] = rows
-                if field == WEIGHT:
-                    self._bind()
+            elif rows is not self.fields[WEIGHT]:
+                self.bind(rows)
+
+    def bind(self, weight: Rows) -> None:
+        """Replace the weight's rows."""
+        self.fields[WEIGHT] = weight
+        self._bind()
 
     def gradient_rows(self) -> Rows:
         weight = self.fields[WEIGHT]
@@ -243,6 +257,8 @@ class Shard(nn.Module):
         self.load = load
         """Work per unit, for the policy."""
         self.name = ""
+        self.layer: int | None = None
+        """As in `UnitSet`."""
         self.tensors: dict[str, ShardedTensor] = {}
         self.ids = self.held = self.owned = np.empty(0, np.int64)
         """The units that this rank computes with, holds (the former first), and updates."""
@@ -323,7 +339,8 @@ class Shard(nn.Module):
         self.held = np.concatenate([self.ids, np.flatnonzero(holders[:, rank] & ~computing[:, rank])])
         self.owned = self.held[owners[:, rank][self.held]]
         for tensor in self.tensors.values():
-            tensor.rearrange(self.held, self.owned)
+            if tensor.pieces is None:
+                tensor.rearrange(self.held, self.owned)
 
 
 def _leave_out_handles(shard: Shard, state: dict[str, Any], prefix: str, *_: Any) -> None:
