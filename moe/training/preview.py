@@ -67,7 +67,14 @@ def preview(
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
     limit = config.resilience.memory_limit_gb
-    planner = Planner(config.parallel.layout(hosts), sets, config.parallel.shard_optimizer, limit and limit * 1e9)
+    planner = Planner(
+        config.parallel.layout(hosts),
+        sets,
+        config.parallel.shard_optimizer,
+        limit and limit * 1e9,
+        fsdp=config.parallel.fsdp,
+        state_copies=config.parallel.state_copies,
+    )
     if limit is not None:
         # If no replica fits, the planner would find that out by parking them one at a time.
         fullest = planner.layout.by_replica(planner.memory(planner.home)).max(axis=1)

@@ -66,7 +66,7 @@ class TensorRecord(BaseModel):
     """Its type in the model, which may be narrower than in the files."""
     aliases: list[str] = []
     """Its other names in the model, if it is tied."""
-    pieces: str | None = Field(default=None, exclude_if=lambda name: name is None)
+    pieces: str | None = None
     """If the files hold it as equal flat pieces, padded with zeros, and not as its units: the name of their set."""
 
 

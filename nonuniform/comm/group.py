@@ -3,6 +3,7 @@
 import zlib
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -94,6 +95,19 @@ class Group:
             return Pending(self, None, output)
         with label("send"):
             return Pending(self, self.communicator.exchange(self._by_member(sends), self._by_member(receives)), output)
+
+    def start_messages(self, sends: Parts, receives: Parts) -> Pending:
+        """Send each contiguous tensor of `sends` to its rank, and fill each of `receives` from its rank.
+
+        Two ranks list the messages between them in the same order, and none is empty. Only those ranks take part.
+        """
+        self.check()
+        nothing = torch.empty(0)
+        if self.communicator is None or not (sends or receives):
+            return Pending(self, None, nothing)
+        sends, receives = ([(self._members[rank], part) for rank, part in parts] for parts in (sends, receives))
+        with label("send"):
+            return Pending(self, self.communicator.exchange(sends, receives), nothing)
 
     def start_all_to_all(self, values: Tensor, send: list[int], receive: list[int]) -> Pending:
         """Send `send[i]` rows to member i and get `receive[i]` from it."""
@@ -223,6 +237,10 @@ class Group:
             raise
         self.launches += 1
         return work
+
+    @cached_property
+    def _members(self) -> dict[int, int]:
+        return {rank: index for index, rank in enumerate(self.ranks.tolist())}
 
     def _by_member(self, by_rank: Mapping[int, Tensor]) -> Parts:
         return [(int(self.ranks.searchsorted(rank)), part) for rank, part in by_rank.items() if part.numel()]

@@ -28,6 +28,8 @@ Disturbance = Literal[
 ]
 Action = Literal[Disturbance, "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]
+MAX_SHARDING_RANKS = 1024
+"""Of one stage with FSDP, whose plans have a table that grows with the square of this."""
 MAX_RANKS = 1 << 20
 
 
@@ -110,8 +112,9 @@ class Parallel(Section):
     """The ranks that may fail together. `auto` is `replica` on one host and `host` on several."""
     shard_optimizer: bool = False
     """Keeps moments and master weights in two failure domains only, which saves memory from `dp: 3` up."""
-    fsdp: bool = False
-    """Keeps weights and gradients with the optimizer state's owners too. A layer is fetched for each use."""
+    fsdp: bool | Literal["gradients"] = False
+    """Shards weights, gradients and optimizer state, and fetches a layer for each use. With `gradients`, the ranks keep
+    their weights through a step. See docs/fsdp.md."""
     state_copies: int = Field(default=2, ge=1, le=2)
     """The owners of state that `fsdp` or `shard_optimizer` shards. 1 halves its memory, and makes a failure a
     rollback."""
@@ -159,6 +162,12 @@ class Parallel(Section):
             raise ValueError(f"parallel.interleave is {self.interleave}, which needs parallel.pp above 1")
         if self.state_copies == 1 and not (self.fsdp or self.shard_optimizer):
             raise ValueError("parallel.state_copies is 1, which needs parallel.fsdp or parallel.shard_optimizer")
+        if self.fsdp and grown > MAX_SHARDING_RANKS:
+            key = "max_dp" if self.max_dp else "dp"
+            raise ValueError(
+                f"parallel.fsdp shards over at most {MAX_SHARDING_RANKS} ranks, and parallel.{key} x tp is {grown}; "
+                "use more pipeline stages and fewer replicas"
+            )
         for part, degree in self.degrees:
             if degree is not None and self.tp % degree:
                 raise ValueError(f"parallel.degrees.{part} is {degree}; it must divide parallel.tp ({self.tp})")

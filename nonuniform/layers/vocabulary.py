@@ -30,6 +30,8 @@ class Vocabulary(Fusing):
         padding_id: A token whose row gets no gradient from `embed`.
     """
 
+    fsdp_methods = ("embed", "cross_entropy", "logits")
+
     def __init__(
         self, size: int, hidden: int, *, dtype: torch.dtype, init_std: float = 0.02, padding_id: int | None = None
     ) -> None:

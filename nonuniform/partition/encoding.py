@@ -12,8 +12,9 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def encode(planner: Planner, placements: Sequence[Placements], arrays: Arrays) -> bytes:
-    """Several placements of each of the planner's sets, and further `arrays`, as compressed bytes."""
-    listed = [each[units.name].trimmed() for each in placements for units in planner.sets]
+    """Several placements of each of the planner's sets, with FSDP's pieces or without, and further `arrays`, as compressed bytes."""
+    sets = [units for units in (*planner.sets, *planner.sharding.pieces) if units.name in placements[0]]
+    listed = [each[units.name].trimmed() for each in placements for units in sets]
     nothing = np.empty(0, np.int64)
     message = io.BytesIO()
     np.savez_compressed(
@@ -34,7 +35,7 @@ def decode(planner: Planner, message: bytes) -> tuple[list[Placements], Arrays]:
     decoded: list[Placements] = []
     for row in counts.tolist():
         placements = {}
-        for units, count in zip(planner.sets, row, strict=True):
+        for units, count in zip((*planner.sets, *planner.sharding.pieces), row, strict=False):
             groups = planner.layout.scopes[units.scope]
             size = (groups.stages + count) * units.count * groups.width
             tables = bits[:size].reshape(groups.stages + count, units.count, groups.width)

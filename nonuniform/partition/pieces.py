@@ -32,6 +32,10 @@ def pieces_name(chunk: int) -> str:
     return f"(pieces {chunk})"
 
 
+def is_pieces(name: str) -> bool:
+    return name.startswith("(pieces ")
+
+
 def is_cut(units: UnitSet) -> bool:
     """Whether FSDP shards a set. One that several chunks share stays with the ranks that compute with it."""
     return units.layer is not None and len(units.chunks) == 1

@@ -1,12 +1,14 @@
 """Who does what in one step, and the way from a committed plan towards a target."""
 
 import hashlib
-from dataclasses import dataclass
+from collections.abc import Container
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
+from nonuniform.partition.pieces import is_pieces
 from nonuniform.partition.placement import Placement, combine, ranks_in
 from nonuniform.partition.planner import Placements, Planner, Target
 from nonuniform.partition.stages import chunk_stages, whole_replicas, working_ranks
@@ -41,7 +43,8 @@ class Plan:
         """The plan of a job that has reached `target`."""
         placed = target.placements
         owners = {s.name: planner.owners(i, placed[s.name], placed[s.name]) for i, s in enumerate(planner.sets)}
-        return cls(planner.layout, target.speeds, placed, placed, owners)
+        pieces = planner.sharding.owners(placed)
+        return cls(planner.layout, target.speeds, {**placed, **pieces}, {**placed, **pieces}, owners | pieces)
 
     @cached_property
     def digest(self) -> int:
@@ -61,10 +64,10 @@ class Plan:
         """The chunks that the stage of `rank` runs."""
         return tuple(np.flatnonzero(self.stages[self.layout.team[rank]] == self.layout.stage[rank]).tolist())
 
-    def lost(self) -> dict[str, list[int]]:
-        """The units that nobody owns."""
+    def lost(self, fetched: Container[str] = ()) -> dict[str, list[int]]:
+        """The units that nobody owns. The `fetched` sets have no state to lose, since that is in FSDP's pieces."""
         missing = {name: np.flatnonzero(~owners.any(axis=1)).tolist() for name, owners in self.owners.items()}
-        return {name: units for name, units in missing.items() if units}
+        return {name: units for name, units in missing.items() if units and name not in fetched}
 
     def only(self, ranks: Mask) -> "Plan":
         """What is left of this plan on `ranks` [world]."""
@@ -83,7 +86,8 @@ class Plan:
         return Plan(self.layout, np.where(self.speeds > 0, self.speeds, later.speeds), computing, holders, owners)
 
     def computes_like(self, other: "Plan") -> bool:
-        same_ranks = all(ranks.key == other.computing[name].key for name, ranks in self.computing.items())
+        own = (name for name in self.computing if not is_pieces(name))
+        same_ranks = all(self.computing[name].key == other.computing[name].key for name in own)
         return same_ranks and np.array_equal(self.speeds, other.speeds)
 
     def uses(self, rank: int) -> bool:
@@ -97,6 +101,9 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
     bytes per rank, and are computed with there in a later step. With no budget, everything moves at once.
     """
     final_owners = Plan.settled(planner, target).owners
+    if fetched := {name: target.placements[name] for name in planner.sharding.fetched}:
+        # Any rank can fetch these, so it is as if they had arrived.
+        committed = replace(committed, holders={**committed.holders, **fetched}, owners={**committed.owners, **fetched})
     if budget is None:
         speeds = target.speeds
         computing = arriving = target.placements
@@ -107,6 +114,9 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
     holders, owners = {}, {}
     for index, units in enumerate(planner.sets):
         name = units.name
+        if name in fetched:
+            holders[name] = owners[name] = computing[name]
+            continue
         held, owned, goal = committed.holders[name], committed.owners[name], target.placements[name]
         staying = held & goal
         holding = computing[name] | arriving[name] | staying
@@ -123,7 +133,8 @@ def next_plan(planner: Planner, committed: Plan, target: Target, budget: float |
                 owning |= planner.owners(index, holding, goal) & short[:, None]
             holding |= owning
         holders[name], owners[name] = holding, owning
-    return Plan(planner.layout, speeds, computing, holders, owners)
+    serving, pieces = planner.sharding.next(committed.owners, target.placements, computing, budget)
+    return Plan(planner.layout, speeds, {**computing, **serving}, holders | pieces, owners | pieces)
 
 
 def _work(planner: Planner, committed: Plan, target: Target) -> tuple[Floats, Placements]:

@@ -9,6 +9,7 @@ import numpy as np
 from nonuniform.errors import JobError
 from nonuniform.partition.layout import Floats, Ints, Layout, Scope
 from nonuniform.partition.owners import choose_owners
+from nonuniform.partition.pieces import Mode, Sharding
 from nonuniform.partition.placement import Placement, combine
 from nonuniform.partition.policy import ask
 from nonuniform.partition.stages import Section, chunk_stages, with_whole_replicas, working_ranks
@@ -36,6 +37,8 @@ class Planner:
     shard_optimizer: bool = False
     memory_limit: float | None = None
     """Most bytes of weights, gradients and optimizer state on one rank."""
+    fsdp: Mode = False
+    state_copies: int = 2
 
     topology = property(lambda self: Topology(self.layout))  # The released name.
 
@@ -58,6 +61,10 @@ class Planner:
         raise JobError("no replica has enough ranks left to hold the model within resilience.memory_limit_gb")
 
     @cached_property
+    def sharding(self) -> Sharding:
+        return Sharding(self.layout, self.sets, self.fsdp, self.state_copies)
+
+    @cached_property
     def home(self) -> Placements:
         """The placements of a healthy job that has measured nothing."""
         nothing = {}
@@ -68,14 +75,18 @@ class Planner:
 
     def owners(self, index: int, holders: Placement, preferred: Placement) -> Placement:
         """Which holders of the `index`th set keep its optimizer state."""
-        if not self.shard_optimizer:
+        units = self.sets[index]
+        if not self.shard_optimizer or units.name in self.sharding.fetched:
             return holders
-        return choose_owners(self.layout, holders, preferred, max(self.sets[index].copies, 2), index)
+        copies = 1 if self.state_copies == 1 else max(units.copies, 2)
+        return choose_owners(self.layout, holders, preferred, copies, index)
 
     def memory(self, placements: Placements) -> Ints:
         """[world]: bytes of weights, gradients and optimizer state on each rank."""
-        total = np.zeros(self.layout.world, np.int64)
+        total = self.sharding.memory(placements)
         for index, units in enumerate(self.sets):
+            if units.name in self.sharding.fetched:
+                continue
             holders = placements[units.name]
             total += holders.sum(axis=0) * (units.weight_bytes + units.gradient_bytes)
             total += self.owners(index, holders, holders).sum(axis=0) * units.state_bytes

@@ -83,6 +83,8 @@ class UnitSet:
     """Failure domains that should have each unit. Restoring them comes before any optional move."""
     chunks: tuple[int, ...] = (0,)
     """The chunks of a pipeline that compute with it. A tied embedding has two."""
+    layer: int | None = None
+    """The number of the layer with which FSDP fetches it. None for an ordinary vector or buffer, which stays whole."""
 
     @property
     def bytes(self) -> int:

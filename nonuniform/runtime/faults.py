@@ -63,7 +63,7 @@ class Injector:
         """Fire the faults of wrong numbers. Call it before any gradient is summed. They wait until there is one."""
         if not self._reached:
             return
-        tensors = [t for shard, t in state.tensors() if len(shard.ids) and t.gradient is not None and t.unit_size]
+        tensors = [t for shard, t in state.model_tensors() if len(shard.ids) and t.gradient is not None and t.unit_size]
         for index in sorted(self._reached) if tensors else ():
             self._reached.remove(index)
             if (fault := self._faults.pop(index, None)) is None:

@@ -53,7 +53,7 @@ class Inspector:
     def __init__(self, manager: Manager, state: ModelState, auditor: Auditor, verify_every: int, skip: bool) -> None:
         self._manager, self._state, self._auditor = manager, state, auditor
         self._every, self._skip = verify_every, skip
-        self._trained = [tensor for _, tensor in state.tensors() if tensor.trainable]
+        self._trained = [tensor for _, tensor in state.model_tensors() if tensor.trainable]
         precision = max((torch.finfo(tensor.state_dtype).eps for tensor in self._trained), default=0.0)
         self._repeats = Repeats(_ROUNDING * precision)
         self._case = _Case()
@@ -87,7 +87,8 @@ class Inspector:
         """
         manager, world, repeats = self._manager, self._manager.mesh.world, self._repeats
         with world.meter.doing("optimizer"):
-            sketches = [sketch(tensor.gradient_rows().values) for tensor in self._trained]
+            sketches = [sketch(tensor.gradient_rows().values) for tensor in self._trained if tensor.pieces is None]
+            sketches += self._state.fetcher.sketches()
         loss, gradient = np.split(world.to_host(torch.cat([sums[:1], *sketches])), [1])
         noise, comparison = repeats.noise, repeats.add(Result(loss, gradient))
         is_finite = np.isfinite(loss).all() and np.isfinite(gradient).all()

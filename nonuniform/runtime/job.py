@@ -4,14 +4,15 @@ import gc
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from msgspec.structs import asdict
-from torch import nn
+from torch import Tensor, nn
 
 from nonuniform.checkpoint.format import check_replaceable, checkpoint_folder
 from nonuniform.checkpoint.save import Saver
@@ -50,10 +51,11 @@ from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching, StepPlan, StepPlanner
 from nonuniform.runtime.totals import Totals, total_up
 from nonuniform.state.degrees import apply_degrees
-from nonuniform.state.model import ModelState, Source
+from nonuniform.state.model import Fsdp, ModelState, Source
 from nonuniform.state.optimizer import apply_update, gradient_divisor
 from nonuniform.state.rules import AnyOptimizer, rule_for
 from nonuniform.state.seeded import SeededWeights
+from nonuniform.state.sharded import WEIGHT, ShardedTensor
 from nonuniform.state.torch_optimizer import TorchOptimizer
 from nonuniform.state.transfer import to_all_members
 
@@ -117,8 +119,9 @@ class Job:
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         apply_degrees(model, settings.parallel.layout())
         self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
-        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device, chunks)
-        self._chunks = None if pipeline is None else Chunks.of(pipeline, len(chunks or [model]), state.sets)
+        fsdp = Fsdp(settings.parallel.fsdp, settings.parallel.state_copies, settings.parallel.grown(client.hosts))
+        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device, chunks, fsdp)
+        self._chunks = None if pipeline is None else Chunks.of(pipeline, len(chunks or [model]), state.model_sets)
         self._peak_flops = peak_flops(self.device, [tensor.dtype for _, tensor in state.tensors() if tensor.trainable])
         client.at_finish.callback(state.release)
         if self.device.type == "cuda":
@@ -213,7 +216,7 @@ class Job:
 
         Args:
             until: The steps stop once this one is committed and checkpointed, or when the job is asked to stop.
-                Every rank's model then has the last step's weights.
+                Every rank's model then has the last step's weights; with `parallel.fsdp`, see `gathered`.
         """
         while not self.conclude(until):
             if self._manager.state is not State.READY:
@@ -290,6 +293,27 @@ class Job:
             return result
 
         return self._manager.retry(attempt, at_once=True)
+
+    @contextmanager
+    def gathered(self, parameters: Iterable[Tensor] | None = None) -> Iterator[None]:
+        """Between steps: a block in which `parallel.fsdp` gives ordinary parameters their whole values, to be read.
+
+        All ranks call this together. Without `parallel.fsdp` it does nothing.
+
+        Args:
+            parameters: The default is all of the model's, which each rank then needs the memory for.
+        """
+        self._refuse_inside_step("gathered")
+        wanted = None if parameters is None else set(parameters)
+        weights = [weight for weight in self._state.fetcher.weights.values() if weight.is_ordinary]
+        cut = [weight.pieces for weight in weights if wanted is None or weight.tensor.parameter in wanted]
+
+        def gather(mesh: Mesh) -> dict[ShardedTensor, Tensor]:
+            owners = self.plan.owners
+            return {each.whole: each.gather(each.fields[WEIGHT], owners[each.shard_name], mesh.world) for each in cut}
+
+        with self._state.fetcher.showing(self.transact(gather) if cut else {}):
+            yield
 
     def retry(self, work: Callable[[], T]) -> T:
         """Recover and call `work`, again and again until it returns without raising `Interrupted`.
@@ -375,7 +399,9 @@ class Job:
         # Sum, unless the attempt is only there to be compared with its repeat.
         with mesh.excusing_junk():
             mesh.reach("gradient")
+            state.fetcher.end()
             totals = self._sum(planned, step) if not verified or inspector.confirm(step.sums) else None
+            state.fetcher.check()
             planned.transfer.finish()
             self._auditor.check_arrivals(planned.transfer)
         if totals is None or not totals.are_finite:
@@ -455,7 +481,7 @@ class Job:
 
     def _make_model_current(self) -> None:
         """Bring each rank the weights that the next step would have."""
-        if not self._step_planner.is_settled:
+        if not self._step_planner.is_settled or self._state.fetcher.goes_stale:
             step = self.begin(training=False, samples=0)
             if step is None or not step.commit():
                 raise Interrupted

@@ -84,7 +84,14 @@ class Manager:
         self.output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
         layout = settings.parallel.grown(client.hosts)
-        self.planner = Planner(layout, model.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
+        self.planner = Planner(
+            layout,
+            model.model_sets,
+            settings.parallel.shard_optimizer,
+            limit and limit * 1e9,
+            fsdp=settings.parallel.fsdp,
+            state_copies=settings.parallel.state_copies,
+        )
         self.rebalancer = Rebalancer(self.planner, settings, client.send)
         self._state = State.BROKEN
         self._joined = False
@@ -267,7 +274,7 @@ class Manager:
         generation, world = self.generation, self.mesh.world
         self.rebalancer.parked = generation.parked
         inventory = take_inventory(world, self.planner, self._plan, self._progress, self._overlap)
-        if inventory is not None and not inventory.plan.lost():
+        if inventory is not None and not inventory.plan.lost(self.planner.sharding.fetched):
             self._plan, self._progress, self._overlap = inventory.plan, inventory.progress, inventory.overlap
             self.rebalancer.pace[~inventory.current] = 1
             leader = int(inventory.current.argmax())
@@ -287,7 +294,8 @@ class Manager:
             elif generation.step == 0:
                 self._restore(self._initial, Progress(), Report("beginning", 0))
             else:
-                raise JobError(f"the last copy of {describe_loss(inventory)} is lost, and there is no checkpoint")
+                lost = describe_loss(self.planner, inventory)
+                raise JobError(f"the last copy of {lost} is lost, and there is no checkpoint")
         self._meter.reset()
 
     def _connect(self) -> None:
@@ -339,9 +347,9 @@ class Manager:
         """Save what the members hold between them. They talk through the coordinator, as their links may be down."""
         members, own = MailGroup(generation, self._client.rank, self._meter), None if self._updating else self._plan
         inventory = take_inventory(members, self.planner, own, self._progress, overlap=False)
-        if inventory is None or inventory.plan.lost() or self.output is None:
+        if inventory is None or inventory.plan.lost(self.planner.sharding.fetched) or self.output is None:
             if members.rank == members.ranks[0]:
-                self.warn(f"the job cannot save before it ends: it has lost {describe_loss(inventory)}")
+                self.warn(f"the job cannot save before it ends: it has lost {describe_loss(self.planner, inventory)}")
             self._client.ask(Failed("error", "it has nothing to save"), Answer)  # The answer ends the process.
             return
         folder = checkpoint_folder(self.output, inventory.progress.step)

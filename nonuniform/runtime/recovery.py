@@ -104,10 +104,10 @@ def encode_view(planner: Planner, plan: Plan, progress: Progress, overlap: bool)
     return encode(planner, [plan.computing, plan.holders, plan.owners], arrays)
 
 
-def describe_loss(inventory: Inventory | None) -> str:
+def describe_loss(planner: Planner, inventory: Inventory | None) -> str:
     if inventory is None:
         return "all of the model"
-    lost = inventory.plan.lost()
+    lost = inventory.plan.lost(planner.sharding.fetched)
     named = [
         f"{name} {units if len(units) <= 8 else f'({len(units)} units)'}" for name, units in list(lost.items())[:6]
     ]

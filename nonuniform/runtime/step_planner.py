@@ -99,6 +99,7 @@ class StepPlanner:
     def abandon(self) -> None:
         """Undo an aborted attempt: restore the model's buffers, which junk may have reached, and free its memory."""
         self._restore_buffers()
+        self._model.fetcher.abandon()
         if self._transfer is not None:
             self._transfer.abandon()
         if self._sync is not None:
@@ -164,6 +165,7 @@ class StepPlanner:
         self._published = False
         if self._budget is None:
             transfer.finish()
+        model.fetcher.begin(plan, mesh, training, sketching=not overlap)
 
         progress, batching = manager.progress, self._batching
         if training:
@@ -192,6 +194,7 @@ class StepPlanner:
         if not manager.is_leader or plan is reported:
             return report
         target = manager.rebalancer.target.placements
+        target = {**target, **manager.planner.sharding.owners(target)}
         report.moved = step.transfer.bytes
         report.more_to_move = any((goal & ~plan.holders[name]).any() for name, goal in target.items())
         if step.sync is not None and (reported is None or not plan.computes_like(reported)):
@@ -239,4 +242,4 @@ class StepPlanner:
 
     def _loads(self, totals: Totals) -> dict[str, Floats]:
         counted = dict(zip(self._model.tallies, totals.tallies, strict=True))
-        return {shard.name: counted[shard.load] for shard in self._model.shards if shard.load is not None}
+        return {shard.name: counted[shard.load] for shard in self._model.model_shards if shard.load is not None}

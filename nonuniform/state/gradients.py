@@ -2,7 +2,7 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -17,6 +17,7 @@ from nonuniform.partition.moves import one_holder
 from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
+from nonuniform.state.pieces import PieceTensor
 from nonuniform.state.sharded import Shard, ShardedTensor
 
 
@@ -36,6 +37,7 @@ class GradientSync:
         by_chunk: dict[int, list[tuple[Shard, Homes]]] = defaultdict(list)
         known: dict[tuple[Scope, int, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
         local = set(state.local)
+        state.fetcher.on_gradient = self._arrived
         for index, shard in reversed(list(enumerate(state.shards))):
             holders = plan.holders[shard.name]
             placed = shard.scope, shard.count, holders.key, plan.computing[shard.name].key
@@ -63,7 +65,9 @@ class GradientSync:
 
         `differed` says that the ranks have once filled their buckets at different points, and so may again.
         """
-        self._overlap, self._differed = overlap, differed
+        # With FSDP the buckets are small, and would share a communicator with its launches.
+        self._overlap, self._differed = overlap and not self._state.fetcher.weights, differed
+        self._sharing: list[Callable[[], object]] = []
         self._sums: list[BucketSum | None] = []
         """None for a bucket in which this rank has no part."""
         self._awaited: dict[int, set[ShardedTensor]] = {}
@@ -93,6 +97,8 @@ class GradientSync:
     def launch_rest(self) -> None:
         if self._is_summed:
             return
+        self._state.fetcher.end()
+        self._sharing = self._state.fetcher.start_sharing()
         self.launch_through(0)
         while len(self._sums) < len(self._buckets):
             self._launch_next()
@@ -111,6 +117,8 @@ class GradientSync:
     def wait(self) -> None:
         """Wait for all sums."""
         with self._mesh.meter.doing("communication"):
+            while self._sharing:
+                self._sharing.pop()()
             while self._sums:
                 if (under_way := self._sums.pop(0)) is not None:
                     under_way.finish()
@@ -118,8 +126,9 @@ class GradientSync:
 
     def undo(self) -> None:
         """After `wait`: leave each unit's sum with one rank, so that another sum gives it back with all added since."""
+        self._state.fetcher.resume()  # Only a piece's server counts in its sum.
         for shard, tensor in self._state.tensors():
-            if tensor.trainable:
+            if tensor.trainable and not isinstance(tensor, PieceTensor):
                 gradient = tensor.gradient_rows()
                 others = np.flatnonzero(one_holder(self._plan.computing[shard.name]) != self._mesh.rank)
                 rows = gradient.row_of[others]
@@ -140,9 +149,11 @@ class GradientSync:
 
     def own_norm(self) -> Tensor:
         """After `finish`: the norm of this rank's gradient as it was before the sum."""
-        unsummed = (t.gradient for t, _ in self._counted if t not in self._bucket_of and t.gradient is not None)
+        own = (t for t, _ in self._counted if t not in self._bucket_of and not isinstance(t, PieceTensor))
+        unsummed = (t.gradient for t in own if t.gradient is not None)
         zero = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
-        return torch.stack([zero, *self._own_norms, *map(torch.linalg.vector_norm, unsummed)]).norm()
+        sent = [*self._own_norms, *self._state.fetcher.own_norms]
+        return torch.stack([zero, *sent, *map(torch.linalg.vector_norm, unsummed)]).norm()
 
     def _arrived(self, tensor: ShardedTensor) -> None:
         self.arrivals += 1

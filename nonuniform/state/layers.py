@@ -40,7 +40,9 @@ def _layers_in(parent: nn.Module) -> Iterator[nn.Module]:
         if next(module.parameters(), None) is None:
             continue
         has_list = any(isinstance(inner, _LISTS) for inner in module.modules())
-        is_listed = isinstance(parent, _LISTS) and not (isinstance(module, _LISTS) and isinstance(parent, nn.Sequential))
+        is_listed = isinstance(parent, _LISTS) and not (
+            isinstance(module, _LISTS) and isinstance(parent, nn.Sequential)
+        )
         is_layer = getattr(module, "fsdp_layer", None)
         if is_layer is None:
             has_marked = any(getattr(inner, "fsdp_layer", False) for inner in module.modules())

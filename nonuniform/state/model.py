@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,9 +13,14 @@ from torch import Tensor, nn
 from nonuniform.comm.group import Group
 from nonuniform.copies import to_device
 from nonuniform.errors import InputError
-from nonuniform.partition.layout import Floats, Ints
+from nonuniform.partition.layout import Floats, Ints, Layout
+from nonuniform.partition.pieces import Mode, Sharding
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.units import UnitSet
+from nonuniform.state.fetcher import Fetcher
+from nonuniform.state.layers import number_layers
+from nonuniform.state.pieces import Pieces, PieceTensor
+from nonuniform.state.rows import Rows
 from nonuniform.state.seeded import SeededLinear
 from nonuniform.state.sharded import MASTER, WEIGHT, ReplicatedTensor, Shard, ShardedTensor, Tally, replicated
 from nonuniform.torch_private import persistent_buffers
@@ -33,6 +39,14 @@ class Needs(NamedTuple):
 
 
 NeedsOf = Callable[[ShardedTensor], Needs]
+
+
+class Fsdp(NamedTuple):
+    """`parallel.fsdp` and `parallel.state_copies`, with the job's layout."""
+
+    mode: Mode
+    copies: int
+    layout: Layout
 
 
 class Source(Protocol):
@@ -68,6 +82,7 @@ def find_shards(model: nn.Module) -> list[Shard]:
             if (found := shards.get(id(member))) is not None and (path := f"{prefix}.{name}".strip(".")) != found.name:
                 for key, sharded in found.tensors.items():
                     sharded.aliases = sorted({*sharded.aliases, f"{path}.{key}".strip(".")})
+    number_layers(model, list(shards.values()))
     return list(shards.values())
 
 
@@ -114,6 +129,7 @@ def unit_set(shard: Shard, moments: int | NeedsOf) -> UnitSet:
         policy=shard.policy,
         follows=shard.followed[0].name if shard.followed else None,
         copies=shard.copies,
+        layer=shard.layer,
     )
 
 
@@ -127,6 +143,7 @@ class ModelState:
         rank: int,
         device: torch.device,
         chunks: Sequence[Sequence[nn.Module]] | None = None,
+        fsdp: Fsdp | None = None,
     ) -> None:
         """`moments` names the optimizer state of all weights, or tells what each needs.
 
@@ -139,6 +156,9 @@ class ModelState:
         if chunks is not None:
             found = find_chunks(self.shards, chunks)
             self.sets = [replace(units, chunks=own) for units, own in zip(self.sets, found, strict=True)]
+        self.model_shards, self.model_sets = self.shards, self.sets
+        """With FSDP, `shards` and `sets` have what this rank keeps: pieces, in place of the sets that are fetched."""
+        pieces = [] if fsdp is None else self._cut_into_pieces(fsdp)
         self.local = self.shards
         """The shards that this rank's stage runs, or of which it holds units. A step spends nothing on the others."""
         self.tallies = [module for module in model.modules() if isinstance(module, Tally)]
@@ -149,15 +169,25 @@ class ModelState:
         for _, ordinary in self._ordinary:
             ordinary.may_be_absent = chunks is not None and len(chunks) > 1 and not ordinary.is_buffer
         self._has_initial, self._has_unheld = True, False
-        for _, tensor in self.tensors():
+        self._cut = [t for _, t in self.model_tensors() if isinstance(t, ReplicatedTensor) and t.pieces is not None]
+        for ordinary in self._cut:
+            ordinary.may_be_absent = True
+        for _, tensor in self.model_tensors():
             tensor.allocate(device, needs_of(tensor).moments if tensor.trainable else ())
+            if tensor.pieces is not None:
+                tensor.pieces.allocate(device, tensor.moments)
             if isinstance(tensor, ReplicatedTensor) and tensor.as_built is not None and tensor.as_built.is_cuda:
                 tensor.as_built = tensor.as_built.cpu()
         self.moments = tuple(dict.fromkeys(name for _, tensor in self.tensors() for name in tensor.moments))
         """The names of the moments that any weight has."""
+        sets = dict(zip(self.model_shards, self.model_sets, strict=True))
+        self.fetcher = Fetcher(model, sets, pieces, fsdp is not None and fsdp.mode, device)
 
     def tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
         return ((shard, tensor) for shard in self.shards for tensor in shard.tensors.values())
+
+    def model_tensors(self) -> Iterator[tuple[Shard, ShardedTensor]]:
+        return ((shard, tensor) for shard in self.model_shards for tensor in shard.tensors.values())
 
     def local_tensors(self) -> Iterator[ShardedTensor]:
         return (tensor for shard in self.local for tensor in shard.tensors.values())
@@ -173,7 +203,7 @@ class ModelState:
         if plan is not self._plan:
             self.await_copy()
             self._plan = plan
-            for shard in self.shards:
+            for shard in dict.fromkeys([*self.model_shards, *self.shards]):
                 name = shard.name
                 shard.rearrange(plan.computing[name], plan.holders[name], plan.owners[name], self.rank)
             self._find_local(set(plan.chunks_of(self.rank)))
@@ -194,12 +224,12 @@ class ModelState:
         """Free the values that the script has built. Once a step has committed, the job never starts from them."""
         if self._has_initial:
             self._has_initial = False
-            for _, tensor in self._ordinary:
+            for tensor in (*self._cut, *(tensor for _, tensor in self._ordinary)):
                 tensor.as_built = None
 
     def release(self) -> None:
         """Stop collecting the model's gradients."""
-        for _, tensor in self.tensors():
+        for _, tensor in self.model_tensors():
             tensor.release()
 
     def clear_gradients(self) -> None:
@@ -226,13 +256,13 @@ class ModelState:
         for shard, tensor in self.tensors():
             if not len(shard.held):
                 continue
-            weight = source.read(tensor, WEIGHT, shard.held)
+            weight = _read(source, tensor, WEIGHT, shard.held)
             assert weight is not None
             tensor.fields[WEIGHT].write(shard.held, weight)
             if MASTER in tensor.fields:
                 tensor.fields[MASTER].write(shard.owned, weight[torch.from_numpy(np.isin(shard.held, shard.owned))])
             for field in tensor.moments if len(shard.owned) else ():
-                if (moment := source.read(tensor, field, shard.owned)) is None:
+                if (moment := _read(source, tensor, field, shard.owned)) is None:
                     tensor.fields[field].values.zero_()
                 else:
                     tensor.fields[field].write(shard.owned, moment)
@@ -252,6 +282,17 @@ class ModelState:
             values = world.copy_from(source, values)
             if self.rank != source and tensor.is_present:
                 copies.append((shard, tensor, values.view(shard.count, *tensor.unit_shape)))
+        pieces = {tensor: shard for shard, tensor in self.tensors()}
+        for tensor in self._cut:
+            assert tensor.pieces is not None
+            values = torch.empty(tensor.count, tensor.unit_size, dtype=tensor.dtype, device=self.device)
+            if self.rank == source:
+                weight = _read_whole(initial, tensor, WEIGHT, np.arange(tensor.count))
+                assert weight is not None
+                values.copy_(weight)
+            values = world.copy_from(source, values)
+            if self.rank != source and len(held := pieces[tensor.pieces].held):
+                copies.append((pieces[tensor.pieces], tensor.pieces, tensor.pieces.part_of(values, held)))
         return copies
 
     def adopt_replicated(self, copies: Sequence[Copy]) -> None:
@@ -271,6 +312,17 @@ class ModelState:
             if tally.on_commit is not None:
                 tally.on_commit(to_device(total.copy(), self.device))
 
+    def _cut_into_pieces(self, fsdp: Fsdp) -> list[Pieces]:
+        sharding = Sharding(fsdp.layout, self.model_sets, fsdp.mode, fsdp.copies)
+        pieces = []
+        for units in sharding.pieces:
+            own = {name for name, each in sharding.fetched.items() if each.chunks == units.chunks}
+            shards = [shard for shard in self.model_shards if shard.name in own]
+            pieces.append(Pieces(units.chunks[0], shards, units.count, units.copies))
+        self.shards = [shard for shard in self.model_shards if shard.name not in sharding.fetched] + [*pieces]
+        self.sets = [units for units in self.model_sets if units.name not in sharding.fetched] + sharding.pieces
+        return pieces
+
     def _find_local(self, chunks: set[int]) -> None:
         before, pairs = self.local, zip(self.shards, self.sets, strict=True)
         self.local = [shard for shard, units in pairs if len(shard.held) or not chunks.isdisjoint(units.chunks)]
@@ -278,3 +330,21 @@ class ModelState:
             shard.await_arrival = lambda: None  # It would keep an old transfer's rows in memory.
             for tensor in shard.tensors.values():
                 tensor.gradient = None
+
+
+def _read(source: Source, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
+    """A source knows only the model's tensors, so pieces are cut from the units that they lie in."""
+    if isinstance(tensor, PieceTensor):
+        return tensor.cut(partial(_read_whole, source, tensor.whole, field), units)
+    return source.read(tensor, field, units)
+
+
+def _read_whole(source: Source, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
+    """Of a tensor that is cut into pieces. A source may look at the values that the script has built."""
+    absent = tensor.fields[WEIGHT]
+    if isinstance(tensor, ReplicatedTensor) and tensor.as_built is not None:
+        tensor.fields[WEIGHT] = Rows(tensor.as_built.reshape(tensor.count, -1), np.arange(tensor.count))
+    try:
+        return source.read(tensor, field, units)
+    finally:
+        tensor.fields[WEIGHT] = absent

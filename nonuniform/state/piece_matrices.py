@@ -54,9 +54,7 @@ class PieceMatrices:
             inputs: dict[PieceTensor, Tensor] = {}
             for tasks in self._rounds[pieces][1]:
                 with mesh.meter.doing("optimizer"):
-                    inputs = {
-                        t: inputs[t] if t in inputs else read(t, pieces.owned).to(dtypes[t]) for t, _, _ in tasks
-                    }
+                    inputs = {t: inputs[t] if t in inputs else read(t, pieces.owned).to(dtypes[t]) for t, _, _ in tasks}
                 _compute(tasks, inputs, function, results, mesh)
             with mesh.meter.doing("communication"):
                 pieces.start_sharing(mesh.fold, results)()

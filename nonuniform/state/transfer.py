@@ -17,6 +17,7 @@ from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.model import ModelState
+from nonuniform.state.pieces import Pieces
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, Shard
 
@@ -143,7 +144,8 @@ class Transfer:
 def to_all_members(state: ModelState, plan: Plan, mesh: Mesh) -> Transfer:
     """The last update on its way to all holders, and the ordinary tensors to the members that hold none, too."""
     state.allocate_unheld()
-    everywhere = {s.name: plan.holders[s.name] | mesh.members for s in state.shards if s.scope is Scope.RANK}
+    ordinary = [s.name for s in state.shards if s.scope is Scope.RANK and not isinstance(s, Pieces)]
+    everywhere = {name: plan.holders[name] | mesh.members for name in ordinary}
     return Transfer(state, plan, replace(plan, holders={**plan.holders, **everywhere}), mesh, staging_bytes=0)
 
 
