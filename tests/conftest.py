@@ -16,6 +16,7 @@ LAUNCHING = (
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
     *("policy", "takeover", "capacity", "wrong_numbers", "packed_data", "degrees", "pooling"),
+    *("fsdp", "fsdp_step_api"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
 FORKING = {"fork_server", "megatron_fork_server", "ds", "hf"}

@@ -12,7 +12,7 @@ Arrays = Mapping[str, np.ndarray]
 
 
 def encode(planner: Planner, placements: Sequence[Placements], arrays: Arrays) -> bytes:
-    """Several placements of each of the planner's sets, with FSDP's pieces or without, and further `arrays`, as compressed bytes."""
+    """Several placements of each of the planner's sets and perhaps its pieces, and further `arrays`, compressed."""
     sets = [units for units in (*planner.sets, *planner.sharding.pieces) if units.name in placements[0]]
     listed = [each[units.name].trimmed() for each in placements for units in sets]
     nothing = np.empty(0, np.int64)
