@@ -142,7 +142,9 @@ class Job:
             client, settings, backend, meter, state, source, self._saver, self._reach, self._forget_attempt
         )
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send(PowerChanged(**told)))
-        shares = share_planner(self._manager.planner, model, state.shards, settings, lending, backend.name == "gloo")
+        shares = share_planner(
+            self._manager.planner, model, state.model_shards, settings, lending, backend.name == "gloo"
+        )
         boost = Boost(shares, settings.power, client.rank, limit)
         self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost, shares)
         self._verify_every = settings.resilience.verify_every
