@@ -17,6 +17,7 @@ from benchmarks import (
     vocabulary,
 )
 from benchmarks.bench import Bench
+from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
@@ -40,6 +41,7 @@ BENCHMARKS = {
         passes.roofline,
         passes.clocked,
         degraded.lost_rank,
+        lending,
         degraded.straggler,
         degraded.balance,
         recovery.stall,
