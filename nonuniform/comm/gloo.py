@@ -8,6 +8,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
+from queue import SimpleQueue
 from typing import Any, NoReturn
 
 import torch
@@ -96,6 +98,7 @@ class GlooCommunicator:
         self._messages: Counter[tuple[str, int]] = Counter()
         """How many have been sent to each peer, and received from it. The count is the next one's tag."""
         self.unawaited: set[GlooWork] = set()
+        self._waiters = _Waiters()
 
     def is_idle(self, seconds: float) -> bool:
         deadline = time.monotonic() + seconds
@@ -127,7 +130,8 @@ class GlooCommunicator:
                         works.append(getattr(self._group, method)([tensor], peer, tag))
             except RuntimeError as error:
                 _interrupt(self.guard, error)
-        return GlooWork(_Messages(works, self._patience), self.guard, self.unawaited).then(copy_to_device)
+            messages = _Messages(works, self._patience, self._waiters)
+        return GlooWork(messages, self.guard, self.unawaited).then(copy_to_device)
 
     def all_to_all(self, output: Tensor, values: Tensor, receive: list[int], send: list[int]) -> "GlooWork":
         return self._start("alltoall_base", dist.AllToAllOptions(), output, values, receive, send)
@@ -158,6 +162,7 @@ class GlooCommunicator:
         """Call it once nothing more will be started. It blocks until gloo's threads have ended."""
         with self._calling:
             group, self._group = self._group, None
+        self._waiters.close()
         # gloo's own abort does nothing, but a receive that times out closes the connections.
         for peer in set(range(self._size)) - {self._index}:
             with contextlib.suppress(RuntimeError):
@@ -173,16 +178,44 @@ class GlooCommunicator:
                 _interrupt(self.guard, error)
 
 
+class _Waiters:
+    """Threads for calls that block. They are used again, since starting one takes longer than a small message."""
+
+    def __init__(self) -> None:
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._idle: list[None] = []
+        """An entry for each thread that has no call. A list's `append` and `pop` need no lock."""
+
+    def start(self, call: Callable[[], None]) -> None:
+        """Run `call` at once. Only one thread may ask, and not after `close`."""
+        self._calls.put(call)
+        if self._idle:
+            self._idle.pop()
+        else:
+            threading.Thread(target=self._serve, name="nonuniform.wait", daemon=True).start()
+
+    def close(self) -> None:
+        """Let each thread end after its call."""
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        while (call := self._calls.get()) is not None:
+            call()
+            del call  # It holds the tensors.
+            self._idle.append(None)
+        self._calls.put(None)
+
+
 class _Messages:
     """Sends and receives, as one piece of gloo's work.
 
     A thread waits for them, since they cannot be polled: a wait that times out closes the connections.
     """
 
-    def __init__(self, works: list[Any], patience: timedelta) -> None:
+    def __init__(self, works: list[Any], patience: timedelta, waiters: _Waiters) -> None:
         self._ended = threading.Event()
         self._error: str | None = None
-        threading.Thread(target=self._wait_for, args=(works, patience), name="nonuniform.wait", daemon=True).start()
+        waiters.start(partial(self._wait_for, works, patience))
 
     def is_completed(self) -> bool:
         return self._ended.is_set()
@@ -194,9 +227,9 @@ class _Messages:
         return ended
 
     def _wait_for(self, works: list[Any], patience: timedelta) -> None:
-        for work in works:
+        while works:
             try:
-                work.wait(patience)
+                works.pop(0).wait(patience)
             except RuntimeError as error:
                 self._error = str(error)
                 self._ended.set()
