@@ -149,11 +149,11 @@ def plain_loop(argument):
     pipeline = Pipeline(model, seq_len=1, width=4, dtype=torch.float64)
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], lr=0.1)
     job = Job(model, optimizer, Batching(5, 1), {"parallel": parallel, "faults": faults}, pipeline=pipeline)
-    seen, start_exchange = Counter(), Group.start_exchange
+    seen, start_messages = Counter(), Group.start_messages
 
-    def counted(group, values, send, receive):
+    def counted(group, sends, receives):
         seen["transfers"] += group is job.mesh.pipeline and job.completed == 3
-        return start_exchange(group, values, send, receive)
+        return start_messages(group, sends, receives)
 
     def forward(batch, layers, hidden):
         if hidden is None:
@@ -164,7 +164,7 @@ def plain_loop(argument):
         hidden = model[layers.start : layers.stop](hidden)
         return hidden if layers.stop < len(model) else ((hidden - 1).square().sum(), len(hidden))
 
-    Group.start_exchange = counted
+    Group.start_messages = counted
     for step in job.steps(4):
         with step:
             step.run_pipeline(forward)
