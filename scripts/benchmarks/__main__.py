@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.fsdp import fsdp_memory, fsdp_planning, fully_shard
 from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
@@ -38,6 +39,9 @@ BENCHMARKS = {
         slow_link.migration_device,
         slow_link.trade_device,
         recovery.memory,
+        fully_shard,
+        fsdp_memory,
+        fsdp_planning,
         goodput.goodput,
     )
 }

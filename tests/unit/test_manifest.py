@@ -49,8 +49,8 @@ def test_a_changed_version_is_damage_and_a_newer_one_is_refused(tmp_path):
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 7'))
     found, _, (damage,) = newest_checkpoint(tmp_path)
     assert found == older and str(path) in damage
-    write(tmp_path, 3, format_version=2)
-    with pytest.raises(InputError, match=r"has format version 2.*upgrade"):
+    write(tmp_path, 3, format_version=3)
+    with pytest.raises(InputError, match=r"has format version 3.*upgrade"):
         newest_checkpoint(tmp_path)
 
 
