@@ -31,8 +31,10 @@ def expand_layout(event: Event) -> Event:
     """A `layout` event with `tp`, `batch` and `speeds` in full, also if it is compact."""
     if not event.get("compact"):
         return event
-    dp, tp, absent = event["degrees"]["dp"], event["degrees"]["tp"], set(event["absent"])
-    replicas = [[rank for rank in range(index * tp, (index + 1) * tp) if rank not in absent] for index in range(dp)]
+    degrees, absent = event["degrees"], set(event["absent"])
+    size = degrees.get("pp", 1) * degrees["tp"]
+    starts = range(0, degrees["dp"] * size, size)
+    replicas = [[rank for rank in range(start, start + size) if rank not in absent] for start in starts]
     return event | {
         "tp": replicas,
         "batch": [size for count, size in event["batch_runs"] for _ in range(count)],
