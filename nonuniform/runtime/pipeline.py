@@ -125,32 +125,41 @@ class Walk:
         with mesh.using_pipeline():
             for action in order.concerning(self._own):
                 batch = batches[action.pass_index]
-                if not action.backward or action.chunk >= self._chunks.first_trained:
-                    self._take_part(action, batch)
+                happens = not action.backward or action.chunk >= self._chunks.first_trained
+                result = self._run(action, batch) if happens and action.chunk in self._own else None
+                # Before the transfer: the chunk's own ranks launch its buckets inside the action.
                 if batch.last and action.backward and sync is not None:
                     sync.launch_through(action.chunk)
-                elif batch.last and action.chunk == self._last_chunk:
+                if self._is_passed_on(action):
+                    self._pass_on(action, batch, result)
+                del result
+                if batch.last and not action.backward and action.chunk == self._last_chunk:
                     after_forwards()
             if self._own and batches:
                 mesh.meter.end_stage()
             self._boundaries.finish()
 
-    def _take_part(self, action: Action, batch: MicroBatch) -> None:
-        """Run `action` if it is this rank's, and start this rank's end of the transfer that follows it."""
-        chunk, to = action.chunk, action.next_chunk
-        follower = Action(to, action.pass_index, action.backward)
-        is_passed_on = to >= self._chunks.first_trained if action.backward else to <= self._last_chunk
-        if chunk not in self._own:
-            if is_passed_on and to in self._own:
-                self._inputs[follower] = self._boundaries.receive(batch, to, chunk)
-            return
+    def _is_passed_on(self, action: Action) -> bool:
+        to = action.next_chunk
+        return to >= self._chunks.first_trained if action.backward else to <= self._last_chunk
+
+    def _run(self, action: Action, batch: MicroBatch) -> Tensor | None:
+        """Returns what the next chunk gets, if anything."""
         self._mesh.world.check()
         self._mesh.announce_work(self._number, batch.samples)
-        batch.side_losses.chunk = chunk
-        result = self._backward(action, batch, is_passed_on) if action.backward else self._forward(action, batch)
+        batch.side_losses.chunk = action.chunk
+        if action.backward:
+            return self._backward(action, batch, self._is_passed_on(action))
+        return self._forward(action, batch)
+
+    def _pass_on(self, action: Action, batch: MicroBatch, result: Tensor | None) -> None:
+        """Start this rank's end of the transfer that follows `action`, whose `result` it has if it ran it."""
+        chunk, to = action.chunk, action.next_chunk
+        follower = Action(to, action.pass_index, action.backward)
         if result is None:
-            return
-        if to in self._own:
+            if to in self._own:
+                self._inputs[follower] = self._boundaries.receive(batch, to, chunk)
+        elif to in self._own:
             self._inputs[follower] = lambda: result
         else:
             self._boundaries.send(result, batch, chunk, to)

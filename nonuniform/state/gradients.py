@@ -83,7 +83,7 @@ class GradientSync:
         """Launch what is left of the buckets of `chunk` and of the later chunks, unless there is no overlap.
 
         Every rank calls it where that chunk's last backward has its place in the global order, whether it runs the
-        chunk or not.
+        chunk or not, and before it starts the transfer that follows.
         """
         while len(self._filled_at) < self._positions[chunk].stop:
             self._note_filled()
