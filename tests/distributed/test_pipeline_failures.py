@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import stand_in
 import torch
 from harness import EXACT, configure, distance, fault, of_kind, run_ranks, slow, train
 from torch import nn
@@ -16,20 +15,13 @@ from nonuniform.state.model import ModelState
 
 pytestmark = pytest.mark.timeout(300)
 # Small buckets, so that several are under way while the stages still compute.
-STAGED = ["parallel={pp: 2, bucket_mb: 0.004}", "model.num_hidden_layers=3", "train.micro_batch=2"]
+STAGED = ["parallel.pp=2", "parallel.bucket_mb=0.004", "model.num_hidden_layers=3", "train.micro_batch=2"]
 TIED = "model.tie_word_embeddings=true"
 NO_TP = "parallel.tp=1"
 
 
-@pytest.fixture
-def backend(request):
-    """`nccl` is the stand-in, which fails the test unless all ranks launch in one order."""
-    folder = request.getfixturevalue("on_stand_in") if request.param == "nccl" else None
-    yield
-    assert folder is None or stand_in.check(folder) > 100
-
-
 def backends(*names):
+    """The stand-in for NCCL fails a test unless all ranks launch in one order."""
     return pytest.mark.parametrize("backend", names, indirect=True)
 
 
@@ -49,7 +41,7 @@ def poisoned(setup):
     return native(setup)
 
 
-@backends("gloo", *slow("nccl"))
+@backends("gloo", *slow("stand_in"))
 def test_kills_in_every_phase_and_the_loss_of_a_stage(fork_server, tmp_path, backend):
     kills = {"forward": 0, "dispatch": 7, "backward": 2, "sync": 1, "commit": 4}
     faults = [fault(2 * turn + 2, rank, phase=phase) for turn, (phase, rank) in enumerate(kills.items())]
@@ -69,9 +61,12 @@ def test_kills_in_every_phase_and_the_loss_of_a_stage(fork_server, tmp_path, bac
 
 @pytest.mark.parametrize(
     "option",
-    ["parallel.interleave=2", *slow("parallel.shard_optimizer=true", "train.optimizer=muon", "resilience.verify_every=2")],
+    [
+        "parallel.interleave=2",
+        *slow("parallel.shard_optimizer=true", "train.optimizer=muon", "resilience.verify_every=2"),
+    ],
 )
-@backends("nccl")
+@backends("stand_in")
 def test_crossed_losses_leave_each_replica_one_rank(fork_server, tmp_path, backend, option):
     faults = [fault(2, 0, phase="backward"), fault(4, 3, phase="sync")]
     run = train(fork_server, tmp_path, *STAGED, NO_TP, TIED, option, faults=faults)
@@ -79,7 +74,7 @@ def test_crossed_losses_leave_each_replica_one_rank(fork_server, tmp_path, backe
     assert_live(run)
 
 
-@backends("gloo", *slow("nccl"))
+@backends("gloo", *slow("stand_in"))
 def test_a_stage_is_drained_behind_the_steps_and_returns(fork_server, tmp_path, backend):
     options = [*STAGED, NO_TP, TIED, "migration.budget_mb=0.04", "train.steps=40", "train.global_batch=4"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 1, "drain"), fault(3, 1, "rejoin")])
@@ -98,7 +93,7 @@ def healthy_gigabytes(*options):
 
 
 @pytest.mark.slow
-@backends("gloo", "nccl")
+@backends("gloo", "stand_in")
 def test_a_replica_that_cannot_take_a_stage_over_is_parked_until_it_returns(fork_server, tmp_path, backend):
     options = [*STAGED, NO_TP, "train.steps=30", "train.global_batch=4"]
     limit = f"resilience.memory_limit_gb={1.1 * healthy_gigabytes(*options):.9f}"
@@ -109,7 +104,7 @@ def test_a_replica_that_cannot_take_a_stage_over_is_parked_until_it_returns(fork
 
 
 @pytest.mark.slow
-@backends("gloo", "nccl")
+@backends("gloo", "stand_in")
 def test_a_lost_stage_of_two_ranks_returns(fork_server, tmp_path, backend):
     faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(3, 7, "rejoin")]
     options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=20", "train.global_batch=4"]
@@ -119,9 +114,9 @@ def test_a_lost_stage_of_two_ranks_returns(fork_server, tmp_path, backend):
 
 
 @pytest.mark.slow
-@backends("gloo", "nccl")
+@backends("gloo", "stand_in")
 def test_an_ep_group_across_replicas_outlives_their_stages(fork_server, tmp_path, backend):
-    options = [*STAGED, NO_TP, TIED, "parallel={dp: 4, ep: 2, lend_tokens: false}", "train.steps=8"]
+    options = [*STAGED, NO_TP, TIED, "parallel.dp=4", "parallel.ep=2", "parallel.lend_tokens=false", "train.steps=8"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 0, phase="backward"), fault(4, 3, phase="dispatch")])
     one_lost = next(layout for layout in run.events("layout") if layout["tp"][:2] == [[1], [2, 3]])
     assert one_lost["batch"][0] == 0 and min(one_lost["batch"][1:]) > 0
@@ -131,7 +126,7 @@ def test_an_ep_group_across_replicas_outlives_their_stages(fork_server, tmp_path
 
 @pytest.mark.slow
 def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_path):
-    options = [*STAGED, "parallel={dp: 1, tp: 1, pp: 3}", TIED, "checkpoint.every=2"]
+    options = [*STAGED, NO_TP, "parallel.dp=1", "parallel.pp=3", TIED, "checkpoint.every=2"]
     run = train(fork_server, tmp_path, *options, faults=[fault(5, 1, phase="backward")])
     assert len(run.events("rollback")) == 1 and stages(run)[-1] == [[[0], [], [2]]]
     run.assert_exact()
@@ -140,7 +135,13 @@ def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_pat
 def test_a_checkpoint_resumes_on_other_stages(fork_server, tmp_path):
     layouts = ["dp: 1, pp: 2, tp: 2", "dp: 1, pp: 1, tp: 1", "dp: 1, pp: 2, tp: 1, interleave: 2"]
     for turn, layout in enumerate(layouts, 1):
-        options = [*STAGED, TIED, "train.schedule=constant", f"train.steps={2 * turn}", f"parallel={{{layout}}}"]
+        options = [
+            *STAGED,
+            TIED,
+            "train.schedule=constant",
+            f"train.steps={2 * turn}",
+            f"parallel={{{layout}, device: cpu}}",
+        ]
         run = train(fork_server, tmp_path, *options)
     assert [event["step"] for event in run.events("resume")] == [2, 4]
     run.assert_exact()
@@ -209,7 +210,9 @@ def unlisted(_):
     job = Job(model, AdamW(), Batching(2, 1), {"parallel": {"dp": 1, "pp": 2}}, pipeline=Pipeline(model, 1, 2))
     for step in job.steps(1):
         with step:
-            step.run_pipeline(lambda _, __, hidden: model[0](torch.ones(1, 2)) if hidden is None else (model(hidden).sum(), 1))
+            step.run_pipeline(
+                lambda _, __, hidden: model[0](torch.ones(1, 2)) if hidden is None else (model(hidden).sum(), 1)
+            )
 
 
 def test_a_weight_that_another_chunk_uses_is_named(fork_server):
