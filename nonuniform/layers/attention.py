@@ -1,31 +1,57 @@
 """Causal grouped-query attention for any number of heads on any number of ranks."""
 
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nonuniform.comm.documents import Documents
 from nonuniform.comm.group import Group
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.copies import to_device
 from nonuniform.errors import InputError
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
-from nonuniform.layers.attention_kernels import attend, scores_of_a_head
+from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
 from nonuniform.layers.norm import RMSNorm
-from nonuniform.layers.product import ColumnParallel, RowParallel, product
-from nonuniform.layers.rotary import Pooling, normalise_and_rotate, rotate
+from nonuniform.layers.product import product
+from nonuniform.layers.rotary import Places, Pooling, normalise_and_rotate, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling
-from nonuniform.partition.layout import Ints
-from nonuniform.state.rows import row_lookup
+from nonuniform.layers.selection import Selection, add_rows, column_parallel, row_parallel, take_rows
+from nonuniform.layers.shared_heads import SharedHeads, find_shared
+from nonuniform.layers.token_run import TokenRun
+from nonuniform.partition.layout import Ints, Mask
+from nonuniform.partition.leftovers import ShareLeftovers
+from nonuniform.partition.units import spread
 from nonuniform.state.sharded import Init, Shard
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Some of a rank's query heads and key/value heads, which it projects for the same tokens."""
+
+    heads: Selection
+    kv_heads: Selection
+    places: Places
+    """The tokens' run, or the documents of a piece that has all tokens."""
+    counted: Mask | None = None
+    """The key heads that it counts in a norm over all heads. By default, a key head's first rank counts it."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(self.heads), len(self.kv_heads)]
+
+    @property
+    def rows(self) -> slice:
+        return self.places.rows if isinstance(self.places, TokenRun) else slice(None)
 
 
 class Attention(Fusing):
     """Tensor-parallel causal attention with rotary embeddings.
 
     A unit is a query head with its output columns. A key/value head is on every rank that has one of its query heads.
+    In a damaged group, the heads that are left over are shared by tokens; a subclass keeps to whole heads.
     In packed sequences, attention and positions restart at each document.
 
     | Tensor | Shape |
@@ -85,7 +111,9 @@ class Attention(Fusing):
         self.rope_scaling, self.sliding_window, self.softmax_scale = rope_scaling, sliding_window, softmax_scale
         # A subclass may have tensors of these names, which it applies itself.
         self._has_qkv_bias, self._has_output_bias, self._has_sinks = qkv_bias, output_bias, sinks
-        self.heads = Shard(heads)
+        # A subclass may take each of this rank's heads for its own, so it shares none unless it asks to.
+        policy = ShareLeftovers(heads // kv_heads) if type(self) is Attention else spread
+        self.heads = Shard(heads, policy=policy)
         self.kv_heads = Shard(kv_heads, follows=self.heads)
         for shard, name in (
             (self.heads, "query"),
@@ -108,88 +136,199 @@ class Attention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
-        queries, keys = len(self.heads.ids), len(self.kv_heads.ids)
-        heads = self.project(tokens.gather(hidden)).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
-        products = sum(tokens.rows) * (queries + keys) * hidden.shape[1]
-        tokens.count_work(2 * self.head_dim * (products + queries * scores_of_a_head(tokens, self.sliding_window)))
-        query_key, value = heads.split([queries + keys, keys], dim=2)
-        query, key = self.position(query_key, tokens).split([queries, keys], dim=2)
-        mixed = self._attend(query, key, self._clipped(value), tokens)
-        return project_output(mixed, self.heads, self.output_bias if self._has_output_bias else None, tokens)
+        if sharing := find_shared(self.heads, tokens, self.sliding_window, token_cost=hidden.shape[1]):
+            partial = self._with_shared_heads(tokens.gather(hidden), tokens, sharing)
+        else:
+            partial = self._with_whole_heads(tokens.gather(hidden), tokens)
+        return sum_output(partial, self.output_bias if self._has_output_bias else None, tokens)
 
     def project(self, everyone: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, this rank's query heads, then key heads, then value heads, head_dim]"""
-        weights = ColumnParallel((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value"))
-        count = len(self.heads.ids) + 2 * len(self.kv_heads.ids)
-        heads = product(everyone, weights).unflatten(1, (count, self.head_dim))
-        if not self._has_qkv_bias:
-            return heads
-        bias = torch.cat([self.heads["query_bias"], self.kv_heads["key_bias"], self.kv_heads["value_bias"]])
-        return heads + bias.to(heads.dtype)
+        return self._project(everyone, self._everything(None))
 
     def position(self, query_key: Tensor, tokens: TokenSlice) -> Tensor:
         """All that happens to queries and keys before their product: [samples, seq_len, heads, head_dim]."""
-        if self.qk_norm == "all":
-            weight = torch.cat([self.heads["norm"], self.kv_heads["norm"]])
-            return self._position(query_key, weight, self._pooling(tokens.mesh.tp, weight.device), tokens.documents)
-        if self.qk_norm == "head":
-            norms = ((self.query_norm, self.heads), (self.key_norm, self.kv_heads))
-            if any(type(norm) is not RMSNorm or norm.eps != self.eps for norm, _ in norms):  # The user's own.
-                query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
-                normed = torch.cat([self.query_norm(query), self.key_norm(key)], dim=2)
-                return self._position(normed, None, None, tokens.documents)
-            weight = torch.cat([norm.weight.expand(len(shard.ids), -1) for norm, shard in norms])
-            return self._position(query_key, weight, None, tokens.documents)
-        return self._position(query_key, None, None, tokens.documents)
+        return self._position([query_key], [self._everything(tokens.documents)], tokens.group)[0]
 
     def warm_up(self, device: torch.device) -> None:
         heads = torch.zeros(1, WARM_UP_TOKENS, 13, self.head_dim, dtype=self.dtype, device=device, requires_grad=True)
-        weight = heads.new_ones(11, self.head_dim) if self.qk_norm else None
-        self._position(heads[:, :, :11], weight, None).sum().backward()
+        weights = [heads.new_ones(11, self.head_dim)] if self.qk_norm else None
+        self._fused_position([heads[:, :, :11]], weights, [None], None)[0].sum().backward()
 
-    def _position(
-        self, query_key: Tensor, weight: Tensor | None, pooling: Pooling | None, documents: Documents | None = None
-    ) -> Tensor:
-        if weight is not None and self.clip is None:
-            return normalise_and_rotate(
-                query_key, weight, self.eps, pooling, self.rope_theta, self.rope_scaling, documents
-            )
-        if weight is not None:
-            query_key = normalise_and_rotate(query_key, weight, self.eps, pooling, None)
-        return rotate(self._clipped(query_key), self.rope_theta, self.rope_scaling, documents)
+    def _with_whole_heads(self, everyone: Tensor, tokens: TokenSlice) -> Tensor:
+        """[tokens, hidden] -> this rank's term of the output, in the same shape."""
+        queries, keys = len(self.heads.ids), len(self.kv_heads.ids)
+        heads = self.project(everyone).unflatten(0, (len(tokens.batch.samples), tokens.seq_len))
+        scores = queries * scores_of_a_head(tokens, self.sliding_window)
+        tokens.count_work(2 * self.head_dim * (everyone.numel() * (queries + keys) + scores))
+        query_key, value = heads.split([queries + keys, keys], dim=2)
+        query, key = self.position(query_key, tokens).split([queries, keys], dim=2)
+        return project_output(self._attend(query, key, self._clipped(value), tokens), Selection(self.heads))
+
+    def _with_shared_heads(self, everyone: Tensor, tokens: TokenSlice, sharing: list[SharedHeads]) -> Tensor:
+        """As `_with_whole_heads`. The shared heads' keys and values travel while it computes with the whole heads."""
+        whole, keys, queries = self._pieces(tokens, sharing)
+        pieces = [whole, *keys.values(), *queries]
+        inputs = take_rows(everyone, [piece.rows for piece in pieces[1:]])
+        heads = self._heads_on_demand(dict(zip(pieces, inputs, strict=True)), tokens)
+        arriving = {}
+        for shared, piece in keys.items():
+            _, key, value = heads(piece)
+            arriving[shared] = shared.start_exchange(torch.stack([key, value], dim=2).squeeze(0))
+
+        query, key, value = heads(whole)
+        seen = self._for_queries(key, value, whole.heads.ids, whole.kv_heads.ids)
+        mixed = attend(query, *seen, tokens.documents, **self._options(whole.heads))
+        total = project_output(mixed, whole.heads)
+
+        outputs = []
+        for shared, piece in zip(sharing, queries, strict=True):
+            query = heads(piece)[0].squeeze(0)
+            if shared in arriving:
+                seen_key, seen_value = arriving[shared]().unbind(1)
+            else:
+                seen_key, seen_value = (each.flatten(0, 1)[shared.seen] for each in (key, value))
+            seen = self._for_queries(seen_key, seen_value, shared.mine, keys.get(shared, whole).kv_heads.ids)
+            mixed = attend_run(query, *seen, shared.queries, **self._options(piece.heads))
+            outputs.append(project_output(mixed[None], piece.heads))
+
+        products = sum(rows.numel() * (len(p.heads) + len(p.kv_heads)) for p, rows in zip(pieces, inputs, strict=True))
+        scores = len(whole.heads) * scores_of_a_head(tokens, self.sliding_window)
+        scores += sum(len(shared.mine) * shared.scores for shared in sharing)
+        tokens.count_work(2 * self.head_dim * (products + scores))
+        return add_rows(total, [piece.rows for piece in queries], outputs)
+
+    def _everything(self, places: Places) -> Piece:
+        return Piece(Selection(self.heads), Selection(self.kv_heads), places)
+
+    def _pieces(
+        self, tokens: TokenSlice, sharing: list[SharedHeads]
+    ) -> tuple[Piece, dict[SharedHeads, Piece], list[Piece]]:
+        """This rank's whole heads; the shared heads' keys and values, where they are exchanged; and their queries."""
+        per_key, index = self.heads.count // self.kv_heads.count, tokens.group.index
+        computing = self.heads.computing[:, tokens.group.ranks]
+        alone = computing & (computing.sum(axis=1, keepdims=True) == 1)
+        # [key heads, ranks]: who projects each for all tokens.
+        in_full = alone.reshape(self.kv_heads.count, per_key, -1).any(axis=1)
+        ids = np.flatnonzero(in_full[:, index])
+        heads = Selection(self.heads, np.flatnonzero(alone[:, index]))
+        whole = Piece(heads, Selection(self.kv_heads, ids), tokens.documents, in_full[ids].argmax(axis=1) == index)
+        no_heads, no_keys = Selection(self.heads, ids[:0]), Selection(self.kv_heads, ids[:0])
+        keys, is_counted = {}, in_full.any(axis=1)
+        for shared in sharing:
+            if not in_full[shared.ids // per_key][:, shared.members].all():
+                ids = np.unique(shared.mine // per_key)
+                keys[shared] = Piece(no_heads, Selection(self.kv_heads, ids), shared.keys, ~is_counted[ids])
+                is_counted[shared.ids // per_key] = True
+        return whole, keys, [Piece(Selection(self.heads, s.mine), no_keys, s.queries, is_counted[:0]) for s in sharing]
+
+    def _heads_on_demand(self, inputs: dict[Piece, Tensor], tokens: TokenSlice) -> Callable[[Piece], list[Tensor]]:
+        """From each piece's [tokens, hidden], a call that gives its queries, keys and values, ready for attention.
+
+        It computes them when asked, so that they overlap with an exchange, unless their norm needs all pieces at once.
+        """
+
+        def compute(*pieces: Piece) -> dict[Piece, list[Tensor]]:
+            query_keys, values = [], []
+            for piece in pieces:
+                shape = (1, len(piece.places)) if isinstance(piece.places, TokenRun) else (samples, tokens.seq_len)
+                heads = self._project(inputs[piece], piece).unflatten(0, shape)
+                query_key, value = heads.split([sum(piece.sizes), len(piece.kv_heads)], dim=2)
+                query_keys.append(query_key)
+                values.append(self._clipped(value))
+            each = zip(pieces, self._position(query_keys, pieces, tokens.group), values, strict=True)
+            return {piece: [*query_key.split(piece.sizes, dim=2), value] for piece, query_key, value in each}
+
+        samples = len(tokens.batch.samples)
+        return compute(*inputs).__getitem__ if self.qk_norm == "all" else lambda piece: compute(piece)[piece]
+
+    def _project(self, rows: Tensor, piece: Piece) -> Tensor:
+        """[tokens, hidden] -> [tokens, the piece's query heads, then key heads, then value heads, head_dim]"""
+        named = (piece.heads, "query"), (piece.kv_heads, "key"), (piece.kv_heads, "value")
+        count = len(piece.heads) + 2 * len(piece.kv_heads)
+        heads = product(rows, column_parallel(*named)).unflatten(1, (count, self.head_dim))
+        if not self._has_qkv_bias:
+            return heads
+        return heads + torch.cat([units[f"{name}_bias"] for units, name in named]).to(heads.dtype)
+
+    def _position(self, parts: Sequence[Tensor], pieces: Sequence[Piece], group: Group) -> list[Tensor]:
+        """`position`, for the queries and keys of each piece. With a norm over all heads, it needs all pieces."""
+        places = [piece.places for piece in pieces]
+        if self.qk_norm == "all":
+            weights = [torch.cat([piece.heads["norm"], piece.kv_heads["norm"]]) for piece in pieces]
+            return self._fused_position(parts, weights, places, self._pooling(pieces, group, weights[0].device))
+        if self.qk_norm != "head":
+            return self._fused_position(parts, None, places, None)
+        norms = self.query_norm, self.key_norm
+        if any(type(norm) is not RMSNorm or norm.eps != self.eps for norm in norms):  # The user's own.
+            return self._fused_position(list(map(self._own_norms, parts, pieces)), None, places, None)
+        weights = [
+            torch.cat([norm.weight.expand(size, -1) for norm, size in zip(norms, piece.sizes, strict=True)])
+            for piece in pieces
+        ]
+        return self._fused_position(parts, weights, places, None)
+
+    def _own_norms(self, query_key: Tensor, piece: Piece) -> Tensor:
+        query, key = query_key.split(piece.sizes, dim=2)
+        return torch.cat([self.query_norm(query), self.key_norm(key)], dim=2)
+
+    def _fused_position(
+        self, parts: Sequence[Tensor], weights: list[Tensor] | None, places: list[Places], pooling: Pooling | None
+    ) -> list[Tensor]:
+        theta, scaling = self.rope_theta, self.rope_scaling
+        if weights is not None and self.clip is None:
+            return normalise_and_rotate(parts, weights, places, self.eps, pooling, theta, scaling)
+        if weights is not None:
+            parts = normalise_and_rotate(parts, weights, places, self.eps, pooling, None)
+        return [rotate(self._clipped(part), theta, scaling, own) for part, own in zip(parts, places, strict=True)]
 
     def _clipped(self, heads: Tensor) -> Tensor:
         return heads if self.clip is None else heads.clamp(-self.clip, self.clip)
 
-    def _pooling(self, group: Group, device: torch.device) -> Pooling:
+    def _pooling(self, pieces: Sequence[Piece], group: Group, device: torch.device) -> Pooling:
         """All query heads have one norm, and all key heads another."""
-        heads, kv_heads = self.heads, self.kv_heads
-        members = np.eye(2).repeat([len(heads.ids), len(kv_heads.ids)], axis=0)
-        shares = members / [heads.count, kv_heads.count]
-        # A key head that several ranks have is counted by the first of them.
-        shares[len(heads.ids) :, 1] *= kv_heads.computing[:, group.ranks][kv_heads.ids].argmax(axis=1) == group.index
-        both = torch.from_numpy(np.stack([shares, members])).to(torch.promote_types(self.dtype, torch.float32))
-        on_device = to_device(both, device)
-        return Pooling(on_device[0], on_device[1], group)
+        tables = []
+        for piece in pieces:
+            members = np.eye(2).repeat(piece.sizes, axis=0)
+            shares = members / [self.heads.count, self.kv_heads.count]
+            counted = piece.counted
+            if counted is None:
+                counted = self.kv_heads.computing[:, group.ranks][piece.kv_heads.ids].argmax(axis=1) == group.index
+            shares[len(piece.heads) :, 1] *= counted
+            tables.append(np.stack([shares, members]))
+        both = torch.from_numpy(np.concatenate(tables, axis=1)).to(torch.promote_types(self.dtype, torch.float32))
+        on_device = to_device(both, device).split([sum(piece.sizes) for piece in pieces], dim=1)
+        rows = [piece.rows for piece in pieces]
+        return Pooling([each[0] for each in on_device], [each[1] for each in on_device], rows, group)
 
-    def _key_of(self) -> Ints:
-        """For each of this rank's query heads, the place of its key/value head among this rank's."""
-        heads, kv_heads = self.heads, self.kv_heads
-        return row_lookup(kv_heads.ids, kv_heads.count)[heads.ids // (heads.count // kv_heads.count)]
+    def _key_of(self, heads: Ints, kv_heads: Ints) -> Ints:
+        """For each of the query `heads`, the place of its key/value head among the ascending `kv_heads`."""
+        return kv_heads.searchsorted(heads // (self.heads.count // self.kv_heads.count))
+
+    def _for_queries(self, key: Tensor, value: Tensor, heads: Ints, kv_heads: Ints) -> tuple[Tensor, Tensor]:
+        """Keys and values [..., kv_heads, head_dim] -> those of which each serves an equal run of the query `heads`."""
+        key_of = self._key_of(heads, kv_heads)
+        if not len(heads) or np.array_equal(key_of, np.arange(len(kv_heads)).repeat(len(heads) // len(kv_heads))):
+            return key, value
+        index = to_device(key_of, key.device)
+        return key.index_select(-2, index), value.index_select(-2, index)
+
+    def _options(self, heads: Selection) -> dict[str, Any]:
+        sinks = heads["sink"][:, 0] if self._has_sinks else None
+        return {"window": self.sliding_window, "sinks": sinks, "scale": self.softmax_scale}
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, tokens: TokenSlice) -> Tensor:
         """All [samples, seq_len, this rank's heads, head_dim]. `tokens` is for a subclass that draws by sample."""
-        if query.numel():
-            key_of, queries, keys = self._key_of(), len(self.heads.ids), len(self.kv_heads.ids)
-            if not np.array_equal(key_of, np.arange(keys).repeat(queries // keys)):
-                index = to_device(key_of, key.device)
-                key, value = key.index_select(2, index), value.index_select(2, index)
-        sinks = self.heads["sink"][:, 0] if self._has_sinks else None
-        window, scale = self.sliding_window, self.softmax_scale
-        return attend(query, key, value, tokens.documents, window=window, sinks=sinks, scale=scale)
+        key, value = self._for_queries(key, value, self.heads.ids, self.kv_heads.ids)
+        return attend(query, key, value, tokens.documents, **self._options(Selection(self.heads)))
 
 
-def project_output(mixed: Tensor, heads: Shard, bias: Tensor | None, tokens: TokenSlice) -> Tensor:
-    """[samples, seq_len, this rank's heads, width] -> [my tokens, hidden]. The bias follows the sum over ranks."""
-    output = tokens.reduce_scatter(product(mixed.flatten(2).flatten(0, 1), RowParallel(heads, "output")))
+def project_output(mixed: Tensor, heads: Selection) -> Tensor:
+    """[samples, tokens of each, heads, width] -> [tokens, hidden]: these heads' term of the output."""
+    return product(mixed.flatten(2).flatten(0, 1), row_parallel(heads, "output"))
+
+
+def sum_output(partial: Tensor, bias: Tensor | None, tokens: TokenSlice) -> Tensor:
+    """[tokens, hidden] -> [my tokens, hidden]. The bias follows the sum over ranks."""
+    output = tokens.reduce_scatter(partial)
     return output if bias is None else output + bias.to(output.dtype)

@@ -3,15 +3,18 @@
 import torch
 from torch import Tensor, nn
 
-from nonuniform.comm.documents import Documents
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
-from nonuniform.layers.attention import project_output
-from nonuniform.layers.attention_kernels import attend, scores_of_a_head
+from nonuniform.layers.attention import project_output, sum_output
+from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
 from nonuniform.layers.norm import RMSNorm
-from nonuniform.layers.product import ColumnParallel, product
-from nonuniform.layers.rotary import deinterleave, rotate
+from nonuniform.layers.product import product
+from nonuniform.layers.rotary import Places, deinterleave, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
+from nonuniform.layers.selection import Selection, add_rows, column_parallel, take_rows
+from nonuniform.layers.shared_heads import SharedHeads, find_shared, whole_heads
+from nonuniform.partition.leftovers import ShareLeftovers
+from nonuniform.partition.units import spread
 from nonuniform.state.seeded import SeededLinear
 from nonuniform.state.sharded import Init, Shard
 
@@ -20,6 +23,7 @@ class LatentAttention(Fusing):
     """Tensor-parallel causal attention whose heads are made from narrow latents, as in DeepSeek-V3.
 
     A unit is a head. Each rank makes the latents of its own tokens with replicated weights, and then gathers them.
+    In a damaged group, the heads that are left over are shared by tokens; a subclass keeps to whole heads.
 
     | Tensor | Shape |
     |---|---|
@@ -83,7 +87,8 @@ class LatentAttention(Fusing):
             self.query_norm = RMSNorm(query_rank, eps, dtype)
         self.key_value_down = SeededLinear(hidden, kv_rank + rotary_dim, bias, dtype, init)
         self.key_value_norm = RMSNorm(kv_rank, eps, dtype)
-        self.heads = Shard(heads)
+        # A subclass may take each of this rank's heads for its own, so it shares none unless it asks to.
+        self.heads = Shard(heads, policy=ShareLeftovers() if type(self) is LatentAttention else spread)
         self.heads.add("query", (plain_dim + rotary_dim, query_rank or hidden), dtype, init, matrix="rows")
         self.heads.add("key_value", (plain_dim + value_dim, kv_rank), dtype, init, matrix="rows")
         self.heads.add("output", (value_dim, hidden), dtype, init, matrix="columns")
@@ -92,21 +97,17 @@ class LatentAttention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
-        tokens.count_work(self._work(tokens))
-        widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
-        query_latent, latent, shared_key = tokens.gather(self._latents(hidden)).split(widths, dim=1)
-        query, query_turned = self._expand(query_latent, "query", tokens)
-        key, value = self._expand(latent, "key_value", tokens)
-        shared_key = shared_key.to(key.dtype).view(*key.shape[:2], 1, self.rotary_dim)
-        turned = self._rotate(torch.cat([query_turned, shared_key], dim=2), tokens.documents)
-        query_turned, shared_key = turned.split([len(self.heads.ids), 1], dim=2)
-        query = torch.cat([query, query_turned], dim=3)
-        key = torch.cat([key, shared_key.expand_as(query_turned)], dim=3)
-        # A view of the values would keep the keys' first copy until backward.
-        mixed = attend(
-            query, key, value.contiguous(), tokens.documents, window=self.sliding_window, scale=self.softmax_scale
-        )
-        return project_output(mixed, self.heads, self.output_bias, tokens)
+        query_width = self.query_rank or hidden.shape[1]
+        per_query = self.heads.tensors["query"].unit_size + self.heads.tensors["output"].unit_size
+        sharing = find_shared(self.heads, tokens, self.sliding_window, token_cost=per_query // self._score_size)
+        whole = Selection(self.heads, whole_heads(self.heads, sharing) if sharing else None)
+        tokens.count_work(self._work(tokens, len(whole), sharing))
+        everyone = tokens.gather(self._latents(hidden))
+        if sharing:
+            partial = self._with_shared_heads(everyone, query_width, whole, tokens, sharing)
+        else:
+            partial, _ = self._with_whole_heads(everyone, query_width, whole, tokens)
+        return sum_output(partial, self.output_bias, tokens)
 
     def warm_up(self, device: torch.device) -> None:
         heads = torch.zeros(1, WARM_UP_TOKENS, 11, self.rotary_dim, dtype=self.dtype, device=device, requires_grad=True)
@@ -118,19 +119,76 @@ class LatentAttention(Fusing):
         latent, shared_key = self.key_value_down(hidden).split([self.kv_rank, self.rotary_dim], dim=1)
         return torch.cat([query, self.key_value_norm(latent), shared_key], dim=1)
 
-    def _expand(self, latent: Tensor, name: str, tokens: TokenSlice) -> tuple[Tensor, ...]:
-        """[tokens, rank] -> [samples, seq_len, this rank's heads, plain_dim], and the rest of each head."""
+    def _with_whole_heads(
+        self, everyone: Tensor, query_width: int, heads: Selection, tokens: TokenSlice
+    ) -> tuple[Tensor, Tensor]:
+        """From all tokens' latents: these heads' term of the output [tokens, hidden], and the rotated shared key."""
+        shape = len(tokens.batch.samples), tokens.seq_len
+        query_latent, latent, shared_key = everyone.split([query_width, self.kv_rank, self.rotary_dim], dim=1)
+        query, query_turned = self._split(self._expand(query_latent, heads, "query").unflatten(0, shape))
+        key, value = self._split(self._expand(latent, heads, "key_value").unflatten(0, shape))
+        shared_key = shared_key.to(key.dtype).view(*shape, 1, self.rotary_dim)
+        turned = self._rotate(torch.cat([query_turned, shared_key], dim=2), tokens.documents)
+        query_turned, shared_key = turned.split([len(heads), 1], dim=2)
+        query = torch.cat([query, query_turned], dim=3)
+        key = torch.cat([key, shared_key.expand_as(query_turned)], dim=3)
+        # A view of the values would keep the keys' first copy until backward.
+        mixed = attend(
+            query, key, value.contiguous(), tokens.documents, window=self.sliding_window, scale=self.softmax_scale
+        )
+        return project_output(mixed, heads), shared_key
+
+    def _with_shared_heads(
+        self, everyone: Tensor, query_width: int, whole: Selection, tokens: TokenSlice, sharing: list[SharedHeads]
+    ) -> Tensor:
+        """This rank's term of the output. The shared heads' keys and values travel while it computes with the rest."""
+        runs = [run.rows for shared in sharing for run in (shared.keys, shared.queries)]
+        everyone, *inputs = take_rows(everyone, runs)
+        arriving = []
+        for shared, rows in zip(sharing, inputs[::2], strict=True):
+            latent = rows[:, query_width : query_width + self.kv_rank]
+            key_value = self._expand(latent, Selection(self.heads, shared.mine), "key_value")
+            arriving.append(shared.start_exchange(key_value))
+        total, shared_key = self._with_whole_heads(everyone, query_width, whole, tokens)
+        outputs = []
+        for shared, rows, arrive in zip(sharing, inputs[1::2], arriving, strict=True):
+            heads = Selection(self.heads, shared.mine)
+            query, turned = self._split(self._expand(rows[:, :query_width], heads, "query"))
+            query = torch.cat([query, self._rotate(turned[None], shared.queries)[0]], dim=2)
+            key, value = self._split(arrive())
+            key = torch.cat([key, shared_key.flatten(0, 1)[shared.seen].expand(-1, len(heads), -1)], dim=2)
+            mixed = attend_run(
+                query, key, value.contiguous(), shared.queries, window=self.sliding_window, scale=self.softmax_scale
+            )
+            outputs.append(project_output(mixed[None], heads))
+        return add_rows(total, runs[1::2], outputs)
+
+    def _expand(self, latent: Tensor, heads: Selection, name: str) -> Tensor:
+        """[tokens, rank] -> [tokens, heads, width]"""
         width = self.heads.tensors[name].unit_shape[0]
-        heads = product(latent, ColumnParallel((self.heads, name)))
-        heads = heads.view(len(tokens.batch.samples), tokens.seq_len, len(self.heads.ids), width)
-        return heads.split([self.plain_dim, width - self.plain_dim], dim=3)
+        return product(latent, column_parallel((heads, name))).unflatten(1, (len(heads), width))
 
-    def _rotate(self, heads: Tensor, documents: Documents | None) -> Tensor:
-        return rotate(deinterleave(heads) if self.interleaved else heads, self.rope_theta, self.rope_scaling, documents)
+    def _split(self, heads: Tensor) -> tuple[Tensor, ...]:
+        """[..., width] -> [..., plain_dim], and the rest of each head."""
+        return heads.split([self.plain_dim, heads.shape[-1] - self.plain_dim], dim=-1)
 
-    def _work(self, tokens: TokenSlice) -> int:
-        """The multiply-adds of this rank's forward pass."""
+    def _rotate(self, heads: Tensor, places: Places) -> Tensor:
+        return rotate(deinterleave(heads) if self.interleaved else heads, self.rope_theta, self.rope_scaling, places)
+
+    @property
+    def _score_size(self) -> int:
+        """The multiply-adds for one pair of a query and a key."""
+        return self.plain_dim + self.rotary_dim + self.value_dim
+
+    def _work(self, tokens: TokenSlice, whole: int, sharing: list[SharedHeads]) -> int:
+        """The multiply-adds of this rank's forward pass, with so many `whole` heads."""
         down = sum(child.weight.numel() for child in self.children() if isinstance(child, SeededLinear))
-        products = sum(tokens.rows) * sum(tensor.unit_size for tensor in self.heads.tensors.values())
-        scores = scores_of_a_head(tokens, self.sliding_window) * (self.plain_dim + self.rotary_dim + self.value_dim)
-        return (tokens.mine.stop - tokens.mine.start) * down + len(self.heads.ids) * (products + scores)
+        per_token = sum(tensor.unit_size for tensor in self.heads.tensors.values())
+        per_key = self.heads.tensors["key_value"].unit_size
+        work = (tokens.mine.stop - tokens.mine.start) * down
+        scores = scores_of_a_head(tokens, self.sliding_window)
+        work += whole * (sum(tokens.rows) * per_token + scores * self._score_size)
+        for shared in sharing:
+            products = len(shared.queries) * (per_token - per_key) + len(shared.keys) * per_key
+            work += len(shared.mine) * (products + shared.scores * self._score_size)
+        return work

@@ -4,6 +4,7 @@ It pairs each feature of a head's first half with one of its second. Heads are [
 With a `TokenRun` in place of the documents, they are [1, the run's tokens, heads, head_dim].
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -19,44 +20,59 @@ from nonuniform.layers.norm import precise
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
 from nonuniform.layers.token_run import TokenRun
 
+Places = Documents | TokenRun | None
+"""What gives tokens their positions. With None, positions restart at each sample alone."""
+
 
 class Pooling(NamedTuple):
-    """Which heads are normalised together, across the ranks of `group`. Both tensors are [heads, pools]."""
+    """Which heads are normalised together, across the ranks of `group`. The tensors are [heads, pools].
 
-    shares: Tensor
+    The lists have an entry for each part of this rank's heads. The first part has all tokens.
+    """
+
+    shares: list[Tensor]
     """The weight of each head's mean square in each pool's mean."""
-    members: Tensor
+    members: list[Tensor]
     """1 for the pool whose mean a head uses."""
+    rows: list[slice]
+    """The part's tokens."""
     group: Group
 
-    def __call__(self, values: Tensor) -> Tensor:
-        """[tokens, heads, 1] -> the same shape."""
-        means = self.group.all_reduce((values * self.shares).sum(1, keepdim=True))
-        return (means * self.members).sum(2, keepdim=True)
+    def __call__(self, parts: list[Tensor]) -> list[Tensor]:
+        """Each [its tokens, its heads, 1] -> the same shapes."""
+        total, *others = ((part * shares).sum(1, keepdim=True) for part, shares in zip(parts, self.shares, strict=True))
+        for rows, other in zip(self.rows[1:], others, strict=True):
+            total[rows].add_(other)
+        means = self.group.all_reduce(total)
+        pairs = zip(self.rows, self.members, strict=True)
+        return [(means[rows] * members).sum(2, keepdim=True) for rows, members in pairs]
 
     def adjoint(self) -> "Pooling":
-        return Pooling(self.members, self.shares, self.group)
+        return self._replace(shares=self.members, members=self.shares)
 
 
-def rotate(
-    heads: Tensor, theta: float, scaling: RotaryScaling | None = None, documents: Documents | TokenRun | None = None
-) -> Tensor:
+def rotate(heads: Tensor, theta: float, scaling: RotaryScaling | None = None, documents: Places = None) -> Tensor:
     """Positions restart at each sample, and at each of `documents`."""
     return _Rotate.apply(heads.flatten(0, 1), *_angles(heads, theta, scaling, documents)).view(heads.shape)
 
 
 def normalise_and_rotate(
-    heads: Tensor,
-    weight: Tensor,
+    parts: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    places: Sequence[Places],
     eps: float,
     pooling: Pooling | None,
     theta: float | None,
     scaling: RotaryScaling | None = None,
-    documents: Documents | TokenRun | None = None,
-) -> Tensor:
-    """`weight` is [heads, head_dim]. Without `pooling` each head has its own norm. `theta` may be None too."""
-    cos, sin = (None, None) if theta is None else _angles(heads, theta, scaling, documents)
-    return _NormaliseAndRotate.apply(heads.flatten(0, 1), weight, cos, sin, eps, pooling).view(heads.shape)
+) -> list[Tensor]:
+    """Each part of the heads has its weight [heads, head_dim] and its places.
+
+    Without `pooling` each head has its own norm. Without `theta` nothing is rotated.
+    """
+    pairs = zip(parts, places, strict=True)
+    angles = [(None, None) if theta is None else _angles(part, theta, scaling, own) for part, own in pairs]
+    results = _NormaliseAndRotate.apply(angles, eps, pooling, *(part.flatten(0, 1) for part in parts), *weights)
+    return [result.view(part.shape) for result, part in zip(results, parts, strict=True)]
 
 
 def deinterleave(heads: Tensor) -> Tensor:
@@ -64,9 +80,7 @@ def deinterleave(heads: Tensor) -> Tensor:
     return heads.unflatten(3, (heads.shape[3] // 2, 2)).transpose(3, 4).flatten(3)
 
 
-def _angles(
-    heads: Tensor, theta: float, scaling: RotaryScaling | None, documents: Documents | TokenRun | None
-) -> tuple[Tensor, Tensor]:
+def _angles(heads: Tensor, theta: float, scaling: RotaryScaling | None, documents: Places) -> tuple[Tensor, Tensor]:
     samples, seq_len, _, head_dim = heads.shape
     if documents is None:
         return _tables(samples, seq_len, head_dim, theta, scaling, heads.dtype, heads.device)
@@ -157,31 +171,37 @@ def _to_heads(gradient: Tensor, heads: Tensor, scale: Tensor, weight: Tensor, sl
 
 
 class _NormaliseAndRotate(torch.autograd.Function):
-    """[tokens, heads, head_dim] -> the same shape. The norms are sums over ranks, so they lie between the regions."""
+    """Takes parts [tokens, heads, head_dim], and then their weights. Gives the parts' shapes.
+
+    The norms are sums over ranks, so they lie between the regions.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        heads: Tensor,
-        weight: Tensor,
-        cos: Tensor | None,
-        sin: Tensor | None,
-        eps: float,
-        pooling: Pooling | None,
-    ) -> Tensor:
-        squares = _mean_squares(heads)
-        scale = ((squares if pooling is None else pooling(squares)) + eps).rsqrt()
-        ctx.angles, ctx.pooling = (cos, sin), pooling
-        ctx.save_for_backward(heads, weight, scale)
-        return _scaled_and_rotated(heads, scale, weight, cos, sin)
+        ctx: Any, angles: list[tuple[Any, Any]], eps: float, pooling: Pooling | None, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
+        parts, weights = tensors[: len(angles)], tensors[len(angles) :]
+        squares = [_mean_squares(heads) for heads in parts]
+        scales = [(means + eps).rsqrt() for means in (squares if pooling is None else pooling(squares))]
+        ctx.angles, ctx.pooling = angles, pooling
+        ctx.save_for_backward(*tensors, *scales)
+        each = zip(parts, scales, weights, angles, strict=True)
+        return tuple(_scaled_and_rotated(heads, scale, weight, *own) for heads, scale, weight, own in each)
 
     @staticmethod
     @first_order
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        heads, weight, scale = ctx.saved_tensors
-        gradient, to_scale = _to_scale(gradient.contiguous(), heads, weight, *ctx.angles)
-        slope = to_scale * scale**3 / -heads.shape[2]
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(gradients)
+        parts = [saved[index::count] for index in range(count)]
+        unrotated, slopes = [], []
+        for gradient, (heads, weight, scale), angles in zip(gradients, parts, ctx.angles, strict=True):
+            gradient, to_scale = _to_scale(gradient.contiguous(), heads, weight, *angles)
+            unrotated.append(gradient)
+            slopes.append(to_scale * scale**3 / -heads.shape[2])
         if ctx.pooling is not None:
-            slope = ctx.pooling.adjoint()(slope)
-        to_heads = _to_heads(gradient, heads, scale, weight, slope)
-        return to_heads, _to_weight(gradient, heads, scale), None, None, None, None
+            slopes = ctx.pooling.adjoint()(slopes)
+        to_parts, to_weights = [], []
+        for gradient, (heads, weight, scale), slope in zip(unrotated, parts, slopes, strict=True):
+            to_parts.append(_to_heads(gradient, heads, scale, weight, slope))
+            to_weights.append(_to_weight(gradient, heads, scale))
+        return None, None, None, *to_parts, *to_weights

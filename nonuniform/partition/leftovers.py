@@ -1,12 +1,13 @@
 """Heads that do not divide among a damaged group's ranks are shared by tokens, so that none has a whole head more."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.policy import Request, SymmetricPolicy
-from nonuniform.partition.units import respread, spread
+from nonuniform.partition.units import UnitSet, respread, spread
 
 
 def divide_heads(heads: int, speeds: Floats) -> tuple[Ints, Floats]:
@@ -95,3 +96,8 @@ class ShareLeftovers(SymmetricPolicy):
         is_leftover = np.zeros(len(previous), bool)
         is_leftover[candidates[np.argsort(-spared[candidates], kind="stable")[:count]]] = True
         return is_leftover
+
+
+def with_whole_heads(sets: Sequence[UnitSet]) -> list[UnitSet]:
+    """The same sets, of which none shares its leftovers."""
+    return [replace(units, policy=spread) if isinstance(units.policy, ShareLeftovers) else units for units in sets]
