@@ -1,5 +1,7 @@
 """Our attention, with the options of Megatron's `SelfAttention`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -7,11 +9,13 @@ from torch.utils.checkpoint import checkpoint
 from moe.integrations.megatron.dropout import Dropout
 from moe.integrations.megatron.options import init_of
 from moe.integrations.megatron.versions import TransformerConfig
-from nonuniform.comm.documents import Documents
+from nonuniform.comm.group import Group
 from nonuniform.comm.tokens import TokenSlice
 from nonuniform.layers import Attention, RMSNorm
+from nonuniform.layers.attention import Piece
 from nonuniform.layers.norm import precise
-from nonuniform.layers.rotary import deinterleave, rotate
+from nonuniform.layers.rotary import Places, deinterleave, rotate
+from nonuniform.partition.leftovers import ShareLeftovers
 
 
 def norm(config: TransformerConfig, hidden_size: int, eps: float) -> nn.Module:
@@ -40,6 +44,8 @@ class SelfAttention(Attention):
         )
         self.rotated, self.interleaved = rotated, config.rotary_interleaved
         self.dropout = dropout
+        if not dropout.rate:  # A mask is drawn for a whole head.
+            self.heads.policy = ShareLeftovers(heads // groups)
         for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
             shard.tensors[name].init = init_of(config.init_method)
         self.heads.tensors["output"].init = init_of(config.output_layer_init_method)
@@ -51,13 +57,14 @@ class SelfAttention(Attention):
         self._usual = plain_norm and rotated == size and not self.interleaved
         """Whether queries and keys get what `Attention` has fused."""
 
-    def position(self, query_key: Tensor, tokens: TokenSlice) -> Tensor:
+    def _position(self, parts: Sequence[Tensor], pieces: Sequence[Piece], group: Group) -> list[Tensor]:
         if self._usual:
-            return super().position(query_key, tokens)
+            return super()._position(parts, pieces, group)
         if self.qk_norm:
-            query, key = query_key.split([len(self.heads.ids), len(self.kv_heads.ids)], dim=2)
-            query_key = torch.cat([self.query_norm(query), self.key_norm(key)], dim=2)
-        return self._rotate(query_key, tokens.documents) if self.rotated else query_key
+            parts = list(map(self._own_norms, parts, pieces))
+        if not self.rotated:
+            return list(parts)
+        return [self._rotate(part, piece.places) for part, piece in zip(parts, pieces, strict=True)]
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, tokens: TokenSlice) -> Tensor:
         if query.numel() == 0 or not self.dropout.is_on(tokens):
@@ -66,7 +73,8 @@ class SelfAttention(Attention):
         # again, so that only one head's scores are in memory at a time.
         keys, values = key.unbind(2), value.unbind(2)
         mixed = []
-        for head, one_query, row in zip(self.heads.ids.tolist(), query.unbind(2), self._key_of().tolist(), strict=True):
+        key_of = self._key_of(self.heads.ids, self.kv_heads.ids)
+        for head, one_query, row in zip(self.heads.ids.tolist(), query.unbind(2), key_of.tolist(), strict=True):
             arguments = (one_query, keys[row], values[row], head, tokens)
             mixed.append(
                 checkpoint(self._attend_with_dropout, *arguments, use_reentrant=False, preserve_rng_state=False)
@@ -84,8 +92,8 @@ class SelfAttention(Attention):
         probabilities = scores.masked_fill(unseen, -torch.inf).softmax(2)
         return self.dropout.of_head(probabilities, head, tokens.batch.samples).to(value.dtype) @ value
 
-    def _rotate(self, heads: Tensor, documents: Documents | None) -> Tensor:
+    def _rotate(self, heads: Tensor, places: Places) -> Tensor:
         turned, rest = heads.split([self.rotated, self.head_dim - self.rotated], dim=3)
         if self.interleaved:
             turned = deinterleave(turned)
-        return torch.cat([rotate(turned, self.rope_theta, self.rope_scaling, documents), rest], dim=3)
+        return torch.cat([rotate(turned, self.rope_theta, self.rope_scaling, places), rest], dim=3)
