@@ -21,7 +21,7 @@ from nonuniform.layers.rotary_scaling import RotaryScaling
 from nonuniform.layers.selection import Selection, add_rows, column_parallel, row_parallel, take_rows
 from nonuniform.layers.shared_heads import SharedHeads, find_shared
 from nonuniform.layers.token_run import TokenRun
-from nonuniform.partition.layout import Ints, Mask
+from nonuniform.partition.layout import Ints, Mask, Scope
 from nonuniform.partition.leftovers import ShareLeftovers
 from nonuniform.partition.units import spread
 from nonuniform.state.sharded import Init, Shard
@@ -113,7 +113,7 @@ class Attention(Fusing):
         self._has_qkv_bias, self._has_output_bias, self._has_sinks = qkv_bias, output_bias, sinks
         # A subclass may take each of this rank's heads for its own, so it shares none unless it asks to.
         policy = ShareLeftovers(heads // kv_heads) if type(self) is Attention else spread
-        self.heads = Shard(heads, policy=policy)
+        self.heads = Shard(heads, Scope.ATTENTION, policy=policy)
         self.kv_heads = Shard(kv_heads, follows=self.heads)
         for shard, name in (
             (self.heads, "query"),
@@ -136,6 +136,7 @@ class Attention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        tokens = tokens.within(self.heads).cropped()
         if sharing := find_shared(self.heads, tokens, self.sliding_window, token_cost=hidden.shape[1]):
             partial = self._with_shared_heads(tokens.gather(hidden), tokens, sharing)
         else:

@@ -13,6 +13,7 @@ from nonuniform.layers.rotary import Places, deinterleave, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
 from nonuniform.layers.selection import Selection, add_rows, column_parallel, take_rows
 from nonuniform.layers.shared_heads import SharedHeads, find_shared, whole_heads
+from nonuniform.partition.layout import Scope
 from nonuniform.partition.leftovers import ShareLeftovers
 from nonuniform.partition.units import spread
 from nonuniform.state.seeded import SeededLinear
@@ -88,7 +89,7 @@ class LatentAttention(Fusing):
         self.key_value_down = SeededLinear(hidden, kv_rank + rotary_dim, bias, dtype, init)
         self.key_value_norm = RMSNorm(kv_rank, eps, dtype)
         # A subclass may take each of this rank's heads for its own, so it shares none unless it asks to.
-        self.heads = Shard(heads, policy=ShareLeftovers() if type(self) is LatentAttention else spread)
+        self.heads = Shard(heads, Scope.ATTENTION, policy=ShareLeftovers() if type(self) is LatentAttention else spread)
         self.heads.add("query", (plain_dim + rotary_dim, query_rank or hidden), dtype, init, matrix="rows")
         self.heads.add("key_value", (plain_dim + value_dim, kv_rank), dtype, init, matrix="rows")
         self.heads.add("output", (value_dim, hidden), dtype, init, matrix="columns")
@@ -97,6 +98,7 @@ class LatentAttention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        tokens = tokens.within(self.heads).cropped()
         query_width = self.query_rank or hidden.shape[1]
         per_query = self.heads.tensors["query"].unit_size + self.heads.tensors["output"].unit_size
         sharing = find_shared(self.heads, tokens, self.sliding_window, token_cost=per_query // self._score_size)
