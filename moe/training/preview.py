@@ -67,7 +67,8 @@ def preview(
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
     limit = config.resilience.memory_limit_gb
-    planner = Planner(config.parallel.layout(hosts), sets, config.parallel.shard_optimizer, limit and limit * 1e9)
+    layout, share_heads = config.parallel.layout(hosts), bool(config.parallel.lend_tokens)
+    planner = Planner(layout, sets, config.parallel.shard_optimizer, limit and limit * 1e9, share_heads)
     if limit is not None:
         # If no replica fits, the planner would find that out by parking them one at a time.
         fullest = planner.layout.by_replica(planner.memory(planner.home)).max(axis=1)

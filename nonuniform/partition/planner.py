@@ -1,13 +1,16 @@
 """Where the units should be, for the ranks that are there."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
+from operator import is_
 
 import numpy as np
 
 from nonuniform.errors import JobError
 from nonuniform.partition.layout import Floats, Ints, Layout, Scope
+from nonuniform.partition.leftovers import with_whole_heads
 from nonuniform.partition.owners import choose_owners
 from nonuniform.partition.placement import Placement, combine
 from nonuniform.partition.policy import ask
@@ -35,6 +38,8 @@ class Planner:
     shard_optimizer: bool = False
     memory_limit: float | None = None
     """Most bytes of weights, gradients and optimizer state on one rank."""
+    share_heads: bool = True
+    """Whether a damaged group may share its leftover heads by tokens."""
 
     topology = property(lambda self: Topology(self.layout))  # The released name.
 
@@ -45,11 +50,11 @@ class Planner:
         loads: Mapping[str, Floats] | None = None,
         thorough: bool = False,
     ) -> Target:
-        """Place every set. Over the memory limit, balance by load is given up first, and then a replica is parked."""
+        """Place every set. Over the memory limit, give up balance by load, then shared heads, and then a replica."""
         speeds = speeds.astype(np.float64)
         while speeds.any():
-            for heeded in (loads, {}) if loads else ({},):
-                placements = self._place(speeds, previous or self.home, self.home, heeded, thorough)
+            for planner, heeded in product(self._alternatives, (loads, {}) if loads else ({},)):
+                placements = planner._place(speeds, previous or self.home, self.home, heeded, thorough)
                 if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
                     return Target(speeds, placements)
             speeds[self.layout.group(Scope.REPLICA, int(memory.argmax()))] = 0
@@ -78,6 +83,14 @@ class Planner:
             total += holders.sum(axis=0) * (units.weight_bytes + units.gradient_bytes)
             total += self.owners(index, holders, holders).sum(axis=0) * units.state_bytes
         return total
+
+    @property
+    def _alternatives(self) -> list["Planner"]:
+        """The planners to try in turn: with shared heads, which every rank of their group holds, and without."""
+        whole = with_whole_heads(self.sets)
+        if all(map(is_, whole, self.sets)):
+            return [self]
+        return [self] * self.share_heads + [replace(self, sets=whole)]
 
     def _place(
         self, speeds: Floats, previous: Placements, home: Placements, loads: Mapping[str, Floats], thorough: bool

@@ -8,6 +8,7 @@ import numpy as np
 
 from nonuniform.metrics.events import MOST_RANKS_IN_FULL
 from nonuniform.partition.layout import Floats, Ints, Scope
+from nonuniform.partition.leftovers import ShareLeftovers, head_shares, shared_heads
 from nonuniform.partition.placement import ranks_in
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
@@ -31,6 +32,21 @@ def described_replicas(plan: Plan, batch: Ints) -> Ints:
     usual = np.setdiff1d(np.arange(layout.dp), unusual)
     usual = usual[np.argsort(-np.bincount(batch[usual])[batch[usual]], kind="stable")]
     return np.concatenate([unusual[: _MOST_REPLICAS_DESCRIBED - 1], usual[:1]])
+
+
+def _describe_shared_heads(planner: Planner, plan: Plan, described: Ints) -> dict[str, list[dict[str, Any]]]:
+    """By set: the heads that several of the `described` ranks compute with, and each rank's share of their work."""
+    found: dict[str, list[dict[str, Any]]] = {}
+    for units in (units for units in planner.sets if isinstance(units.policy, ShareLeftovers)):
+        placement = plan.computing[units.name]
+        groups = np.unique(placement.groups.group_of[described])
+        for ranks, computing in zip(placement.groups.ranks[groups], placement.of_groups(groups), strict=True):
+            for heads in shared_heads(computing):
+                members = computing[heads[0]]
+                shares = head_shares(computing, plan.speeds[ranks])[heads[0], members].round(4)
+                by_rank = dict(zip(map(str, ranks[members]), shares.tolist(), strict=True))
+                found.setdefault(units.name, []).append({"heads": heads.tolist(), "shares": by_rank})
+    return found
 
 
 def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]:
@@ -59,4 +75,6 @@ def describe_layout(planner: Planner, plan: Plan, batch: Ints) -> dict[str, Any]
             "speeds": {str(rank): float(plan.speeds[rank]) for rank in np.flatnonzero(active & (plan.speeds != 1))},
             "described": described_replicas(plan, batch).tolist(),
         }
+    if shared := _describe_shared_heads(planner, plan, described):
+        fields["shared_heads"] = shared
     return fields | {"shards": shards, "experts": []}

@@ -84,7 +84,10 @@ class Manager:
         self.output = None if settings.output is None else Path(settings.shared()["output"])
         limit = settings.resilience.memory_limit_gb
         layout = settings.parallel.grown(client.hosts)
-        self.planner = Planner(layout, model.sets, settings.parallel.shard_optimizer, limit and limit * 1e9)
+        share_heads = bool(settings.parallel.lend_tokens)
+        self.planner = Planner(
+            layout, model.sets, settings.parallel.shard_optimizer, limit and limit * 1e9, share_heads
+        )
         self.rebalancer = Rebalancer(self.planner, settings, client.send)
         self._state = State.BROKEN
         self._joined = False
