@@ -5,6 +5,7 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.heads import shared_heads
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
@@ -26,6 +27,7 @@ BENCHMARKS = {
         passes.roofline,
         passes.clocked,
         degraded.lost_rank,
+        shared_heads,
         degraded.straggler,
         degraded.balance,
         recovery.stall,
