@@ -5,8 +5,9 @@ import difflib
 import re
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -21,13 +22,18 @@ from pydantic import (
 )
 
 from nonuniform.errors import InputError
+from nonuniform.partition.hardware import PRESETS, Hardware, Preset
 from nonuniform.partition.layout import Layout, Scope
 
 Disturbance = Literal[
     "kill", "hang", "stall", "slow", "drain", "device_error", "nan", "corrupt", "cut", "kill_coordinator"
 ]
+Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
+_EFFICIENCY = 0.6
 Action = Literal[Disturbance, "rejoin"]
 Phase = Literal["forward", "dispatch", "backward", "sync", "commit", "migration", "recovery", "checkpoint"]
+MAX_SHARDING_RANKS = 1024
+"""Of one stage with FSDP, whose plans have a table that grows with the square of this."""
 MAX_RANKS = 1 << 20
 
 
@@ -110,8 +116,9 @@ class Parallel(Section):
     """The ranks that may fail together. `auto` is `replica` on one host and `host` on several."""
     shard_optimizer: bool = False
     """Keeps moments and master weights in two failure domains only, which saves memory from `dp: 3` up."""
-    fsdp: bool = False
-    """Keeps weights and gradients with the optimizer state's owners too. A layer is fetched for each use."""
+    fsdp: bool | Literal["gradients"] = False
+    """Shards weights, gradients and optimizer state, and fetches a layer for each use. With `gradients`, the ranks keep
+    their weights through a step. See docs/fsdp.md."""
     state_copies: int = Field(default=2, ge=1, le=2)
     """The owners of state that `fsdp` or `shard_optimizer` shards. 1 halves its memory, and makes a failure a
     rollback."""
@@ -159,6 +166,12 @@ class Parallel(Section):
             raise ValueError(f"parallel.interleave is {self.interleave}, which needs parallel.pp above 1")
         if self.state_copies == 1 and not (self.fsdp or self.shard_optimizer):
             raise ValueError("parallel.state_copies is 1, which needs parallel.fsdp or parallel.shard_optimizer")
+        if self.fsdp and grown > MAX_SHARDING_RANKS:
+            key = "max_dp" if self.max_dp else "dp"
+            raise ValueError(
+                f"parallel.fsdp shards over at most {MAX_SHARDING_RANKS} ranks, and parallel.{key} x tp is {grown}; "
+                "use more pipeline stages and fewer replicas"
+            )
         for part, degree in self.degrees:
             if degree is not None and self.tp % degree:
                 raise ValueError(f"parallel.degrees.{part} is {degree}; it must divide parallel.tp ({self.tp})")
@@ -266,6 +279,43 @@ class Power(Section):
     """The steps over which the gain in speed is measured."""
 
 
+class Cluster(Section):
+    """The hardware as the planner of batch shares and loans takes it to be. Nothing is measured."""
+
+    hardware: Preset | None = None
+    """A preset of docs/cost-model.md. Null means `h100`, or `cpu` for a job on gloo."""
+    domain: int | None = Field(default=None, gt=0, le=4096)
+    """The GPUs that share the fast links. Null means the preset's, as for the keys below."""
+    tflops: Rate | None = None
+    """The peak rate of one GPU."""
+    efficiency: float | None = Field(default=None, ge=1e-3, le=1)
+    """The share of that peak which a layer's kernels reach. Null means 0.6."""
+    inside_gb_per_second: Rate | None = None
+    """The bandwidth of one GPU inside its domain, one way."""
+    across_gb_per_second: Rate | None = None
+    """The bandwidth of one GPU to other domains, one way. Lent tokens take this link."""
+    block_overhead_ms: float | None = Field(default=None, ge=0, le=1e6)
+    """What a pass through one attention, MLP or MoE block costs however small it is: Python and launches."""
+
+    def figures(self, gloo: bool = False) -> Hardware:
+        """The preset with these keys applied, and with `flops` as reached rather than at peak."""
+        return self._applied(PRESETS[self.hardware or ("cpu" if gloo else "h100")], at_peak=True)
+
+    def _applied(self, hardware: Hardware, at_peak: bool) -> Hardware:
+        flops = self.tflops * 1e12 if self.tflops else hardware.flops
+        given = {"inside": self.inside_gb_per_second, "across": self.across_gb_per_second}
+        return replace(
+            hardware,
+            flops=flops * (self.efficiency or (_EFFICIENCY if at_peak or self.tflops else 1)),
+            domain=self.domain or hardware.domain,
+            links={
+                key: link._replace(bandwidth=rate * 1e9) if (rate := given[key[0]]) else link
+                for key, link in hardware.links.items()
+            },
+            block_overhead=hardware.block_overhead if self.block_overhead_ms is None else self.block_overhead_ms / 1e3,
+        )
+
+
 class Checkpointing(Section):
     every: NonNegativeInt = 500
     """The steps between checkpoints. One is always written at the end, and 0 writes only that one."""
@@ -365,6 +415,8 @@ class Settings(Section):
     """When checkpoints are written. See docs/checkpoints.md."""
     power: Power = Power()
     """Higher power limits for the GPUs that survive a failure. See docs/power.md."""
+    cluster: Cluster = Cluster()
+    """The hardware's speeds, which decide whether lending pays. See docs/lending.md."""
     faults: list[Fault] | None = None
     """A list of faults to inject, each with the keys below. See docs/config.md."""
     random_faults: RandomFaults | None = None

@@ -1,7 +1,7 @@
 """Causal grouped-query attention for any number of heads on any number of ranks."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,7 @@ from nonuniform.copies import to_device
 from nonuniform.errors import InputError
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
+from nonuniform.layers.cut_sequences import CutSequences, cuts_sequences
 from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import product
 from nonuniform.layers.rotary import Places, Pooling, normalise_and_rotate, rotate
@@ -136,6 +137,8 @@ class Attention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        if cuts_sequences(tokens):
+            return self._forward_cut(hidden, CutSequences(tokens, self.heads, self.sliding_window))
         tokens = tokens.within(self.heads).cropped()
         if sharing := find_shared(self.heads, tokens, self.sliding_window, token_cost=hidden.shape[1]):
             partial = self._with_shared_heads(tokens.gather(hidden), tokens, sharing)
@@ -155,6 +158,23 @@ class Attention(Fusing):
         heads = torch.zeros(1, WARM_UP_TOKENS, 13, self.head_dim, dtype=self.dtype, device=device, requires_grad=True)
         weights = [heads.new_ones(11, self.head_dim)] if self.qk_norm else None
         self._fused_position([heads[:, :, :11]], weights, [None], None)[0].sum().backward()
+
+    def _forward_cut(self, hidden: Tensor, cut: CutSequences) -> Tensor:
+        """`forward` in a pooled pass. Keys travel after their rotation."""
+        tokens, run, queries, keys = cut.tokens, cut.run, len(self.heads.ids), len(self.kv_heads.ids)
+        scores = int(run.keys_seen(self.sliding_window).sum())
+        tokens.count_work(2 * self.head_dim * (hidden.numel() * (queries + keys) + queries * scores))
+        query_key, value = self.project(hidden)[None].split([queries + keys, keys], dim=2)
+        query_key = self.position(query_key, replace(tokens, documents=run))  # type: ignore[arg-type]
+        query, key = query_key[0].split([queries, keys], dim=1)
+        both = torch.cat([key.to(value.dtype), self._clipped(value[0])], dim=1)
+        # A rank without heads has no tokens, but its rows must be as wide as the others'.
+        both = cut.with_earlier(both.view(len(both), 2 * self.kv_heads.count, self.head_dim))
+        key, value = both.chunk(2, dim=1)
+        heads = Selection(self.heads)
+        mixed = attend_run(query, key, value, run, **self._options(heads))
+        partial = project_output(mixed[None], heads)
+        return sum_output(partial, self.output_bias if self._has_output_bias else None, tokens)
 
     def _with_whole_heads(self, everyone: Tensor, tokens: TokenSlice) -> Tensor:
         """[tokens, hidden] -> this rank's term of the output, in the same shape."""

@@ -1,5 +1,7 @@
 """DeepSeek's multi-head latent attention, for any number of heads on any number of ranks."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -7,12 +9,14 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.fusion import WARM_UP_TOKENS, Fusing
 from nonuniform.layers.attention import project_output, sum_output
 from nonuniform.layers.attention_kernels import attend, attend_run, scores_of_a_head
+from nonuniform.layers.cut_sequences import CutSequences, cuts_sequences
 from nonuniform.layers.norm import RMSNorm
 from nonuniform.layers.product import product
 from nonuniform.layers.rotary import Places, deinterleave, rotate
 from nonuniform.layers.rotary_scaling import RotaryScaling, YarnScaling
 from nonuniform.layers.selection import Selection, add_rows, column_parallel, take_rows
 from nonuniform.layers.shared_heads import SharedHeads, find_shared, whole_heads
+from nonuniform.layers.token_run import TokenRun
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.leftovers import ShareLeftovers
 from nonuniform.partition.units import spread
@@ -98,12 +102,14 @@ class LatentAttention(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
+        if cuts_sequences(tokens):
+            return self._forward_cut(hidden, CutSequences(tokens, self.heads, self.sliding_window))
         tokens = tokens.within(self.heads).cropped()
         query_width = self.query_rank or hidden.shape[1]
         per_query = self.heads.tensors["query"].unit_size + self.heads.tensors["output"].unit_size
         sharing = find_shared(self.heads, tokens, self.sliding_window, token_cost=per_query // self._score_size)
         whole = Selection(self.heads, whole_heads(self.heads, sharing) if sharing else None)
-        tokens.count_work(self._work(tokens, len(whole), sharing))
+        tokens.count_work(self._work(tokens, len(whole), scores_of_a_head(tokens, self.sliding_window), sharing))
         everyone = tokens.gather(self._latents(hidden))
         if sharing:
             partial = self._with_shared_heads(everyone, query_width, whole, tokens, sharing)
@@ -114,6 +120,22 @@ class LatentAttention(Fusing):
     def warm_up(self, device: torch.device) -> None:
         heads = torch.zeros(1, WARM_UP_TOKENS, 11, self.rotary_dim, dtype=self.dtype, device=device, requires_grad=True)
         self._rotate(heads, None).sum().backward()
+
+    def _forward_cut(self, hidden: Tensor, cut: CutSequences) -> Tensor:
+        """`forward` in a pooled pass. The earlier tokens travel as latents, and are expanded here."""
+        run, heads = cut.run, Selection(self.heads)
+        widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
+        query_latent, latent, shared_key = self._latents(hidden).split(widths, dim=1)
+        query, query_turned = self._split(self._expand(query_latent, heads, "query"))
+        turned = self._rotate(torch.cat([query_turned, shared_key.to(query.dtype)[:, None]], dim=1)[None], run)[0]
+        query_turned, shared_key = turned.split([len(heads), 1], dim=1)
+        latent, shared_key = cut.with_earlier(torch.cat([latent, shared_key[:, 0]], dim=1)).split(widths[1:], dim=1)
+        query = torch.cat([query, query_turned], dim=2)
+        partial = self._output_of_run(query, self._expand(latent, heads, "key_value"), shared_key[:, None], heads, run)
+        scores = int(run.keys_seen(self.sliding_window).sum())
+        expanded_again = (len(latent) - len(run)) * len(heads) * self.heads.tensors["key_value"].unit_size
+        cut.tokens.count_work(self._work(cut.tokens, len(heads), scores) + expanded_again)
+        return sum_output(partial, self.output_bias, cut.tokens)
 
     def _latents(self, hidden: Tensor) -> Tensor:
         """[my tokens, hidden] -> [my tokens, the queries' latent, then that of keys and values, then the shared key]"""
@@ -157,13 +179,18 @@ class LatentAttention(Fusing):
             heads = Selection(self.heads, shared.mine)
             query, turned = self._split(self._expand(rows[:, :query_width], heads, "query"))
             query = torch.cat([query, self._rotate(turned[None], shared.queries)[0]], dim=2)
-            key, value = self._split(arrive())
-            key = torch.cat([key, shared_key.flatten(0, 1)[shared.seen].expand(-1, len(heads), -1)], dim=2)
-            mixed = attend_run(
-                query, key, value.contiguous(), shared.queries, window=self.sliding_window, scale=self.softmax_scale
-            )
-            outputs.append(project_output(mixed[None], heads))
+            seen = shared_key.flatten(0, 1)[shared.seen]
+            outputs.append(self._output_of_run(query, arrive(), seen, heads, shared.queries))
         return add_rows(total, runs[1::2], outputs)
+
+    def _output_of_run(
+        self, query: Tensor, key_value: Tensor, shared_key: Tensor, heads: Selection, run: TokenRun
+    ) -> Tensor:
+        """These heads' term of the output [len(run), hidden]. The inputs are [tokens, heads or 1, width]."""
+        key, value = self._split(key_value)
+        key = torch.cat([key, shared_key.to(key.dtype).expand(-1, len(heads), -1)], dim=2)
+        mixed = attend_run(query, key, value.contiguous(), run, window=self.sliding_window, scale=self.softmax_scale)
+        return project_output(mixed[None], heads)
 
     def _expand(self, latent: Tensor, heads: Selection, name: str) -> Tensor:
         """[tokens, rank] -> [tokens, heads, width]"""
@@ -182,13 +209,12 @@ class LatentAttention(Fusing):
         """The multiply-adds for one pair of a query and a key."""
         return self.plain_dim + self.rotary_dim + self.value_dim
 
-    def _work(self, tokens: TokenSlice, whole: int, sharing: list[SharedHeads]) -> int:
-        """The multiply-adds of this rank's forward pass, with so many `whole` heads."""
+    def _work(self, tokens: TokenSlice, whole: int, scores: int, sharing: Sequence[SharedHeads] = ()) -> int:
+        """The multiply-adds of this rank's forward pass, with so many `whole` heads and `scores` for each."""
         down = sum(child.weight.numel() for child in self.children() if isinstance(child, SeededLinear))
         per_token = sum(tensor.unit_size for tensor in self.heads.tensors.values())
         per_key = self.heads.tensors["key_value"].unit_size
         work = (tokens.mine.stop - tokens.mine.start) * down
-        scores = scores_of_a_head(tokens, self.sliding_window)
         work += whole * (sum(tokens.rows) * per_token + scores * self._score_size)
         for shared in sharing:
             products = len(shared.queries) * (per_token - per_key) + len(shared.keys) * per_key
