@@ -79,6 +79,7 @@ def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
         limit and limit * 1e9,
         fsdp=config.parallel.fsdp,
         state_copies=config.parallel.state_copies,
+        share_heads=bool(config.parallel.lend_tokens),
     )
     if limit is not None:
         # If no replica fits, the planner would find that out by parking them one at a time.
