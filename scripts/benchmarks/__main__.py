@@ -17,6 +17,8 @@ from benchmarks import (
     vocabulary,
 )
 from benchmarks.bench import Bench
+from benchmarks.fsdp import fsdp_memory, fsdp_planning, fully_shard
+from benchmarks.heads import shared_heads
 from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
@@ -42,6 +44,7 @@ BENCHMARKS = {
         passes.clocked,
         degraded.lost_rank,
         lending,
+        shared_heads,
         degraded.straggler,
         degraded.balance,
         recovery.stall,
@@ -52,6 +55,9 @@ BENCHMARKS = {
         slow_link.migration_device,
         slow_link.trade_device,
         recovery.memory,
+        fully_shard,
+        fsdp_memory,
+        fsdp_planning,
         goodput.goodput,
     )
 }
