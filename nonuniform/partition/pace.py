@@ -4,15 +4,20 @@ from collections import deque
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats
+from nonuniform.partition.layout import Floats, Ints
 
 _SLOWER, _FASTER, _HEALTHY, _HOLDING_UP = 0.75, 1.25, 0.8, 1.15
 
 
 class PaceMonitor:
-    """Speed is work per second of compute, relative to the typical rank."""
+    """Speed is work per second of compute, relative to the typical rank of the same stage.
 
-    def __init__(self, steps: int) -> None:
+    Stages run different layers, which reach different rates. So a rank that is alone in its stage is never found slow.
+    """
+
+    def __init__(self, steps: int, stage: Ints | None = None) -> None:
+        """`stage` [world] has each rank's stage. By default there is one."""
+        self._stage = stage
         self._window: deque[tuple[Floats, Floats]] = deque(maxlen=steps)
 
     def restart(self) -> None:
@@ -24,8 +29,13 @@ class PaceMonitor:
         if working.sum() < 2 or not self._window.maxlen:
             return None
         rate = np.where(working, work / np.where(working, seconds, 1), np.nan)
-        typical_rate = np.quantile((rate / pace)[working], 0.5, method="higher")
-        self._window.append((rate / typical_rate, seconds / np.quantile(seconds[working], 0.5, method="lower")))
+        stage = np.zeros(len(pace), np.int64) if self._stage is None else self._stage
+        typical_rate, typical_seconds = np.full((2, stage.max() + 1), np.nan)
+        for each in np.unique(stage[working]):
+            peers = working & (stage == each)
+            typical_rate[each] = np.quantile(rate[peers] / pace[peers], 0.5, method="higher")
+            typical_seconds[each] = np.quantile(seconds[peers], 0.5, method="lower")
+        self._window.append((rate / typical_rate[stage], seconds / typical_seconds[stage]))
         if len(self._window) < self._window.maxlen:
             return None
 

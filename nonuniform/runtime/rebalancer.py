@@ -36,7 +36,7 @@ class Rebalancer:
         """`tell` sends to the coordinator."""
         self._planner, self._tell = planner, tell
         self._every, self._drain_below = (settings.migration.rebalance_every, settings.resilience.drain_below_speed)
-        self._monitor = PaceMonitor(settings.resilience.straggler_steps)
+        self._monitor = PaceMonitor(settings.resilience.straggler_steps, planner.layout.stage)
         self._watched = np.zeros(0)
         self._background = ThreadPoolExecutor(1, "nonuniform.planner")
         self._refined: Future[Target] | None = None
