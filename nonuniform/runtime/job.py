@@ -115,7 +115,7 @@ class Job:
         """
         client, settings = connect(settings, model, batching)
         check_lending(settings, lending)
-        chunks = cut_for(pipeline, settings.parallel)
+        chunks = cut_for(pipeline, model, settings.parallel)
         self._client, self.rank = client, client.rank
         self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)

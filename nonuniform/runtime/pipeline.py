@@ -65,8 +65,15 @@ class Pipeline:
         return cut_layers(self.costs, chunks)
 
 
-def cut_for(pipeline: Pipeline | None, parallel: Parallel) -> list[list[nn.Module]] | None:
+def cut_for(pipeline: Pipeline | None, model: nn.Module, parallel: Parallel) -> list[list[nn.Module]] | None:
     """The modules of each chunk, or None if the job has one stage."""
+    weights = set(model.parameters())
+    for position, layer in enumerate([] if pipeline is None else pipeline.layers):
+        if not weights.issuperset(layer.parameters()):
+            raise InputError(
+                f"layer {position} of the Pipeline has weights that are not the model's, and would not be trained; "
+                "make it a part of the model that the Job gets"
+            )
     if parallel.pp == 1:
         return None
     if pipeline is None:
