@@ -23,6 +23,7 @@ class Scoped(Protocol):
     """A `Shard`."""
 
     scope: Scope
+    has_view: bool
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,8 @@ class TokenSlice:
         Args:
             shard: A `Shard` whose scope is the TP group or a part of it.
         """
+        if not shard.has_view:
+            shard.has_view = True
         return self.in_scope(shard.scope)
 
     def in_scope(self, scope: Scope) -> "TokenSlice":

@@ -239,6 +239,8 @@ class Shard(nn.Module):
         self.part = scope if scope in PARTS else None
         """Which of `parallel.degrees` applies to it. A job then narrows its `scope`."""
         self.scope = scope if self.part is None else Scope.REPLICA
+        self.has_view = False
+        """Whether its layer has called `TokenSlice.within` for it."""
         self.followed = [] if follows is None else [follows]  # In a list, so as not to become a submodule.
         self.load = load
         """Work per unit, for the policy."""
