@@ -24,4 +24,17 @@ def unused_keys(config: Config) -> list[str]:
         warnings.append(f"train.warmup_steps is beyond the last step, {train.steps}, so train.lr is never reached")
     if not validation.every and validation != Validation():
         warnings.append("the validation section is unused; set validation.every, the steps between validations")
+    return warnings + _idle_degrees(config)
+
+
+def _idle_degrees(config: Config) -> list[str]:
+    model, tp, degrees, warnings = config.model, config.parallel.tp, config.parallel.degrees, []
+    has_mlps = len(model.moe_layers) < model.num_hidden_layers or model.shared_expert_intermediate_size
+    if degrees.mlp not in (None, tp) and not has_mlps:
+        warnings.append("parallel.degrees.mlp is unused, since the model has no dense MLP or shared expert")
+    if config.train.micro_batch % (groups := tp // (degrees.attention or tp)):
+        warnings.append(
+            f"parallel.degrees.attention makes {groups} groups that take whole sequences, so some wait in each pass; "
+            f"make train.micro_batch a multiple of {groups}"
+        )
     return warnings

@@ -16,6 +16,7 @@ from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.data.samples import Batch
+from moe.models.decoder import LanguageModel
 from moe.training.config import Config
 from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer
@@ -90,6 +91,8 @@ class _Forward:
         self._kept: dict[int, Batch] = {}
 
     def __call__(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Tensor | Loss:
+        if isinstance(self._model, LanguageModel):  # Another model may need all samples of the pass.
+            batch = batch.cropped(self._data.seq_len)
         is_first, is_last = layers.start == 0, layers.stop == self._depth
         arguments: dict[str, Any] = {} if is_first and is_last else {"layers": layers, "hidden": hidden}
         if self._data.packing == "documents":
