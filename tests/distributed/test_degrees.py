@@ -77,3 +77,26 @@ def test_a_parts_traffic_stays_in_its_group(fork_server, tmp_path, attention):
         forward = [["attention", pair]] * 8 * (attention > 1) + [["mlp", three]] * 8
         assert sorted(lines) == sorted(forward + [["backward", ranks] for _, ranks in forward])
     run.assert_exact()
+
+
+@pytest.mark.slow
+def test_checkpoints_go_between_degrees(fork_server, tmp_path):
+    """With what else depends on the scopes: Muon, sharded state, audits, tied rows and a norm over all heads."""
+    options = ["train.optimizer=muon", "train.schedule=constant", "model.tie_word_embeddings=true"]
+    options += ["model.model_type=olmoe", "model.mlp_only_layers=[]", "resilience.verify_every=2"]
+    first = "parallel={dp: 1, tp: 4, shard_optimizer: true, degrees: {attention: 2, vocabulary: 1}}"
+    train(fork_server, tmp_path, *options, first, "train.steps=2")
+    train(fork_server, tmp_path, *options, "parallel={dp: 1, tp: 3}", "train.steps=3")
+    run = train(fork_server, tmp_path, *options, "parallel.degrees={attention: 1, vocabulary: 1}", "train.steps=5")
+    assert len(run.events("resume")) == 2 and not run.events("corruption")
+    run.assert_exact()
+
+
+@pytest.mark.slow
+def test_a_pipeline_through_a_drain_and_the_loss_of_a_stage(fork_server, tmp_path):
+    layout = "parallel={dp: 2, pp: 2, tp: 2, degrees: {attention: 1, vocabulary: 1}}"
+    options = ["model.tie_word_embeddings=true", "train.micro_batch=2", "train.recompute=true", "train.steps=8"]
+    faults = [fault(2, 2, phase="backward"), fault(3, 5, "drain"), fault(5, 3)]
+    run = train(fork_server, tmp_path, layout, *options, faults=faults)
+    assert [len(stage["ranks"]) for stages in run.events("layout")[-1]["stages"] for stage in stages] == [2, 0, 1, 2]
+    assert_live(run)
