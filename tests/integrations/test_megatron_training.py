@@ -98,6 +98,16 @@ def test_ranks_without_heads_tokens_or_samples(megatron_fork_server, tmp_path):
 
 
 @pytest.mark.usefixtures("megatron_on_cpu")
+@pytest.mark.slow
+def test_a_degree_for_each_part_gives_the_run_of_one_process(megatron_fork_server, tmp_path):
+    options = [*EXOTIC, *DROPOUT, *BY_PASS, "model.model_type=qwen3_moe", "train.global_batch=4", "train.steps=3"]
+    alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
+    layout = "parallel={dp: 1, tp: 4, degrees: {attention: 2, mlp: 2, vocabulary: 1}}"
+    spread = train(megatron_fork_server, tmp_path / "spread", *options, layout, recipe=MEGATRON)
+    assert set(spread.events("layout")[0]["shards"]["embedding.rows"].values()) == {256}
+    assert losses(spread) == pytest.approx(losses(alone), rel=EXACT, abs=0)
+
+
 def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_fork_server, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
