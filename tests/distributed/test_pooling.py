@@ -1,7 +1,6 @@
 """Pooling: where attention's degree is 1, a damaged team spreads its tokens evenly, wherever sequences end."""
 
 import json
-from dataclasses import replace
 
 import harness
 import numpy as np
@@ -10,8 +9,8 @@ from chats import word, write_rows
 from harness import fault, slow, train
 from packed_reference import PackedReference
 
+from moe.training import trainer
 from moe.training.recipe import native
-from nonuniform.runtime.step_planner import StepPlanner
 
 WITHOUT_TP = "parallel={dp: 4, tp: 1, ep: 4, expert_copies: 2, lend_tokens: true}"
 DEGREE_ONE = "parallel={dp: 2, tp: 4, degrees: {attention: 1, mlp: 2, vocabulary: 1}, lend_tokens: true}"
@@ -27,24 +26,10 @@ FAMILIES = {
 }
 
 
-def force():
-    plan = StepPlanner.plan
-
-    def pooled(self, *arguments):
-        step = plan(self, *arguments)
-        layout = step.plan.layout
-        damaged = (layout.by_replica(step.plan.speeds) != 1).reshape(layout.teams, -1).any(axis=1)
-        samples = step.shares.batch.reshape(layout.teams, -1).sum(axis=1)
-        passes = np.where(damaged, -(-samples // (layout.team_size * self._batching.micro_batch)), step.shares.passes)
-        return replace(step, shares=replace(step.shares, pooled=damaged, passes=passes))
-
-    StepPlanner.plan = pooled
-
-
 def recording(setup):
     """Each rank writes down its training passes."""
     recipe = native(setup)
-    force()
+    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
 
     def record(module, arguments):
         ids, batch = arguments
@@ -79,7 +64,7 @@ def test_a_dead_ranks_sequences_add_no_pass(fork_server, tmp_path):
     assert run.degrees() == [[1, 1, 1, 1], [1, 0, 1, 1], [1, 1, 1, 1]] and not run.events("rollback")
     for rank in (0, 2, 3):
         assert [each["rows"] for each in passes(run, rank, 1)] == [[12]] * 2
-        assert [each["rows"] for each in passes(run, rank, 3)] == [[16, 16, 16]] * 2
+        assert [(each["rows"], each["loaded"]) for each in passes(run, rank, 3)] == [([16, 16, 16], 2)] * 2
     run.assert_exact()
 
 
@@ -112,5 +97,18 @@ def test_a_tp_group_whose_attention_has_degree_one(fork_server, tmp_path, layout
         recipe=RECIPE,
     )
     assert_cut(run, rank=2, step=3)
+    assert not run.events("rollback")
+    run.assert_exact()
+
+
+@pytest.mark.slow
+def test_each_stage_cuts_a_pass_by_its_own_ranks(fork_server, tmp_path):
+    layout = "parallel={dp: 2, pp: 2, tp: 3, degrees: {attention: 1, mlp: 1, vocabulary: 1}, lend_tokens: true}"
+    sizes = ["train.global_batch=12", "train.micro_batch=3", "train.steps=6", "data.seq_len=11"]
+    faults = [fault(2, 1, phase="backward"), fault(4, 5, "drain")]
+    run = train(fork_server, tmp_path, layout, *sizes, "model.tie_word_embeddings=true", faults=faults, recipe=RECIPE)
+    assert_cut(run, rank=0, step=3)
+    first, second = (passes(run, rank, 3)[0]["rows"] for rank in (0, 3))
+    assert (len(first), len(second)) == (2, 3) and sum(first) == sum(second)
     assert not run.events("rollback")
     run.assert_exact()
