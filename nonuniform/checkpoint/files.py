@@ -116,6 +116,7 @@ class CheckpointReader:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._records = folder, manifest.tensors
         self._files: dict[str, list[tuple[Any, Ints]]] = defaultdict(list)
+        self._places: dict[str, Ints] = {}
         self._keys: set[str] = set()
         self._is_branched = BRANCHED in manifest.metadata
         for name in manifest.files:
@@ -167,19 +168,28 @@ class CheckpointReader:
         units = np.arange(record.shape[0]) if units is None else units
         if record.pieces is None:
             return self._rows(record.units, name, field, units)
-        count = sum(len(ids) for _, ids in self._files[record.pieces])
-        size = -(-math.prod(record.shape) // count)
+        _, size = self._files[record.pieces][0][0].get_slice(f"{name}:{field}").get_shape()
+        count = -(-math.prod(record.shape) // size)
         rows = recut(partial(self._rows, record.pieces, name, field), count, size, units, math.prod(record.shape[1:]))
         assert rows is not None
         return rows.view(len(units), *record.shape[1:])
 
     def _rows(self, stored_set: str, name: str, field: str, units: Ints) -> Tensor:
-        parts, positions = [], []
-        for file, ids in self._files[stored_set]:
-            if len(here := np.flatnonzero(np.isin(units, ids))):
-                parts.append(read_rows(file.get_slice(f"{name}:{field}"), ids.searchsorted(units[here])))
-                positions.append(here)
-        order = np.concatenate(positions).argsort()
-        if len(order) != len(units):
+        files, (file_of, row_of) = self._files[stored_set], self._find(stored_set)
+        if units.max() >= len(file_of) or (holders := file_of[units]).min() < 0:
             raise InputError(f"{self._folder} lacks units of {name}")
-        return torch.cat(parts)[order]
+        parts = [
+            read_rows(files[index][0].get_slice(f"{name}:{field}"), row_of[units[holders == index]])
+            for index in np.unique(holders).tolist()
+        ]
+        return torch.cat(parts)[holders.argsort(kind="stable").argsort()]
+
+    def _find(self, stored_set: str) -> Ints:
+        """[2, units]: each unit's position in the set's list of files, or -1, and its row in that file."""
+        if stored_set not in self._places:
+            files = self._files[stored_set]
+            places = np.full((2, max((ids.max() + 1 for _, ids in files), default=0)), -1)
+            for index, (_, ids) in enumerate(files):
+                places[0, ids], places[1, ids] = index, np.arange(len(ids))
+            self._places[stored_set] = places
+        return self._places[stored_set]

@@ -13,7 +13,6 @@ from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.moves import sync_homes
 from nonuniform.partition.plan import Plan
 from nonuniform.state.exchange import Exchange, Parcel, Route
-from nonuniform.state.pieces import Pieces
 from nonuniform.state.rows import Rows, row_lookup
 from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor
 
@@ -35,9 +34,7 @@ class Homes(NamedTuple):
 
     @classmethod
     def find(cls, shard: Shard, plan: Plan, mesh: Mesh) -> "Homes | None":
-        """None if no unit of the set has a second holder, or if it is FSDP's, which sums its own gradients."""
-        if isinstance(shard, Pieces):
-            return None
+        """None if no unit of the set has a second holder."""
         rank = mesh.rank
         holders, computing = plan.holders[shard.name], plan.computing[shard.name]
         homes, away = sync_homes(holders, mesh.members, computing)

@@ -112,7 +112,7 @@ class Fetcher:
         self._sketches, self.own_norms = {} if sketching else None, []
         for chunk in self._chunks.values():
             chunk.history = 0
-            chunk.here.clear()
+        self._forget_passes()
         if self._keeps_weights:
             for act in (self._fetch, self._show):
                 for layer in (layer for chunk in self._own for layer in chunk.layers):
@@ -150,14 +150,9 @@ class Fetcher:
         """Forget an aborted attempt, once its communicators are aborted."""
         self._arranged, self._trusted, self._reduction, self._is_open = None, None, None, False
         self._comparisons = []
-        for layer in self._layers():
-            layer.is_pinned, layer.running = False, 0
-            for weight in layer.weights:
-                weight.tensor.gradient = None
-                if not self._keeps_weights:
-                    weight.arrange(weight.shard.ids)
-        for chunk in self._chunks.values():
-            chunk.here.clear()
+        self._forget_passes()
+        for weight in () if self._keeps_weights else self.weights.values():
+            weight.arrange(weight.shard.ids)
 
     def start_sharing(self) -> list[Callable[[], object]]:
         """After `end`: start to send each piece's gradient from its server to its other owners. Returns the waits."""
@@ -185,8 +180,13 @@ class Fetcher:
             if self._keeps_weights:
                 self._arranged = None  # They stay, until the next attempt puts its own in their place.
 
-    def _layers(self) -> Iterator[_Layer]:
-        return (layer for chunk in self._chunks.values() for layer in chunk.layers)
+    def _forget_passes(self) -> None:
+        for chunk in self._chunks.values():
+            chunk.here.clear()
+            for layer in chunk.layers:
+                layer.is_pinned, layer.running = False, 0
+                for weight in layer.trained:
+                    weight.tensor.gradient = None
 
     def _add_layers(self, model: nn.Module, shards: Mapping[Shard, UnitSet]) -> None:
         modules = find_layers(model) if self._chunks else []

@@ -17,7 +17,7 @@ from nonuniform.partition.moves import one_holder
 from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
-from nonuniform.state.pieces import PieceTensor
+from nonuniform.state.pieces import Pieces, PieceTensor
 from nonuniform.state.sharded import Shard, ShardedTensor
 
 
@@ -41,9 +41,10 @@ class GradientSync:
         for index, shard in reversed(list(enumerate(state.shards))):
             holders = plan.holders[shard.name]
             placed = shard.scope, shard.count, holders.key, plan.computing[shard.name].key
-            if placed not in known:
+            in_buckets = not isinstance(shard, Pieces)  # The fetcher sums those.
+            if in_buckets and placed not in known:
                 known[placed] = Homes.find(shard, plan, mesh)
-            if (homes := known[placed]) is not None:
+            if in_buckets and (homes := known[placed]) is not None:
                 by_chunk[min(state.sets[index].chunks)].append((shard, homes))
             for tensor in _trained(shard):
                 tensor.on_gradient = self._arrived if shard in local else _refuse_gradient

@@ -5,6 +5,7 @@ import json
 import pytest
 from harness import distance, fault, slow, train
 
+from moe.cli import main
 from nonuniform.checkpoint.format import newest_checkpoint
 
 pytestmark = pytest.mark.timeout(400)
@@ -116,6 +117,18 @@ def test_bfloat16_and_validation_are_as_without_it(fork_server, tmp_path):
     ours, theirs = cut.checkpoint(), plain.checkpoint()
     for name in newest_checkpoint(tmp_path / "false")[1].tensors:
         assert distance(ours.units(name), theirs.units(name)) < 1e-6, name
+
+
+@pytest.mark.slow
+def test_it_exports_and_starts_from_pretrained_weights(fork_server, tmp_path):
+    options = ["parallel.fsdp=true", "parallel.dp=3", "parallel.tp=1", "router.bias_update_rate=0", "train.steps=1"]
+    first = train(fork_server, tmp_path / "first", *options)
+    assert main(["export", str(tmp_path / "first"), str(tmp_path / "folder")]) == 0
+    options += [f"model={{pretrained: '{tmp_path / 'folder'}'}}", "train.lr=0", "train.seed=1"]
+    second = train(fork_server, tmp_path / "second", *options)
+    assert is_in_pieces(first) and is_in_pieces(second)
+    for name in first.assert_exact().weights:
+        assert distance(second.checkpoint().units(name), first.checkpoint().units(name)) == 0, name
 
 
 @pytest.mark.parametrize("action", slow("nan", "corrupt"))

@@ -114,6 +114,22 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
         assert all(torch.equal(copy[name], exported[name]) for copy in copies), name
 
 
+def train_wide_bias(_):
+    """The bias has as many units as there are pieces, and the same holders, but only it is summed in a bucket."""
+    model = nn.Linear(1, 4128)
+    job = Job(model, AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "fsdp": True}})
+    assert [shard.count for shard in job.state.shards] == [32, 32]
+    for step in job.steps(1):
+        with step:
+            for _ in step.micro_batches():
+                step.backward(model(torch.ones(1)).sum(), 1)
+        assert step.grad_norm == pytest.approx((2 * 4128) ** 0.5)
+
+
+def test_a_vector_that_is_placed_like_the_pieces_is_still_summed(fork_server):
+    run_ranks(fork_server, train_wide_bias, 2)
+
+
 def out_of_step(how):
     model = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
     job = Job(model, AdamW(), Batching(2, 1), {"parallel": {"dp": 2, "fsdp": True}})
