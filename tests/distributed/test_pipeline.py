@@ -29,7 +29,8 @@ TIED = "model.tie_word_embeddings=true"
 def assert_like_one_process(fork_server, run, *options):
     """What the reference does not know: the routers' logged losses, and the validations."""
     alone = train(fork_server, run.setup.config.output / "alone", *options, "parallel={dp: 1, tp: 1, device: cpu}")
-    for kind, key in (("step", "aux_loss"), ("step", "z_loss"), ("step", "tokens"), ("validation", "loss")):
+    logged = [("step", key) for key in ("loss", "grad_norm", "aux_loss", "z_loss", "tokens")]
+    for kind, key in (*logged, ("validation", "loss")):
         ours, theirs = ([event[key] for event in each.events(kind)] for each in (run, alone))
         assert theirs and ours == pytest.approx(theirs, rel=1e-9, abs=0), key
 
@@ -58,7 +59,7 @@ def test_interleaved_uneven_tied_stages_with_tp_and_dp_are_exact(fork_server, tm
                 "no pass": ["parallel={dp: 2, pp: 2, tp: 1}", "train.global_batch=1"],
                 "verified": ["parallel={dp: 2, pp: 2, tp: 1}", "resilience.verify_every=2"],
                 "muon": ["parallel={dp: 2, pp: 2, tp: 1}", "train.optimizer=muon"],
-                "batch balance": ["parallel={dp: 1, pp: 3, tp: 1}", "router.aux_loss_scope=batch"],
+                "fsdp": ["parallel={dp: 2, pp: 2, tp: 1, interleave: 2, fsdp: true}", TIED, VALIDATED],
                 "degrees": ["parallel={dp: 1, pp: 2, tp: 2, degrees: {attention: 1, vocabulary: 1}}", TIED],
             }.items()
         ),
@@ -69,6 +70,24 @@ def test_other_pipelines_keep_nccls_rules(fork_server, tmp_path, on_stand_in, op
     run.assert_exact()
     assert run.events("backend")[0]["backend"] == "nccl" and stand_in.check(on_stand_in) > 50
     assert not run.events("warning") and all("bubble" in event["split"] for event in run.events("step"))
+
+
+@pytest.mark.slow
+def test_the_balance_over_the_batch_is_that_of_one_process(fork_server, tmp_path):
+    options = [*DEEP, VALIDATED, "router.aux_loss_scope=batch"]
+    run = train(fork_server, tmp_path, *options, "parallel={dp: 1, pp: 3, tp: 1, device: cpu}")
+    assert_like_one_process(fork_server, run, *options)
+
+
+@pytest.mark.slow
+def test_only_the_straggler_is_found_slow_among_unlike_stages(fork_server, tmp_path):
+    options = ["parallel={dp: 3, pp: 2, tp: 1, device: cpu}", "resilience.straggler_steps=4", "train.steps=16"]
+    options += ["train.global_batch=12", "train.micro_batch=1", "resilience.drain_below_speed=0"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 3, "slow", factor=4)])
+    layout = run.events("layout")[-1]
+    assert [rank for rank, speed in layout["speeds"].items() if speed < 1] == ["3"]
+    assert layout["batch"][1] < min(layout["batch"][0], layout["batch"][2])
+    run.assert_exact()
 
 
 def noting_reads(setup):
@@ -207,6 +226,28 @@ def test_a_stage_that_runs_all_chunks_sends_nothing(fork_server, tmp_path):
     parallel = {"dp": 2, "pp": 2, "tp": 1, "interleave": 2}
     seen = run_plain_loop(fork_server, tmp_path, parallel, [fault(2, 1, phase="backward")])
     assert seen[0]["transfers"] == 0 and seen[2]["transfers"] > 0
+
+
+def note_communicators(_):
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+    settings = {"parallel": {"dp": 2, "pp": 2, "tp": 2}, "faults": [fault(2, 7, phase="commit")]}
+    job = Job(model, AdamW(), Batching(4, 1), settings, pipeline=Pipeline(model, seq_len=2, width=2))
+    communicators = set()
+
+    def forward(batch, layers, hidden):
+        communicators.add(job.mesh.pipeline.communicator)
+        hidden = model[layers.start](torch.ones(2, 2)[batch.tokens(2).mine] if hidden is None else hidden)
+        return hidden if layers.start == 0 else (hidden.sum(), len(hidden))
+
+    for step in job.steps(4):
+        with step:
+            step.run_pipeline(forward)
+    assert len(communicators) == (1 if job.rank < 4 else 2)
+
+
+@pytest.mark.slow
+def test_an_untouched_pipeline_keeps_its_communicator(fork_server, on_stand_in):
+    assert len(of_kind(run_ranks(fork_server, note_communicators, 8)[1], "failure")) == 1
 
 
 def count_what_is_held(argument):

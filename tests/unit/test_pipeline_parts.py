@@ -10,6 +10,7 @@ from nonuniform.comm.boundary import overlap
 from nonuniform.comm.side_losses import SideLosses, SideTotals
 from nonuniform.coordinator.journal import Journal
 from nonuniform.coordinator.protocol import Report, Split, StageTimes, Vote
+from nonuniform.metrics.timers import Meter
 from nonuniform.partition.pace import PaceMonitor
 
 
@@ -58,6 +59,32 @@ def test_the_bubble_has_the_waits_within_a_replica_but_not_those_between_replica
     Journal(log := Log(), 4).record(Report("step", 1, {"tokens": 1}), votes)
     split = {"compute": 6, "communication": 2.5, "bubble": 1.5, "data": 0, "optimizer": 0, "storage": 0}
     assert log[-1]["split"] == split
+
+
+def test_a_gpus_bubble_is_timed_on_the_device(monkeypatch):
+    device_clock = [0.0]
+
+    class Event:
+        def __init__(self, enable_timing):
+            assert enable_timing
+
+        def record(self):
+            self.seconds = device_clock[0]
+
+        def query(self):
+            return True
+
+        def elapsed_time(self, end):
+            return 1e3 * (end.seconds - self.seconds)
+
+    monkeypatch.setattr(torch.cuda, "Event", Event)
+    meter = Meter(torch.device("cuda"))
+    device_clock[0] += 3
+    with meter.waiting_for_stage():
+        device_clock[0] += 2
+    assert meter.stage_times() is None
+    meter.end_stage()
+    assert meter.stage_times() == (2, 5) and meter.stretches() == [3]
 
 
 @pytest.mark.parametrize(
