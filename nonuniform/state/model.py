@@ -166,11 +166,16 @@ class ModelState:
         """The end of a checkpoint's copy of the master weights and moments, which runs beside the step."""
         self._plan: Plan | None = None
         self._ordinary = [(shard, tensor) for shard, tensor in self.tensors() if isinstance(tensor, ReplicatedTensor)]
-        for _, ordinary in self._ordinary:
-            ordinary.may_be_absent = chunks is not None and len(chunks) > 1 and not ordinary.is_buffer
+        self._staged = {
+            tensor: units.chunks
+            for shard, units in zip(self.shards, self.sets, strict=True)
+            for tensor in shard.tensors.values()
+            if len(chunks or ()) > 1 and isinstance(tensor, ReplicatedTensor) and not tensor.is_buffer
+        }
+        """The chunks of each ordinary parameter that takes no memory in other stages."""
         self._has_initial, self._has_unheld = True, False
         self._cut = [t for _, t in self.model_tensors() if isinstance(t, ReplicatedTensor) and t.pieces is not None]
-        for ordinary in self._cut:
+        for ordinary in (*self._staged, *self._cut):
             ordinary.may_be_absent = True
         for _, tensor in self.model_tensors():
             tensor.allocate(device, needs_of(tensor).moments if tensor.trainable else ())
@@ -203,10 +208,13 @@ class ModelState:
         if plan is not self._plan:
             self.await_copy()
             self._plan = plan
+            own = set(plan.chunks_of(self.rank))
+            for tensor, chunks in self._staged.items():
+                tensor.may_be_absent = own.isdisjoint(chunks)  # A rank that holds nothing runs its stage's passes too.
             for shard in dict.fromkeys([*self.model_shards, *self.shards]):
                 name = shard.name
                 shard.rearrange(plan.computing[name], plan.holders[name], plan.owners[name], self.rank)
-            self._find_local(set(plan.chunks_of(self.rank)))
+            self._find_local(own)
 
     def allocate_unheld(self) -> None:
         """Make room for the ordinary parameters of other stages too, until `drop_unheld`."""

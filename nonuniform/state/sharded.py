@@ -363,7 +363,7 @@ class ReplicatedTensor(ShardedTensor):
         super().__init__(count, [tensor.numel() // count], tensor.dtype, Init(), decay, tensor.requires_grad)
         self.parameter = self.handle = tensor  # type: ignore[assignment]
         self.may_be_absent = False
-        """Set before `allocate`: whether it takes no memory on a rank that holds none of its units.
+        """Whether it takes no memory while this rank holds none of its units. First set it before `allocate`.
 
         An absent parameter keeps its shape, type and device, and reads as NaN.
         """
@@ -384,7 +384,7 @@ class ReplicatedTensor(ShardedTensor):
         super().rearrange(np.arange(self.count * self.is_present), owned)
 
     def set_present(self, present: bool) -> None:
-        """Allocate or free the weight. It starts as it was built, or else is left for a sender to fill."""
+        """Allocate or free the weight. It starts as it was built, or else as zeros."""
         if present == self.is_present:
             return
         self.is_present, device = present, self.parameter.device
@@ -393,8 +393,13 @@ class ReplicatedTensor(ShardedTensor):
         elif self.as_built is not None:
             self.parameter.data = self.as_built.to(device).contiguous()
         else:
-            self.parameter.data = torch.empty(self.parameter.shape, dtype=self.dtype, device=device)
+            self.parameter.data = torch.zeros(self.parameter.shape, dtype=self.dtype, device=device)
         self._bind()
+
+    def _collect(self, parameter: Tensor) -> None:
+        if not self.is_present and self.pieces is None:
+            parameter.grad = None  # It has no rows for it, and `on_gradient` refuses the use.
+        super()._collect(parameter)
 
     def _placeholder(self, device: torch.device) -> Tensor:
         value = math.nan if self.dtype.is_floating_point else 0
