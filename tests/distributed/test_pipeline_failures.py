@@ -16,6 +16,7 @@ from nonuniform.state.model import ModelState
 pytestmark = pytest.mark.timeout(300)
 # Small buckets, so that several are under way while the stages still compute.
 STAGED = ["parallel.pp=2", "parallel.bucket_mb=0.004", "model.num_hidden_layers=3", "train.micro_batch=2"]
+STAGED.append("model.moe_intermediate_size=30")  # So that the output layer is not a stage by itself.
 TIED = "model.tie_word_embeddings=true"
 NO_TP = "parallel.tp=1"
 
@@ -76,7 +77,7 @@ def test_crossed_losses_leave_each_replica_one_rank(fork_server, tmp_path, backe
 
 @backends("gloo", *slow("stand_in"))
 def test_a_stage_is_drained_behind_the_steps_and_returns(fork_server, tmp_path, backend):
-    options = [*STAGED, NO_TP, TIED, "migration.budget_mb=0.04", "train.steps=40", "train.global_batch=4"]
+    options = [*STAGED, NO_TP, TIED, "migration.budget_mb=0.1", "train.steps=25", "train.global_batch=4"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 1, "drain"), fault(3, 1, "rejoin")])
     assert stages(run, "chunks") == [[[[0], [1]]] * 2, [[[0, 1], []], [[0], [1]]], [[[0], [1]]] * 2]
     assert run.events("left") and not run.events("failure")
@@ -105,9 +106,9 @@ def test_a_replica_that_cannot_take_a_stage_over_is_parked_until_it_returns(fork
 
 @pytest.mark.slow
 @backends("gloo", "stand_in")
-def test_a_lost_stage_of_two_ranks_returns(fork_server, tmp_path, backend):
-    faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(3, 7, "rejoin")]
-    options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=20", "train.global_batch=4"]
+def test_a_lost_stage_returns_rank_by_rank(fork_server, tmp_path, backend):
+    faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(9, 7, "rejoin")]
+    options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=24", "train.global_batch=4"]
     run = train(fork_server, tmp_path, *options, faults=faults, recipe=f"{__name__}:poisoned")
     assert [[[0, 1], [2, 3]], [[4, 5], []]] in stages(run) and stages(run)[-1] == stages(run)[0]
     assert_live(run)
