@@ -98,6 +98,16 @@ def test_ranks_without_heads_tokens_or_samples(megatron_fork_server, tmp_path):
 
 
 @pytest.mark.usefixtures("megatron_on_cpu")
+@pytest.mark.slow
+def test_a_degree_for_each_part_gives_the_run_of_one_process(megatron_fork_server, tmp_path):
+    options = [*EXOTIC, *DROPOUT, *BY_PASS, "model.model_type=qwen3_moe", "train.global_batch=4", "train.steps=3"]
+    alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
+    layout = "parallel={dp: 1, tp: 4, degrees: {attention: 2, mlp: 2, vocabulary: 1}}"
+    spread = train(megatron_fork_server, tmp_path / "spread", *options, layout, recipe=MEGATRON)
+    assert set(spread.events("layout")[0]["shards"]["embedding.rows"].values()) == {256}
+    assert losses(spread) == pytest.approx(losses(alone), rel=EXACT, abs=0)
+
+
 def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_fork_server, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
@@ -200,3 +210,12 @@ def test_a_stage_takes_over_the_megatron_section(megatron_fork_server, tmp_path)
     assert second.setup.config.megatron.normalization == "LayerNorm"
     first = Run(configure(tmp_path / "a", *alone, *EXOTIC, recipe=MEGATRON))
     assert losses(second) == pytest.approx(losses(first), rel=EXACT)
+
+
+@pytest.mark.slow
+def test_fsdp_through_a_kill(megatron_fork_server, tmp_path):
+    options, faults = [*EXOTIC, "train.steps=3"], [fault(2, 0, phase="backward")]
+    alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
+    cut = train(megatron_fork_server, tmp_path / "cut", *options, "parallel.fsdp=true", faults=faults, recipe=MEGATRON)
+    assert "(pieces 0):ids" in cut.checkpoint()._keys and not cut.events("rollback")
+    assert_same_run(cut, alone)
