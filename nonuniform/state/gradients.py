@@ -18,7 +18,7 @@ from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
 from nonuniform.state.pieces import Pieces, PieceTensor
-from nonuniform.state.sharded import Shard, ShardedTensor
+from nonuniform.state.sharded import ReplicatedTensor, Shard, ShardedTensor
 
 
 class GradientSync:
@@ -58,6 +58,7 @@ class GradientSync:
         self._takes_part = [
             any(len(homes.summed) or len(homes.others) for _, homes in bucket.members) for bucket in self._buckets
         ]
+        self._paused: list[ReplicatedTensor] = []
         self._bucket_of = {tensor: i for i, bucket in enumerate(self._buckets) for tensor, _ in bucket.members}
         self.begin()
 
@@ -66,6 +67,7 @@ class GradientSync:
 
         `differed` says that the ranks have once filled their buckets at different points, and so may again.
         """
+        self._resume_hooks()
         # With FSDP the buckets are small, and would share a communicator with its launches.
         self._overlap, self._differed = overlap and not self._state.fetcher.weights, differed
         self._sharing: list[Callable[[], object]] = []
@@ -79,8 +81,14 @@ class GradientSync:
         self._filled_at: list[list[int]] = []
         """For each full bucket, how many collectives each of the mesh's `token_groups` had started by then."""
 
+    def pause_hooks(self) -> None:
+        """Until a last backward, spare ordinary parameters their hooks, which can cost a fifth of a small pass."""
+        ordinary = (tensor for tensor, _ in self._counted if isinstance(tensor, ReplicatedTensor))
+        self._paused += [tensor for tensor in ordinary if tensor.pause_collecting()]
+
     def expect_last_backward(self, chunk: int = 0) -> None:
         """Call it before a chunk's last backward, whose hooks then launch its buckets."""
+        self._resume_hooks()
         for index in self._positions[chunk]:
             self._awaited[index] = {tensor for tensor, _ in self._buckets[index].members}
 
@@ -90,6 +98,7 @@ class GradientSync:
         Every rank calls it where that chunk's last backward has its place in the global order, whether it runs the
         chunk or not, and before it starts the transfer that follows.
         """
+        self._resume_hooks()
         while len(self._filled_at) < self._positions[chunk].stop:
             self._note_filled()
             if self._overlap:
@@ -155,6 +164,10 @@ class GradientSync:
         zero = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
         sent = [*self._own_norms, *self._state.fetcher.own_norms]
         return torch.stack([zero, *sent, *map(torch.linalg.vector_norm, unsummed)]).norm()
+
+    def _resume_hooks(self) -> None:
+        while self._paused:
+            self._paused.pop().resume_collecting()
 
     def _arrived(self, tensor: ShardedTensor) -> None:
         self.arrivals += 1

@@ -182,6 +182,10 @@ class ShardedTensor:
 
     def _collect(self, parameter: Tensor) -> None:
         """Backward calls it after the weight's last use. `grad` is None if all uses went through `add_to_gradient`."""
+        self._take_grad(parameter)
+        self.on_gradient(self)
+
+    def _take_grad(self, parameter: Tensor) -> None:
         self._zero_unwritten()
         if parameter.grad is not None:
             gradient, parameter.grad = parameter.grad.reshape(self.fields[WEIGHT].values.shape), None
@@ -189,7 +193,6 @@ class ShardedTensor:
                 self.gradient = gradient.to(self.state_dtype).contiguous()
             else:
                 self.gradient += gradient
-        self.on_gradient(self)
 
     def _zero_unwritten(self) -> None:
         if self._unwritten is not None and self.gradient is not None and self._unwritten.any():
@@ -397,6 +400,18 @@ class ReplicatedTensor(ShardedTensor):
         else:
             self.parameter.data = torch.zeros(self.parameter.shape, dtype=self.dtype, device=device)
         self._bind()
+
+    def pause_collecting(self) -> bool:
+        """Let autograd add up `grad` by itself until `resume_collecting`. Returns False if that cannot serve."""
+        can_pause = self.collects and self.is_present and self.pieces is None and self.dtype == self.state_dtype
+        if can_pause:
+            self.release()
+        return can_pause
+
+    def resume_collecting(self) -> None:
+        self._take_grad(self.parameter)
+        self.release()
+        self._watch()
 
     def _collect(self, parameter: Tensor) -> None:
         if not self.is_present and self.pieces is None:
