@@ -129,6 +129,8 @@ class Walk:
         """Run the team's passes. Every stage calls `after_forwards` at the place of the last forward of all."""
         mesh, sync = self._mesh, self._sync
         order = schedule(mesh.layout.pp, mesh.layout.interleave, len(batches), sync is not None)
+        if sync is not None and len(batches) > 2:
+            sync.pause_hooks()
         with mesh.using_pipeline():
             for action in order.concerning(self._own):
                 batch = batches[action.pass_index]

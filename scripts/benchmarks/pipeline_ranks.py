@@ -79,19 +79,26 @@ def ours(argument: str) -> None:
 
 def timed(argument: str) -> None:
     """Logs each action with its CPU time, which includes this rank's part in the transfers around it."""
-    request, take_part = json.loads(argument), Walk._take_part
+    request, run, pass_on = json.loads(argument), Walk._run, Walk._pass_on
     steps: list[list[list[float]]] = [[]]
-    owed = [0.0]
+    posting = [0.0]
 
-    def timed_part(walk: Walk, action: Action, batch: MicroBatch) -> None:
+    def timed_run(walk: Walk, action: Action, batch: MicroBatch) -> Tensor | None:
         began = time.thread_time()
-        take_part(walk, action, batch)
-        owed[0] += time.thread_time() - began
-        if action.chunk in walk._own:
-            steps[-1].append([*map(int, action), owed[0]])
-            owed[0] = 0.0
+        result = run(walk, action, batch)
+        steps[-1].append([*map(int, action), time.thread_time() - began + posting[0]])
+        posting[0] = 0.0
+        return result
 
-    Walk._take_part = timed_part
+    def timed_pass_on(walk: Walk, action: Action, batch: MicroBatch, result: Tensor | None) -> None:
+        began = time.thread_time()
+        pass_on(walk, action, batch, result)
+        if result is None:
+            posting[0] += time.thread_time() - began
+        else:
+            steps[-1][-1][-1] += time.thread_time() - began
+
+    Walk._run, Walk._pass_on = timed_run, timed_pass_on
     for _ in _our_steps(request):
         steps.append([])
     Path(request["folder"], f"actions-{os.environ['RANK']}.json").write_text(json.dumps(steps[:-1]))

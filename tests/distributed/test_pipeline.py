@@ -228,6 +228,33 @@ def test_a_stage_that_runs_all_chunks_sends_nothing(fork_server, tmp_path):
     assert seen[0]["transfers"] == 0 and seen[2]["transfers"] > 0
 
 
+def use_weights_at_times(_):
+    """Each stage's second layer is used only in the first pass, and the last stage ignores its input in the last."""
+    torch.manual_seed(0)
+    model, plain = (nn.ModuleList(nn.Linear(2, 2) for _ in range(4)).double() for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+
+    def run(modules, index, layers, hidden):
+        if hidden is None or (index, layers.start) == (3, 2):
+            hidden = torch.ones(1, 2, dtype=torch.float64)
+        for layer in layers[: 1 if index else 2]:
+            hidden = modules[layer](hidden)
+        return hidden if layers.stop < 4 else (hidden.square().sum(), 1)
+
+    sum(run(plain, index, range(2, 4), run(plain, index, range(2), None))[0] for index in range(4)).backward()
+    norm = nn.utils.get_total_norm([weight.grad / 4 for weight in plain.parameters()])
+    pipeline = Pipeline(model, seq_len=1, width=2, dtype=torch.float64)
+    job = Job(model, AdamW(lr=0), Batching(4, 1), {"parallel": {"dp": 1, "pp": 2}}, pipeline=pipeline)
+    for step in job.steps(2):
+        with step:
+            step.run_pipeline(lambda batch, layers, hidden: run(model, batch.index, layers, hidden))
+        assert step.grad_norm == pytest.approx(norm.item(), rel=1e-12)
+
+
+def test_a_weight_or_an_input_that_only_some_passes_use(fork_server):
+    assert len(of_kind(run_ranks(fork_server, use_weights_at_times, 2)[1], "step")) == 2
+
+
 def note_communicators(_):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     settings = {"parallel": {"dp": 2, "pp": 2, "tp": 2}, "faults": [fault(2, 7, phase="commit")]}
