@@ -30,7 +30,7 @@ def loans_between(groups, speeds, pp):
 
 def watched(setup):
     """The planner's own loans. Each rank logs what it sends and gets, for `lent`."""
-    plan, find, step = StepPlanner.plan, lending._find_rows, {}
+    plan, observe, find, step = StepPlanner.plan, StepPlanner.observe, lending._find_rows, {}
 
     def noting(planner, training, *arguments):
         planned = plan(planner, training, *arguments)
@@ -45,7 +45,12 @@ def watched(setup):
                 print(json.dumps(entry), file=log)
         return rows
 
-    StepPlanner.plan, lending._find_rows = noting, logging
+    def observing(planner, planned, totals, *arguments):
+        if planned.sync is not None and planner._manager.is_leader:
+            np.save(setup.config.output / f"work-{planned.number}.npy", totals.work)
+        observe(planner, planned, totals, *arguments)
+
+    StepPlanner.plan, StepPlanner.observe, lending._find_rows = noting, observing, logging
     return native(setup)
 
 
@@ -75,3 +80,8 @@ def lent(run, step=None, scope=None, training=True):
         if step in (None, entry["step"]) and scope in (None, entry["scope"])
         for peer in entry["peers"]
     }
+
+
+def work(run, step):
+    """[world]: the multiply-adds that the ranks have reported for a step."""
+    return np.load(run.setup.config.output / f"work-{step}.npy")
