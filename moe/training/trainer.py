@@ -16,12 +16,13 @@ from moe.data.mixture import MixedSamples, samples_of
 from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.data.samples import Batch
+from moe.models.decoder import LanguageModel
 from moe.training.config import Config
 from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer
 from moe.training.recipe import MissingStepZero, Recipe
-from moe.training.setup import Setup
-from nonuniform import Batching, Job, Pipeline, Step
+from moe.training.setup import NATIVE, Setup
+from nonuniform import Batching, Job, Lending, Pipeline, Step
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.protocol import Warn
@@ -60,6 +61,7 @@ def train_rank(setup_json: str) -> None:
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
         pipeline=pipeline,
+        lending=Lending(seq_len) if setup.recipe == NATIVE else None,
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:
@@ -90,6 +92,8 @@ class _Forward:
         self._kept: dict[int, Batch] = {}
 
     def __call__(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Tensor | Loss:
+        if isinstance(self._model, LanguageModel):  # Another model may need all samples of the pass.
+            batch = batch.cropped(self._data.seq_len)
         is_first, is_last = layers.start == 0, layers.stop == self._depth
         arguments: dict[str, Any] = {} if is_first and is_last else {"layers": layers, "hidden": hidden}
         if self._data.packing == "documents":

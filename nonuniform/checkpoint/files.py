@@ -1,8 +1,9 @@
 """The tensor files of a checkpoint. Each unit is in one file, under its id, so any layout can load it."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from nonuniform.partition.moves import one_holder
 from nonuniform.partition.planner import Placements
 from nonuniform.state.checksums import are_sound
 from nonuniform.state.model import ModelState
+from nonuniform.state.pieces import recut
 from nonuniform.state.rows import Rows
 from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, ShardedTensor
 
@@ -27,7 +29,7 @@ _IDS = "ids"
 
 def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
     records = {}
-    for shard, tensor in state.tensors():
+    for shard, tensor in state.model_tensors():
         shape = [tensor.count, *tensor.unit_shape]
         records[tensor.name] = TensorRecord(
             units=shard.name,
@@ -35,6 +37,7 @@ def tensor_records(state: ModelState) -> dict[str, TensorRecord]:
             own_shape=list(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else shape,
             dtype=str(tensor.dtype).removeprefix("torch."),
             aliases=tensor.aliases,
+            pieces=None if tensor.pieces is None else tensor.pieces.shard_name,
         )
     return records
 
@@ -113,6 +116,7 @@ class CheckpointReader:
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._folder, self._records = folder, manifest.tensors
         self._files: dict[str, list[tuple[Any, Ints]]] = defaultdict(list)
+        self._places: dict[str, Ints] = {}
         self._keys: set[str] = set()
         self._is_branched = BRANCHED in manifest.metadata
         for name in manifest.files:
@@ -162,12 +166,30 @@ class CheckpointReader:
         """[len(units), *unit_shape] of a weight or moment; all its units by default."""
         record = self._records[name]
         units = np.arange(record.shape[0]) if units is None else units
-        parts, positions = [], []
-        for file, ids in self._files[record.units]:
-            if len(here := np.flatnonzero(np.isin(units, ids))):
-                parts.append(read_rows(file.get_slice(f"{name}:{field}"), ids.searchsorted(units[here])))
-                positions.append(here)
-        order = np.concatenate(positions).argsort()
-        if len(order) != len(units):
+        if record.pieces is None:
+            return self._rows(record.units, name, field, units)
+        _, size = self._files[record.pieces][0][0].get_slice(f"{name}:{field}").get_shape()
+        count = -(-math.prod(record.shape) // size)
+        rows = recut(partial(self._rows, record.pieces, name, field), count, size, units, math.prod(record.shape[1:]))
+        assert rows is not None
+        return rows.view(len(units), *record.shape[1:])
+
+    def _rows(self, stored_set: str, name: str, field: str, units: Ints) -> Tensor:
+        files, (file_of, row_of) = self._files[stored_set], self._find(stored_set)
+        if units.max() >= len(file_of) or (holders := file_of[units]).min() < 0:
             raise InputError(f"{self._folder} lacks units of {name}")
-        return torch.cat(parts)[order]
+        parts = [
+            read_rows(files[index][0].get_slice(f"{name}:{field}"), row_of[units[holders == index]])
+            for index in np.unique(holders).tolist()
+        ]
+        return torch.cat(parts)[holders.argsort(kind="stable").argsort()]
+
+    def _find(self, stored_set: str) -> Ints:
+        """[2, units]: each unit's position in the set's list of files, or -1, and its row in that file."""
+        if stored_set not in self._places:
+            files = self._files[stored_set]
+            places = np.full((2, max((ids.max() + 1 for _, ids in files), default=0)), -1)
+            for index, (_, ids) in enumerate(files):
+                places[0, ids], places[1, ids] = index, np.arange(len(ids))
+            self._places[stored_set] = places
+        return self._places[stored_set]

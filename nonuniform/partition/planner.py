@@ -1,14 +1,18 @@
 """Where the units should be, for the ranks that are there."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
+from itertools import product
+from operator import is_
 
 import numpy as np
 
 from nonuniform.errors import JobError
 from nonuniform.partition.layout import Floats, Ints, Layout, Scope
+from nonuniform.partition.leftovers import with_whole_heads
 from nonuniform.partition.owners import choose_owners
+from nonuniform.partition.pieces import Mode, Sharding
 from nonuniform.partition.placement import Placement, combine
 from nonuniform.partition.policy import ask
 from nonuniform.partition.stages import Section, chunk_stages, with_whole_replicas, working_ranks
@@ -36,6 +40,10 @@ class Planner:
     shard_optimizer: bool = False
     memory_limit: float | None = None
     """Most bytes of weights, gradients and optimizer state on one rank."""
+    fsdp: Mode = False
+    state_copies: int = 2
+    share_heads: bool = True
+    """Whether a damaged group may share its leftover heads by tokens."""
 
     topology = property(lambda self: Topology(self.layout))  # The released name.
 
@@ -46,16 +54,20 @@ class Planner:
         loads: Mapping[str, Floats] | None = None,
         thorough: bool = False,
     ) -> Target:
-        """Place every set. Over the memory limit, balance by load is given up first, and then a replica is parked."""
+        """Place every set. Over the memory limit, give up balance by load, then shared heads, and then a replica."""
         layout, usable = self.layout, speeds.astype(np.float64)
         while usable.any():
             speeds = with_whole_replicas(layout, usable)
-            for heeded in (loads, {}) if loads else ({},):
-                placements = self._place(speeds, previous or self.home, self.home, heeded, thorough)
+            for planner, heeded in product(self._alternatives, (loads, {}) if loads else ({},)):
+                placements = planner._place(speeds, previous or self.home, self.home, heeded, thorough)
                 if self.memory_limit is None or (memory := self.memory(placements)).max() <= self.memory_limit:
                     return Target(speeds, placements)
             usable[layout.replica == layout.replica[memory.argmax()]] = 0
         raise JobError("no replica has enough ranks left to hold the model within resilience.memory_limit_gb")
+
+    @cached_property
+    def sharding(self) -> Sharding:
+        return Sharding(self.layout, self.sets, self.fsdp, self.state_copies)
 
     @cached_property
     def home(self) -> Placements:
@@ -68,18 +80,30 @@ class Planner:
 
     def owners(self, index: int, holders: Placement, preferred: Placement) -> Placement:
         """Which holders of the `index`th set keep its optimizer state."""
-        if not self.shard_optimizer:
+        units = self.sets[index]
+        if not self.shard_optimizer or units.name in self.sharding.fetched:
             return holders
-        return choose_owners(self.layout, holders, preferred, max(self.sets[index].copies, 2), index)
+        copies = 1 if self.state_copies == 1 else max(units.copies, 2)
+        return choose_owners(self.layout, holders, preferred, copies, index)
 
     def memory(self, placements: Placements) -> Ints:
         """[world]: bytes of weights, gradients and optimizer state on each rank."""
-        total = np.zeros(self.layout.world, np.int64)
+        total = self.sharding.memory(placements)
         for index, units in enumerate(self.sets):
+            if units.name in self.sharding.fetched:
+                continue
             holders = placements[units.name]
             total += holders.sum(axis=0) * (units.weight_bytes + units.gradient_bytes)
             total += self.owners(index, holders, holders).sum(axis=0) * units.state_bytes
         return total
+
+    @property
+    def _alternatives(self) -> list["Planner"]:
+        """The planners to try in turn: with shared heads, which every rank of their group holds, and without."""
+        whole = with_whole_heads(self.sets)
+        if all(map(is_, whole, self.sets)):
+            return [self]
+        return [self] * self.share_heads + [replace(self, sets=whole)]
 
     def _place(
         self, speeds: Floats, previous: Placements, home: Placements, loads: Mapping[str, Floats], thorough: bool
