@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nonuniform.comm.group import Group
+from nonuniform.comm.mesh import Mesh
 from nonuniform.comm.tokens import MicroBatch, TokenSlice
 from nonuniform.first_order import first_order
 from nonuniform.partition.layout import Ints, Scope
-from nonuniform.partition.lent_rows import LentRows, lent_rows
+from nonuniform.partition.lent_rows import LentRows, lent_rows, loans_by_scope
 from nonuniform.partition.shares import Loans, Shares
 
 _ALIGNMENT = 16
@@ -23,8 +23,7 @@ _known: WeakKeyDictionary[Shares, dict[tuple[Any, ...], LentRows | None]] = Weak
 
 def has_loans(batch: MicroBatch) -> bool:
     """Whether any group of the job lends in this step."""
-    shares = batch.shares
-    return shares is not None and len(shares.dense.lenders) + len(shares.experts.lenders) > 0
+    return batch.shares is not None and bool(loans_by_scope(batch.shares))
 
 
 def with_loans(compute: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: TokenSlice) -> Tensor:
@@ -59,7 +58,7 @@ class Loan:
         self._tokens, self._group = tokens, tokens.mesh.token_groups[scope]
         if rows.lends:
             self.kept_tokens = tokens.loose(rows.kept, self._group)
-        self._link = link = _Link(tokens.mesh.world, rows)
+        self._link = link = _Link(tokens.mesh, scope, rows)
         *self.kept, self._ticket = _Exchanging.apply(link.split, link.join, None, *values)
 
     def serve(self, compute: Callable[..., Tensor], like: Tensor) -> None:
@@ -113,8 +112,8 @@ class _Link:
     An empty ticket stands for the rows in flight. Autograd holds this object, so it holds no part of the graph.
     """
 
-    def __init__(self, world: Group, rows: LentRows) -> None:
-        self._world = world
+    def __init__(self, mesh: Mesh, scope: Scope, rows: LentRows) -> None:
+        self._mesh, self._scope = mesh, scope
         self._lent, self._borrowed = (rows.peers, {}) if rows.lends else ({}, rows.peers)
         self._in_flight: list[Callable[[], Sequence[Tensor]]] = []
 
@@ -137,9 +136,10 @@ class _Link:
         return [torch.cat([kept, returned]) if len(returned) else kept for kept, returned in pairs]
 
     def _start(self, values: Sequence[Tensor], send: dict[int, int], receive: dict[int, int]) -> Tensor:
-        world, columns = self._world, [_Column(each.shape[1], each.dtype) for each in values]
+        world, columns = self._mesh.world, [_Column(each.shape[1], each.dtype) for each in values]
         packed = _pack(values, columns)
         pending = world.start_exchange(packed, send, receive)
+        self._mesh.loan_exchanges[self._scope] += 1
         if receive:
             self._in_flight.append(lambda: _unpack(pending(), columns))
         else:  # A sender need not wait for its peers to get that far.
@@ -181,10 +181,10 @@ def _find_rows(tokens: TokenSlice, scope: Scope) -> LentRows | None:
     batch, mesh = tokens.batch, tokens.mesh
     if (shares := batch.shares) is None:
         return None
-    loans = shares.dense if scope is Scope.REPLICA else shares.experts
-    if not len(loans.lenders):
+    if (loans := loans_by_scope(shares).get(scope)) is None:
         return None
-    known, key = _known.setdefault(shares, {}), (mesh.rank, batch.plan.digest, scope, batch.index, tokens.seq_len)
+    known = _known.setdefault(shares, {})
+    key = mesh.world.name, mesh.rank, batch.plan.digest, scope, batch.index, tokens.seq_len
     if key not in known:
         known[key] = _derive_rows(batch, tokens.seq_len, scope, loans)
     return known[key]

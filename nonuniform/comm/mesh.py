@@ -77,6 +77,8 @@ class Mesh:
         """[world]: the live ranks."""
         self.counts: Counter[str] = Counter()
         """Of the communicators in which this rank is the first member: how many were `kept`, and how many `built`."""
+        self.loan_exchanges: Counter[Scope] = Counter()
+        """How many this rank's loans have launched in this attempt, between TP groups and between EP groups."""
         everyone, team = np.arange(layout.world), layout.replica // layout.team_size
         self._narrower = [scope for scope in layout.scopes if scope in PARTS]
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.

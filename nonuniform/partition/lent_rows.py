@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Groups, Ints, Mask
-from nonuniform.partition.shares import Loans
+from nonuniform.partition.layout import Floats, Groups, Ints, Mask, Scope
+from nonuniform.partition.shares import Loans, Shares
 from nonuniform.partition.splits import apportion
 
 
@@ -21,6 +21,12 @@ class LentRows(NamedTuple):
     """In a lender: the rows that stay."""
     borrowed: list[int]
     """In a helper: the rows that arrive."""
+
+
+def loans_by_scope(shares: Shares) -> dict[Scope, Loans]:
+    """The kinds of loan that the step has, by the groups that they are between."""
+    both = {Scope.REPLICA: shares.dense, Scope.GROUP: shares.experts}
+    return {scope: loans for scope, loans in both.items() if len(loans.lenders)}
 
 
 def lent_rows(

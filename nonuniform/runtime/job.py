@@ -34,6 +34,7 @@ from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.fusion import compile_regions
 from nonuniform.metrics.peaks import peak_flops, peak_memory
 from nonuniform.metrics.timers import Meter
+from nonuniform.partition.lent_rows import loans_by_scope
 from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
@@ -480,11 +481,12 @@ class Job:
                 self._rates.count()
         planned.transfer.finish()  # First, so that sums which queue behind it count as its cost.
         squares = step.sums.new_zeros(()) if sync is None else sync.finish() / step.gradient_scale**2
-        fill_order = [0] * len(self.mesh.token_groups) if sync is None else sync.fill_order()
+        loans = {} if sync is None else loans_by_scope(planned.shares)
+        fill_order = [0] * len(self.mesh.token_groups) if sync is None else sync.fill_order(loans)
         refined = self._manager.rebalancer.has_refinement
         save_owed = sync is not None and self._auditor.owes_save
         side = step.side_losses.sums(self.device)
-        return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed, side)
+        return total_up(self.mesh, step.sums, squares, self._state.tallies, fill_order, refined, save_owed, side, loans)
 
     def _make_model_current(self) -> None:
         """Bring each rank the weights that the next step would have."""

@@ -1,8 +1,8 @@
 """Gradient sync: every holder of a unit ends with the same bits of the sum over its holders."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -25,7 +25,8 @@ class GradientSync:
     """The buckets of one plan. They launch in a fixed order, last chunk first, as the last backward pass fills them.
 
     That keeps the ranks' collectives in one order only if the ranks of a replica, and of an EP group, fill each
-    bucket between the same two collectives of theirs. They do if they use the same weights; `fill_order` tells.
+    bucket between the same two collectives of theirs, and lenders and helpers between the same two exchanges. They do
+    if they use the same weights; `fill_order` tells.
     """
 
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
@@ -78,6 +79,9 @@ class GradientSync:
         self._is_summed = False
         self._filled_at: list[list[int]] = []
         """For each full bucket, how many collectives each of the mesh's `token_groups` had started by then."""
+        self._lent_by: list[Counter[Scope]] = []
+        """Likewise, the exchanges of loans."""
+        self._mesh.loan_exchanges.clear()
 
     def expect_last_backward(self, chunk: int = 0) -> None:
         """Call it before a chunk's last backward, whose hooks then launch its buckets."""
@@ -108,12 +112,13 @@ class GradientSync:
                 self._advance()
         self._mesh.reach("sync")
 
-    def fill_order(self) -> list[int]:
-        """For each of the mesh's `token_groups`, a digest of when the buckets filled among its collectives."""
+    def fill_order(self, loans: Collection[Scope]) -> list[int]:
+        """Digests of when the buckets filled, among the launches of each of the `token_groups`, and of `loans`."""
         groups = len(self._mesh.token_groups)
         if self._differed:
-            return [-1 - self._mesh.rank] * groups  # Unlike any peer's, which tells newcomers too.
-        return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, groups).T]
+            return [-1 - self._mesh.rank] * (groups + len(loans))  # Unlike any peer's, which tells newcomers too.
+        lent = (np.array([counts[scope] for counts in self._lent_by]) for scope in loans)
+        return [zlib.crc32(counts.tobytes()) for counts in (*np.array(self._filled_at).reshape(-1, groups).T, *lent)]
 
     def wait(self) -> None:
         """Wait for all sums."""
@@ -175,6 +180,7 @@ class GradientSync:
 
     def _note_filled(self) -> None:
         self._filled_at.append([group.launches for group in self._mesh.token_groups.values()])
+        self._lent_by.append(self._mesh.loan_exchanges.copy())
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""
