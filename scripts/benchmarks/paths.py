@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 
 from torch import Tensor
 
-from nonuniform.comm.communicator import Work
+from nonuniform.comm.communicator import Parts, Work
 from nonuniform.comm.group import Group, Pending
 from nonuniform.state.gradients import GradientSync
 
@@ -38,6 +38,7 @@ class Tracer:
         self._since = time.thread_time()
         self._messages: WeakKeyDictionary[Group, Counter[str]] = WeakKeyDictionary()
         launch, exchange, wait, launch_rest = Group._launch, Group.start_exchange, Group.wait, GradientSync.launch_rest
+        messages = Group.start_messages
 
         def traced_launch(group: Group, *arguments: Any) -> Work:
             names = [f"{group.name}/{group.launches}"]
@@ -46,12 +47,12 @@ class Tracer:
         def traced_exchange(
             group: Group, values: Tensor, send: Mapping[int, int], receive: Mapping[int, int]
         ) -> Pending:
-            pending = exchange(group, values, send, receive)
-            if pending._work is not None:
-                pairs = [(group.rank, peer) for peer, rows in send.items() if rows]
-                pairs += [(peer, group.rank) for peer, rows in receive.items() if rows]
-                self._launched(pending._work, [self._next_message(group, *pair) for pair in pairs])
-            return pending
+            peers = ([peer for peer, rows in each.items() if rows] for each in (send, receive))
+            return self._sent(group, exchange(group, values, send, receive), *peers)
+
+        def traced_messages(group: Group, sends: Parts, receives: Parts) -> Pending:
+            peers = ([peer for peer, _ in each] for each in (sends, receives))
+            return self._sent(group, messages(group, sends, receives), *peers)
 
         def traced_wait(group: Group, work: Any) -> None:
             # Inside `Group.wait`, since the `slow` fault burns its extra time as that begins.
@@ -62,6 +63,7 @@ class Tracer:
                 del work.wait
 
         Group._launch, Group.start_exchange, Group.wait = traced_launch, traced_exchange, traced_wait
+        Group.start_messages = traced_messages
         GradientSync.launch_rest = self._before(launch_rest, "passes", [])
 
     def take(self) -> list[Entry]:
@@ -77,6 +79,12 @@ class Tracer:
         work.names = names
         self._note("launch", names)
         return work
+
+    def _sent(self, group: Group, pending: Pending, destinations: list[int], sources: list[int]) -> Pending:
+        if pending._work is not None:
+            pairs = [(group.rank, peer) for peer in destinations] + [(peer, group.rank) for peer in sources]
+            self._launched(pending._work, [self._next_message(group, *pair) for pair in pairs])
+        return pending
 
     def _next_message(self, group: Group, source: int, destination: int) -> str:
         sent, link = self._messages.setdefault(group, Counter()), f"{group.name}/{source}>{destination}"

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.paths import Tracer
 from benchmarks.turns import Turns
+from moe.training import trainer
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
 from nonuniform import Job, Step
@@ -85,6 +86,7 @@ def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
 
 def traced(setup: Setup) -> Recipe:
     """Also logs every launch and wait. See `paths.py`."""
+    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
     return probed(setup, Tracer())
 
 

@@ -1,5 +1,7 @@
 """Damaged and slow groups lend tokens. Whoever fails meanwhile, the run equals one process's."""
 
+import os
+
 import harness
 import numpy as np
 import pytest
@@ -20,8 +22,8 @@ MODELS = {
 }
 
 
-def lend(fork_server, tmp_path, *overrides, faults):
-    run = train(fork_server, tmp_path, SMALL_BUCKETS, *overrides, faults=faults, recipe=FORCED)
+def lend(fork_server, tmp_path, *overrides, faults, recipe=FORCED):
+    run = train(fork_server, tmp_path, *overrides, SMALL_BUCKETS, faults=faults, recipe=recipe)
     assert not run.events("rollback") and not run.events("warning")
     assert sorted(event["rank"] for event in run.events("failure")) == sorted(
         each["rank"] for each in faults if each["action"] == "kill"
@@ -65,7 +67,8 @@ def test_lenders_and_helpers_die_in_every_phase(fork_server, tmp_path, model):
 
 @pytest.mark.parametrize("recompute", ["true", *slow("mlp")])
 def test_two_lenders_share_a_helper_with_recomputation_empty_passes_and_validation(fork_server, tmp_path, recompute):
-    options = ["parallel.dp=3", "train={steps: 4, global_batch: 5, micro_batch: 1}", f"train.recompute={recompute}"]
+    options = ["parallel.dp=3", "train.steps=4", "train.global_batch=5", "train.micro_batch=1"]
+    options += [f"train.recompute={recompute}"]
     options += ["validation={every: 4, samples: 4}", "data.seq_len=3"]
     run = lend(fork_server, tmp_path, *MODELS["moe"], *options, faults=[fault(1, 0), fault(2, 2, phase="backward")])
     for training in (True, False):
@@ -83,12 +86,13 @@ def test_two_lenders_share_a_helper_with_recomputation_empty_passes_and_validati
         "{dp: 4, tp: 1, ep: 2, shard_optimizer: true}",
         "{dp: 2, tp: 4, degrees: {attention: 2, mlp: 2, vocabulary: 1}}",
         "{dp: 2, tp: 2, pp: 2}",
+        "{dp: 3, tp: 2, fsdp: true}",
     ],
 )
 def test_loans_in_other_layouts(fork_server, tmp_path, layout):
-    options = [f"parallel={layout}", "train.steps=5", "train.micro_batch=2", "resilience.verify_every=4"]
+    options = [f"parallel={layout}", "train.steps=4", "train.micro_batch=2", "resilience.verify_every=4"]
     run = lend(fork_server, tmp_path, *MODELS["moe"], *options, faults=[fault(2, 1, phase="backward")])
-    assert lent(run, 5, "group") and (lent(run, 5, "replica") or "tp: 1" in layout)
+    assert lent(run, 3, "group") and (lent(run, 3, "replica") or "tp: 1" in layout)
 
 
 @pytest.mark.slow
@@ -127,3 +131,27 @@ def test_loans_where_only_the_mlps_are_trained(fork_server, tmp_path, dense_laye
             torch.tensor([event[key] for event in each.events("step")], dtype=float) for each in (run, alone)
         )
         assert distance(ours, theirs) <= harness.EXACT
+
+
+def uneven_use(setup):
+    """Only the first replica uses the last norm's weight, so the other fills its buckets after all exchanges."""
+    recipe = forced(setup)
+    if int(os.environ["RANK"]) >= 2:
+        recipe.model.norm.forward = lambda hidden: hidden
+    return recipe
+
+
+@pytest.mark.slow
+def test_a_helper_that_uses_other_weights_ends_the_overlap_and_does_not_hang(fork_server, tmp_path):
+    options = [SMALL_BUCKETS, "train.steps=4"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(1, 0)], recipe=f"{__name__}:uneven_use")
+    (warning,) = run.events("warning")
+    assert "summed only after backward" in warning["message"] and lent(run, 4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", MODELS)
+def test_the_planner_lends_where_no_sequence_can_move(fork_server, tmp_path, model):
+    options = ["parallel.tp=4", "parallel.lend_tokens=true", "train.global_batch=2", "train.steps=4", "data.seq_len=40"]
+    run = lend(fork_server, tmp_path, *MODELS[model], *options, faults=[fault(2, 3)], recipe="forced_loans:watched")
+    assert not lent(run, 1) and {lender for lender, _ in lent(run, 4)} == {0, 1, 2}

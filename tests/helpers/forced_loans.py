@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from moe.training import trainer
 from moe.training.recipe import native
 from nonuniform.comm import lending
 from nonuniform.partition.layout import Scope
@@ -51,6 +52,7 @@ def watched(setup):
         observe(planner, planned, totals, *arguments)
 
     StepPlanner.plan, StepPlanner.observe, lending._find_rows = noting, observing, logging
+    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
     return native(setup)
 
 

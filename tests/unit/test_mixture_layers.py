@@ -141,3 +141,16 @@ def test_llamas_mlp_with_biases():
         "down_bias": (theirs.down_proj.bias, torch.clone),
     }
     assert_alike(GatedMLP(HIDDEN, 518, dtype=FLOAT, bias=True), theirs, names)
+
+
+def test_borrowed_choices_may_be_junk_and_one_that_is_not_served_adds_nothing():
+    layer, random = ours(normalise=True), torch.Generator().manual_seed(0)
+    with closing(job := Job(layer, AdamW(), Batching(1, 1))):
+        step = job.begin()
+        tokens = step.micro_batch(step.samples, last=False).tokens(TOKENS)
+        hidden, weights = torch.randn(TOKENS, HIDDEN, generator=random), torch.rand(TOKENS, TOP_K, generator=random)
+        junk = torch.randint(-(2**62), 2**62, (TOKENS, TOP_K), generator=random)
+        junk[0], junk[1] = -1, 0
+        output = layer._borrowed(hidden, weights, junk, tokens)
+        output.sum().backward()
+        assert not output[0].any() and output[1].all() and not layer.experts.load.partial.any()
