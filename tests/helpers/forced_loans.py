@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from moe.training import trainer
 from moe.training.recipe import native
 from nonuniform.comm import lending
 from nonuniform.partition.layout import Scope
@@ -30,7 +31,7 @@ def loans_between(groups, speeds, pp):
 
 def watched(setup):
     """The planner's own loans. Each rank logs what it sends and gets, for `lent`."""
-    plan, find, step = StepPlanner.plan, lending._find_rows, {}
+    plan, observe, find, step = StepPlanner.plan, StepPlanner.observe, lending._find_rows, {}
 
     def noting(planner, training, *arguments):
         planned = plan(planner, training, *arguments)
@@ -45,7 +46,13 @@ def watched(setup):
                 print(json.dumps(entry), file=log)
         return rows
 
-    StepPlanner.plan, lending._find_rows = noting, logging
+    def observing(planner, planned, totals, *arguments):
+        if planned.sync is not None and planner._manager.is_leader:
+            np.save(setup.config.output / f"work-{planned.number}.npy", totals.work)
+        observe(planner, planned, totals, *arguments)
+
+    StepPlanner.plan, StepPlanner.observe, lending._find_rows = noting, observing, logging
+    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
     return native(setup)
 
 
@@ -75,3 +82,8 @@ def lent(run, step=None, scope=None, training=True):
         if step in (None, entry["step"]) and scope in (None, entry["scope"])
         for peer in entry["peers"]
     }
+
+
+def work(run, step):
+    """[world]: the multiply-adds that the ranks have reported for a step."""
+    return np.load(run.setup.config.output / f"work-{step}.npy")
