@@ -16,7 +16,7 @@ from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Shares
 from nonuniform.runtime.lending import Lending, keys_seen, share_planner
-from nonuniform.simulator.parts import NOTHING, Description, Part, Units
+from nonuniform.simulator.parts import NOTHING, Description, Keys, Part, Units
 from nonuniform.state.sharded import Shard
 
 
@@ -64,7 +64,12 @@ def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, 
     scoring = round(keys_seen(seq_len, window) * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
     queries = heads._replace(multiply_adds=heads.multiply_adds + scoring)
     name = "attention" if window == seq_len else "windowed attention"
-    yield Part(name, 1, queries, followers[0] if followers else NOTHING, _latent_width(block.attention, sizes))
+    keys = Keys(scoring, 2 * sizes.head_size, 2 * sizes.head_size * sum(each.number for each in followers))
+    if isinstance(latent := block.attention, LatentAttention):
+        values = latent.plain_dim + latent.value_dim
+        keys = Keys(scoring, values, latent.kv_rank + latent.rotary_dim, heads.number * values * latent.kv_rank)
+    gathered = _latent_width(block.attention, sizes)
+    yield Part(name, 1, queries, followers[0] if followers else NOTHING, gathered, Scope.ATTENTION, keys)
     for columns in _split_sets(block.mlp):
         name = "shared expert" if isinstance(block.mlp, MoELayer) else "dense MLP"
         yield Part(name, 1, columns if gated else _without_gate(columns))
@@ -80,7 +85,7 @@ def _vocabulary(model: LanguageModel) -> Part:
     """Looking up a row takes no product, and the logits are not kept."""
     (rows,) = _split_sets(model.head)
     tables = 1 if model.head is model.embedding else 2
-    return Part("vocabulary", 1, rows._replace(parameters=tables * rows.parameters, saved=0))
+    return Part("vocabulary", 1, rows._replace(parameters=tables * rows.parameters, saved=0), scope=Scope.VOCABULARY)
 
 
 def _experts(experts: Shard, hidden: int, gated: bool) -> Units:

@@ -15,8 +15,3 @@ def allot_power(wanted: Floats, live: Ints, domains: Ints, size: int, limit: flo
     headroom = (installed * budget - drawing) * (drawing < installed)
     wished = np.bincount(domains, extra * live)
     return 1 + extra * np.minimum(headroom / np.maximum(wished, 1e-12), 1)[domains]
-
-
-def sustained_speed(gain: Floats, needed: Floats, live: Floats | Ints, tp: int) -> Floats:
-    """A boosted replica's speed in ranks: never under what its `live` ranks have anyway, nor over `tp`."""
-    return np.clip(tp * gain / needed, live, tp) * (live > 0)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Layout, Scope
+from nonuniform.partition.leftovers import ShareLeftovers, head_shares
 from nonuniform.partition.planner import Planner
-from nonuniform.partition.units import UnitSet
+from nonuniform.partition.units import UnitSet, spread
 
 
 class Units(NamedTuple):
@@ -24,6 +25,31 @@ class Units(NamedTuple):
 NOTHING = Units(1, 0, 0, 0)
 
 
+class Keys(NamedTuple):
+    """What attention needs beyond whole heads and whole sequences. All are for one token in one layer."""
+
+    scores: int = 0
+    """Those of one query head's multiply-adds that are scores."""
+    values: int = 0
+    """Of one head's key and value, which the ranks that share it exchange."""
+    fetched: int = 0
+    """The values that a rank fetches of each earlier token of a cut sequence."""
+    redone: int = 0
+    """The multiply-adds that turn those into keys and values."""
+
+
+class Spread(NamedTuple):
+    """One layer of a part on the survivors of its group. The arrays are [live]."""
+
+    parameters: Floats
+    multiply_adds: Floats
+    saved: Floats
+    shared_parameters: float
+    """Those that every survivor has, for the heads that they share."""
+    shared_keys: int
+    """The key/value heads of those."""
+
+
 class Part(NamedTuple):
     """A block between a gather and a reduce-scatter of tokens, which the model has `layers` times."""
 
@@ -34,12 +60,23 @@ class Part(NamedTuple):
     """Key/value heads, each of which is wherever one of its query heads is."""
     gathered: int | None = None
     """The values of each token that the block gathers, if it gathers latents instead of the hidden state."""
+    scope: Scope = Scope.MLP
+    """Which of `parallel.degrees` applies to it."""
+    keys: Keys = Keys()
 
-    def spread(self, tp: int, live: int) -> tuple[Floats, Floats, Floats]:
-        """Each [live]: one layer's parameters, multiply-adds and saved values on the survivors of `tp`."""
-        own, following = _counts(self.units.number, self.followers.number, tp, live)
-        parameters, multiply_adds, saved = np.outer(self.units[1:], own) + np.outer(self.followers[1:], following)
-        return parameters, multiply_adds, saved
+    def spread(self, width: int, live: int, share_heads: bool = False) -> Spread:
+        """Over the `live` survivors of `width` ranks."""
+        sharing = share_heads and self.scope is Scope.ATTENTION and live < width
+        held, work, shared = _counts(self.units.number, self.followers.number, width, live, sharing)
+        own, following = np.array(self.units[1:]), np.array(self.followers[1:])
+        multiply_adds, saved = np.outer(own[1:], work[0]) + np.outer(following[1:], work[1])
+        return Spread(
+            own[0] * held[0] + following[0] * held[1],
+            multiply_adds,
+            saved,
+            own[0] * shared[0] + following[0] * shared[1],
+            shared[0] if self.followers == NOTHING else shared[1],
+        )
 
 
 class Description(NamedTuple):
@@ -86,8 +123,20 @@ def survivors(width: int, live: int) -> Floats:
 
 
 @cache
-def _counts(units: int, followers: int, tp: int, live: int) -> tuple[Floats, Floats]:
-    sets = [UnitSet("own", units, Scope.REPLICA), UnitSet("following", followers, Scope.REPLICA, follows="own")]
-    speeds = survivors(tp, live)
-    own, following = Planner(Layout.build(1, tp), sets).target(speeds).placements.values()
-    return 1.0 * own.sum(axis=0)[speeds > 0], 1.0 * following.sum(axis=0)[speeds > 0]
+def _counts(units: int, followers: int, width: int, live: int, sharing: bool) -> tuple[Floats, Floats, list[int]]:
+    """Of the units and of their followers: [2, live] held, [2, live] as much work as so many, and [2] shared."""
+    policy = ShareLeftovers(units // followers) if sharing else spread
+    sets = [
+        UnitSet("own", units, Scope.REPLICA, policy=policy),
+        UnitSet("following", followers, Scope.REPLICA, follows="own"),
+    ]
+    speeds = survivors(width, live)
+    placements = Planner(Layout.build(1, width), sets).target(speeds).placements
+    own, following = (np.asarray(placement)[:, speeds > 0] for placement in placements.values())
+    held = np.array([own.sum(axis=0), following.sum(axis=0)], float)
+    is_shared = (own.sum(axis=1) > 1).reshape(followers, -1)
+    if not is_shared.any():
+        return held, held, [0, 0]
+    shares = head_shares(own, np.ones(live))
+    work = np.array([shares.sum(axis=0), shares.reshape(followers, -1, live).max(axis=1).sum(axis=0)])
+    return held, work, [int(is_shared.sum()), int(is_shared.any(axis=1).sum())]

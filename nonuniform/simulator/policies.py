@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.boost import allot_power, sustained_speed
 from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.splits import split_batch
-from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.cost import CostModel, StepTime
+from nonuniform.simulator.planned import bought_speed, plan_step
 
 # The published NTP gives a damaged replica the batch that fits a healthy step. Its speed tells that only
 # roughly (there is the bubble, and a slightly longer step may pay), so the best of these multiples is taken.
@@ -22,35 +22,45 @@ class Policy:
     survivors: Literal["drop", "replace", "keep"]
     """What becomes of the GPUs beside a failed one."""
     live: bool = False
-    """Otherwise each failure restarts the job from a checkpoint."""
+    """Whether it is the trainer's planner at work. Otherwise each failure restarts the job from a checkpoint."""
     elastic: bool = False
     pack: bool = False
     """Whether damaged domains are gathered in as few replicas as possible."""
     boost: bool = False
-    timed: bool = False
-    """Whether batch shares follow modelled step times. The trainer's follow the number of ranks."""
 
     @property
     def in_trainer(self) -> bool:
-        return self.live and not (self.pack or self.timed)
+        return self.live and not self.pack
 
 
 POLICIES = {
     "restart": Policy("drop", pack=True),
     "drop_replica": Policy("drop", elastic=True, pack=True),
     "spares": Policy("replace", pack=True),
-    "ntp": Policy("keep", elastic=True, pack=True, timed=True),
-    "ntp_boost": Policy("keep", elastic=True, pack=True, boost=True, timed=True),
+    "ntp": Policy("keep", elastic=True, pack=True),
+    "ntp_boost": Policy("keep", elastic=True, pack=True, boost=True),
     "nonuniform": Policy("keep", live=True),
     "nonuniform_elastic": Policy("keep", live=True, elastic=True),
-    "nonuniform_timed": Policy("keep", live=True, timed=True),
-    "nonuniform_elastic_timed": Policy("keep", live=True, elastic=True, timed=True),
+    "nonuniform_timed": Policy("keep", live=True),
+    "nonuniform_elastic_timed": Policy("keep", live=True, elastic=True),
     "nonuniform_repack": Policy("keep", live=True, pack=True),
     "nonuniform_elastic_repack": Policy("keep", live=True, elastic=True, pack=True),
     "nonuniform_boost": Policy("keep", live=True, boost=True),
     "nonuniform_boost_elastic": Policy("keep", live=True, elastic=True, boost=True),
     "nonuniform_boost_elastic_repack": Policy("keep", live=True, elastic=True, pack=True, boost=True),
 }
+"""The released `_timed` names are the plain ones, now that the trainer's shares follow modelled time."""
+SHOWN = (
+    "restart",
+    "drop_replica",
+    "spares",
+    "ntp",
+    "ntp_boost",
+    "nonuniform",
+    "nonuniform_elastic",
+    "nonuniform_boost",
+)
+"""Those that a user would choose between."""
 
 
 class Running(NamedTuple):
@@ -72,15 +82,18 @@ def spares_needed(cost: CostModel, down: Mask) -> int:
 def run_damaged(cost: CostModel, policy: Policy, down: Mask, spare_gpus: int = 0) -> Running:
     """How the job runs under `policy` while the GPUs in `down` are out."""
     live = _live_ranks(cost, policy, down, spare_gpus)
-    if not live.all(axis=1).any():
+    if not (live.any() if policy.live else live.all(axis=1).any()):
         return Running(0.0, 0.0)
-    needed, boost = _boost(cost, live) if policy.boost else (np.ones(live.shape), np.ones(live.shape))
-    results = []
-    for batch in _batches(cost, policy, live, needed, boost):
-        share = float(batch.sum() / cost.even_batch.sum())
-        throughput = share * cost.healthy.total / cost.step(live, batch, boost).total
-        results.append(Running(min(throughput, 1.0), share))  # Less TP can beat a poor healthy layout.
-    return max(results)
+    if policy.live:
+        shares, step = plan_step(cost, live, policy.elastic, policy.boost)
+        return _running(cost, shares.batch, step)
+    boost = _boost(cost, live) if policy.boost else np.ones(live.shape)
+    return max(_running(cost, batch, cost.step(live, batch, boost)) for batch in _batches(cost, policy, live, boost))
+
+
+def _running(cost: CostModel, batch: Ints, step: StepTime) -> Running:
+    share = float(batch.sum() / cost.even_batch.sum())
+    return Running(min(share * cost.healthy.total / step.total, 1.0), share)  # Less TP can beat a poor healthy layout.
 
 
 def _live_ranks(cost: CostModel, policy: Policy, down: Mask, spare_gpus: int) -> Ints:
@@ -95,33 +108,27 @@ def _live_ranks(cost: CostModel, policy: Policy, down: Mask, spare_gpus: int) ->
     if policy.pack:
         live.sort(axis=2)  # So that a team's damaged stages belong to the same replicas.
     if policy.survivors == "keep":
-        return cost.within_memory(live)
+        return cost.unparked(live) if policy.live else cost.within_memory(live)
     return live * (live == tp).all(axis=(1, 2), keepdims=True)
 
 
-def _boost(cost: CostModel, live: Ints) -> tuple[Floats, Floats]:
-    """The speed that each replica's survivors need in each stage, and the speed that their power buys."""
-    layout, power = cost.study.parallel, cost.study.power
+def _boost(cost: CostModel, live: Ints) -> Floats:
+    """The speed that power buys each TP group, which has whole heads."""
+    layout = cost.study.parallel
     needed = np.maximum(
         cost.replica[live].compute / cost.replica[layout.tp].compute,
         layout.width / np.maximum(live.sum(axis=2, keepdims=True), 1),
     )
-    domains = np.arange(live.size) * layout.tp // cost.hardware.domain
-    wanted = needed.ravel() ** (1 / power.speed_exponent)
-    allotted = allot_power(wanted, live.ravel(), domains, layout.tp, power.max_power, power.domain_budget)
-    return needed, allotted.reshape(live.shape) ** power.speed_exponent
+    return bought_speed(cost, live, needed)
 
 
-def _batches(cost: CostModel, policy: Policy, live: Ints, needed: Floats, boost: Floats) -> Iterator[Ints]:
-    """The splits of the batch that the policy may choose from."""
+def _batches(cost: CostModel, policy: Policy, live: Ints, boost: Floats) -> Iterator[Ints]:
+    """The splits of the batch that a policy which restarts may choose from."""
     tp, even = cost.study.parallel.tp, cost.even_batch
-    speeds = _timed_speeds(cost, live, boost) if policy.timed else live
-    if policy.boost and not policy.timed:
-        speeds = sustained_speed(boost, needed, live, tp)
+    speeds = _timed_speeds(cost, live, boost) if policy.survivors == "keep" else live
     speeds = speeds.min(axis=1).astype(float)  # A pipeline is as fast as its slowest stage.
-    if policy.live or not policy.elastic:
-        healthy = tp if policy.elastic else None
-        yield split_batch(int(even.sum()), speeds.ravel(), healthy).reshape(even.shape)
+    if not policy.elastic:
+        yield split_batch(int(even.sum()), speeds.ravel()).reshape(even.shape)
         return
     # The larger shares of an uneven batch go to the fastest replicas.
     shares = np.empty_like(even)

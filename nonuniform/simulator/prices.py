@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.hardware import Hardware
-from nonuniform.partition.layout import Ints, Layout
-from nonuniform.simulator.parts import PlaceExperts
+from nonuniform.partition.hardware import Collective, Hardware
+from nonuniform.partition.layout import Ints, Layout, Scope
+from nonuniform.simulator.parts import Part, PlaceExperts
 from nonuniform.simulator.study import Study
+
+_COLLECTIVES: tuple[Collective, ...] = ("all_gather", "reduce_scatter", "all_to_all")
 
 
 class Price(NamedTuple):
@@ -27,6 +29,20 @@ class Price(NamedTuple):
     saved_bytes: Any = 0.0
     """Activations on a rank, per sequence."""
     imbalance: Any = 1.0
+    distinct: Any = 0.0
+    """`parameters`, if the TP group held only one copy of each narrower part."""
+    shared: Any = 0.0
+    """Those of `parameters` that belong to shared heads."""
+    attention: Any = 0.0
+    """Attention's part of `compute`. The next four are the dense MLPs' parts of the first four."""
+    mlp_compute: Any = 0.0
+    mlp_fixed: Any = 0.0
+    mlp_latency: Any = 0.0
+    mlp_traffic: Any = 0.0
+
+    def times(self, factor: Any) -> "Price":
+        """For `factor` times the layers."""
+        return Price(*(field * factor for field in self))._replace(imbalance=self.imbalance)
 
 
 class PriceList:
@@ -43,35 +59,80 @@ class PriceList:
         return Price(*(row[live] for row in self._table))
 
 
-def replica_prices(study: Study, hardware: Hardware) -> PriceList:
+def replica_prices(study: Study, hardware: Hardware, share_heads: bool = False) -> PriceList:
     token_bytes = study.model.hidden_size * study.train.value_bytes
 
     def price(live: int) -> Price:
-        links = [hardware.collective(name, live) for name in ("all_gather", "reduce_scatter")]
         _, weights, own_tokens, _ = study.model.replicated
-        total = np.array([own_tokens / live, weights, weights, 0, 0, 0])
-        for part in study.model.parts:
-            held, multiply_adds, saved = part.spread(study.parallel.tp, live)
-            # The block's input and its norm are saved too.
-            kept = saved.mean() * study.train.value_bytes + 2 * token_bytes / live
-            widths = np.array([part.gathered or study.model.hidden_size, study.model.hidden_size])
-            sending = (widths * study.train.value_bytes / [link.bandwidth for link in links]).sum()
-            total += part.layers * np.array([multiply_adds.max(), held.max(), held.mean(), kept, sending, 1])
-        multiply_adds, widest, held, kept, sending, blocks = total * _stage_share(study)
-        return Price(
-            *_compute(study, hardware, multiply_adds, widest, blocks),
-            latency=_crossings(study) * blocks * sum(link.latency for link in links),
-            traffic=_crossings(study) * study.data.seq_len * sending,
-            parameters=held,
-            saved_bytes=_saved(study, kept, token_bytes / live),
-        )
+        prices = [
+            Price(*_compute(study, hardware, own_tokens / live, weights, 0), parameters=weights, distinct=weights)
+        ]
+        prices += [
+            _part_price(study, hardware, part, live, share_heads).times(part.layers) for part in study.model.parts
+        ]
+        total = Price(*np.sum(prices, axis=0)).times(stage_share(study))
+        return total._replace(saved_bytes=_saved(study, total.saved_bytes, token_bytes / live), imbalance=1.0)
 
     return PriceList(study.parallel.tp, price)
 
 
+def _part_price(study: Study, hardware: Hardware, part: Part, live: int, share_heads: bool) -> Price:
+    """Of one layer, with `saved_bytes` per token. The losses are spread over the part's groups, if it has several."""
+    width, tp, value_bytes = study.parallel.degree(part.scope), study.parallel.tp, study.train.value_bytes
+    prices = []
+    for ranks in {live * width // tp, -(-live * width // tp)} - {0}:
+        spread, tokens = part.spread(width, ranks, share_heads), ranks / live
+        gather, scatter, exchange = (hardware.collective(name, ranks) for name in _COLLECTIVES)
+        sending = (part.gathered or study.model.hidden_size) / gather.bandwidth
+        sending += study.model.hidden_size / scatter.bandwidth
+        # The rank with a sequence's last queries gets nearly all of the shared heads' keys and values.
+        sending += spread.shared_keys * part.keys.values / exchange.bandwidth
+        sharing = spread.shared_keys > 0
+        work = spread.multiply_adds.max() * tokens, spread.parameters.max(), 1 + sharing
+        prices.append(
+            Price(
+                *_compute(study, hardware, *work),
+                latency=crossings(study) * (gather.latency + scatter.latency + sharing * exchange.latency),
+                traffic=crossings(study) * study.data.seq_len * tokens * sending * value_bytes,
+                parameters=spread.parameters.mean(),
+                # The block's input and its norm are saved too.
+                saved_bytes=(spread.saved.mean() * tokens + 2 * study.model.hidden_size / live) * value_bytes,
+                distinct=spread.parameters.mean() * width / tp,
+                shared=spread.shared_parameters,
+            )
+        )
+    price = Price(*np.max(prices, axis=0))
+    if part.scope is Scope.MLP:
+        return price._replace(**{f"mlp_{name}": getattr(price, name) for name in Price._fields[:4]})
+    return price._replace(attention=price.compute * (part.scope is Scope.ATTENTION))
+
+
+class Cutting(NamedTuple):
+    """The seconds that one stage's pooled pass adds, if it cuts sequences."""
+
+    scores: float
+    """All of a sequence's, on one rank."""
+    redone: float
+    """Making a sequence's keys and values from what was fetched."""
+    traffic: float
+    """Fetching it."""
+
+
+def cutting_price(study: Study, hardware: Hardware) -> Cutting:
+    """Some rank has only a sequence's last tokens, and fetches nearly all of it from its neighbour."""
+    near = study.parallel.width <= hardware.domain
+    link, total = hardware.links["inside" if near else "across", "all_to_all"], np.zeros(3)
+    for part in (part for part in study.model.parts if part.scope is Scope.ATTENTION):
+        work = part.units.number * part.keys.scores, part.keys.redone
+        sending = link.latency + study.data.seq_len * part.keys.fetched * study.train.value_bytes / link.bandwidth
+        seconds = [_compute(study, hardware, each, 0, 0)[0] for each in work]
+        total += part.layers * stage_share(study) * np.array([*seconds, crossings(study) * sending])
+    return Cutting(*total)
+
+
 def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts, copies: int) -> PriceList:
     sizes, layout = study.model, study.parallel
-    layers, one = sizes.moe_layers * _stage_share(study), sizes.experts
+    layers, one = sizes.moe_layers * stage_share(study), sizes.experts
     choices, value_bytes = sizes.choices, study.train.value_bytes
 
     def price(live: int) -> Price:
@@ -80,7 +141,7 @@ def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts, copies:
         group = Layout.build(study.shape[2], layout.tp, layout.width)
         imbalance, held = place(one.number, group, live, copies, layout.spare_experts)
         rows = layers * choices * imbalance / live  # On the busiest rank, for each of the group's tokens.
-        link, trips = hardware.collective("all_to_all", live), 2 * layers * _crossings(study)
+        link, trips = hardware.collective("all_to_all", live), 2 * layers * crossings(study)
         return Price(
             *_compute(study, hardware, rows * one.multiply_adds, layers * np.ceil(held) * one.parameters, layers),
             latency=trips * link.latency,
@@ -97,12 +158,12 @@ def _stage_layers(study: Study) -> int:
     return -(-study.model.layers // study.parallel.pp)
 
 
-def _stage_share(study: Study) -> float:
+def stage_share(study: Study) -> float:
     """Every stage is charged for as many layers as the fullest, in the model's own mix of parts."""
     return _stage_layers(study) / study.model.layers
 
 
-def _crossings(study: Study) -> int:
+def crossings(study: Study) -> int:
     """How often a pass goes through each block: forward, backward, and forward again if it recomputes."""
     return 2 + study.train.recompute
 

@@ -51,7 +51,8 @@ def simulate(
     failed, running = [], []
     for down in states(failures, study.gpus, history):
         failed.append(down.mean())
-        running.append([run_damaged(cost, policy, down, spare_gpus) for policy in policies.values()])
+        distinct = {policy: run_damaged(cost, policy, down, spare_gpus) for policy in set(policies.values())}
+        running.append([distinct[policy] for policy in policies.values()])
 
     results = {}
     for (name, policy), (throughput, batch) in zip(policies.items(), np.mean(running, axis=0), strict=True):
@@ -107,6 +108,6 @@ def _time_kept(cost: CostModel, policy: Policy, history: History) -> float:
     stalls = np.full(len(failures), regroup + fetching + cost.healthy.total)
     repairs = history.within(history.ends) * DAY
     kept = time_kept(np.append(failures, repairs), np.append(stalls, np.full(len(repairs), regroup)), end)
-    if study.parallel.fsdp or study.dp == 1:  # No second copy, so each failure is a rollback too.
+    if study.parallel.state_copies == 1 or study.dp == 1:  # No second copy, so each failure is a rollback too.
         kept *= time_kept(failures, np.zeros_like(failures), end, recovery.checkpoint_seconds)
     return kept

@@ -7,8 +7,9 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, model_validator
 
 from nonuniform.config import schema
-from nonuniform.config.schema import MAX_RANKS, Power, Rate, Section
+from nonuniform.config.schema import MAX_RANKS, Degrees, Power, Rate, Section
 from nonuniform.partition.hardware import PRESETS, Hardware
+from nonuniform.partition.layout import Scope
 from nonuniform.simulator.curves import calibrate, read_sweep
 from nonuniform.simulator.parts import Description
 
@@ -49,6 +50,9 @@ class Layout(Section):
     """Runs of layers per pipeline stage. More of them shrink the bubble and add traffic."""
     shard_optimizer: bool = False
     fsdp: bool = False
+    state_copies: int = Field(default=2, ge=1, le=2)
+    degrees: Degrees = Degrees()
+    lend_tokens: Literal["auto"] | bool = "auto"
     overlap: bool = False
     """Whether TP, EP and pipeline traffic hides behind compute. Gradient sync always may."""
     spare_experts: int = Field(default=1, ge=0, le=8)
@@ -61,8 +65,11 @@ class Layout(Section):
     @property
     def beyond_trainer(self) -> list[str]:
         """What `nonuniform train` lacks to run this layout."""
-        needs = {"pipeline": self.pp > 1, "FSDP": self.fsdp, "overlap": self.overlap}
-        return [name for name, needed in needs.items() if needed]
+        return ["overlap"] if self.overlap else []
+
+    def degree(self, part: Scope) -> int:
+        """The ranks that hold one copy of a part."""
+        return getattr(self.degrees, part.value) or self.tp
 
 
 class Cluster(schema.Cluster):
@@ -164,6 +171,11 @@ class Study(Setting):
             raise ValueError("parallel.ep is set, but the model has no experts; set it to null")
         if layout.pp * layout.interleave > layers:
             raise ValueError(f"parallel.pp x parallel.interleave cannot exceed the model's {layers} layers")
+        if layout.state_copies == 1 and not (layout.fsdp or layout.shard_optimizer):
+            raise ValueError("parallel.state_copies is 1, which needs parallel.fsdp or parallel.shard_optimizer")
+        for part, degree in layout.degrees:
+            if degree is not None and layout.tp % degree:
+                raise ValueError(f"parallel.degrees.{part} is {degree}; it must divide parallel.tp ({layout.tp})")
         if not self.dp:
             raise ValueError(f"cluster.gpus must be at least {layout.width * layout.pp}, for one replica")
         return self
