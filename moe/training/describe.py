@@ -10,13 +10,13 @@ from moe.architecture import Architecture
 from moe.layers.mixture import MoELayer
 from moe.models.decoder import Block, LanguageModel
 from moe.training.config import Config
-from nonuniform.layers import LatentAttention
+from nonuniform.layers import Attention, LatentAttention
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Shares
-from nonuniform.runtime.lending import Lending, keys_seen, share_planner
-from nonuniform.simulator.parts import NOTHING, Description, Keys, Part, Units
+from nonuniform.runtime.lending import Lending, keys_of, share_planner
+from nonuniform.simulator.parts import NOTHING, Description, Part, Units
 from nonuniform.state.sharded import Shard
 
 
@@ -61,13 +61,10 @@ def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, 
     assert isinstance(block, Block)
     heads, *followers = _split_sets(block.attention)
     window = min(sizes.window(layer) or seq_len, seq_len)
-    scoring = round(keys_seen(seq_len, window) * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
-    queries = heads._replace(multiply_adds=heads.multiply_adds + scoring)
+    assert isinstance(block.attention, Attention | LatentAttention)
+    keys = keys_of(block.attention, seq_len)
+    queries = heads._replace(multiply_adds=heads.multiply_adds + int(keys.scores) // heads.number)
     name = "attention" if window == seq_len else "windowed attention"
-    keys = Keys(scoring, 2 * sizes.head_size, 2 * sizes.head_size * sum(each.number for each in followers))
-    if isinstance(latent := block.attention, LatentAttention):
-        values = latent.plain_dim + latent.value_dim
-        keys = Keys(scoring, values, latent.kv_rank + latent.rotary_dim, heads.number * values * latent.kv_rank)
     gathered = _latent_width(block.attention, sizes)
     yield Part(name, 1, queries, followers[0] if followers else NOTHING, gathered, Scope.ATTENTION, keys)
     for columns in _split_sets(block.mlp):

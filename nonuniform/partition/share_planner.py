@@ -35,6 +35,8 @@ class Rules:
     experts: bool = False
     pools: bool = False
     """Whether attention's degree is 1."""
+    fetch_keys: bool = False
+    """As in `Shares`."""
     equal_passes: bool = False
     """As FSDP needs."""
 
@@ -84,7 +86,8 @@ def whole_samples(batch: Ints, teams: int, rules: Rules) -> Shares:
 
 
 def _shares(batch: Ints, passes: Ints, pooled: Mask, rules: Rules) -> Shares:
-    return Shares(batch.ravel(), np.full_like(passes, passes.max()) if rules.equal_passes else passes, pooled)
+    passes = np.full_like(passes, passes.max()) if rules.equal_passes else passes
+    return Shares(batch.ravel(), passes, pooled, fetch_keys=rules.fetch_keys)
 
 
 def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:

@@ -36,6 +36,8 @@ class Shares:
     """Of the dense MLPs' tokens, between TP groups."""
     experts: Loans = NO_LOANS
     """Of the experts' tokens, between EP groups."""
+    fetch_keys: bool = False
+    """Whether latent attention fetches a cut sequence's earlier keys and values, instead of expanding their latents."""
 
     @classmethod
     def plain(cls, layout: Layout, batch: Ints, micro_batch: int) -> "Shares":

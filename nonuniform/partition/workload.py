@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.plan import Plan
@@ -27,10 +28,8 @@ class Work(NamedTuple):
     multiply_adds: float
     """For each token of the group, on average."""
     kind: Literal["attention", "dense", "experts", "other"] = "other"
-    scores: float = 0.0
-    """Those of `multiply_adds` that are attention's scores."""
-    key_bytes: float = 0.0
-    """Of each token's key and value."""
+    keys: Keys | None = None
+    """Of the whole layer, if these are its query heads."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,8 @@ class Workload:
     """By the name of the set. Those that have no products are left out."""
     seq_len: int | None = None
     """None if it is not known. Then only the groups' relative speeds are, and nothing is lent or pooled."""
-    token_bytes: int = 0
+    hidden_size: int = 0
+    value_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,8 @@ class SharePlanner:
             lend=self.workload.seq_len is not None and self.lend,
             dense="dense" in kinds,
             experts="experts" in kinds,
-            pools=layout.degree(Scope.ATTENTION) == 1 and self.lend is True,
+            pools=layout.degree(Scope.ATTENTION) == 1,
+            fetch_keys=self._cutting.fetch_keys,
             equal_passes=self.equal_passes,
         )
         times = self.times(plan)
@@ -103,7 +104,7 @@ class SharePlanner:
         # A model without any product still takes time, which falls with its ranks' speeds.
         seconds = {"other": unit * inverse(speeds.sum(axis=3))}
         seconds |= {kind: np.zeros(speeds.shape[:3]) for kind in ("attention", "dense")}
-        experts, fixed, reread, loans, scores, key_bytes, attentions = np.zeros((7, *speeds.shape[:2]))
+        experts, fixed, reread, loans, attentions = np.zeros((5, *speeds.shape[:2]))
         computes = np.zeros(speeds.shape, bool)
         known: dict[tuple[bytes, ...], tuple[Floats, Mask]] = {}  # Most layers are placed alike.
 
@@ -136,16 +137,15 @@ class SharePlanner:
                 reread += cost + here * 2 * _CROSSINGS * collective.latency
                 loans += here
             attentions += here * (kind == "attention")
-            scores += here * first.count * works[0].scores * unit
-            key_bytes += here * sum(units.count * work.key_bytes for units, work in zip(block, works, strict=True))
 
-        across, within = hardware.links["across", "all_to_all"], hardware.collective("all_to_all", layout.ep)
+        across, cutting = hardware.links["across", "all_to_all"], self._cutting
+        attentions /= max(sum(work.kind == "attention" for work in workload.sets.values()), 1)
         overheads = Overheads(
             reread=reread,
             latency=loans * 2 * _CROSSINGS * across.latency,
-            wire=loans * 2 * _CROSSINGS * tokens * workload.token_bytes / across.bandwidth,
-            exchange=_CROSSINGS * (attentions * within.latency + tokens * key_bytes / within.bandwidth),
-            scores=scores,
+            wire=loans * 2 * _CROSSINGS * tokens * workload.hidden_size * workload.value_bytes / across.bandwidth,
+            exchange=attentions * (cutting.redone + cutting.traffic),
+            scores=attentions * cutting.scores,
         )
         working = speeds > 0
         lanes = working.reshape(*speeds.shape[:3], -1, layout.degree(Scope.ATTENTION)).any(axis=4).sum(axis=3)
@@ -161,6 +161,13 @@ class SharePlanner:
             overheads=overheads,
             interleave=layout.interleave,
         )
+
+    @cached_property
+    def _cutting(self) -> Cutting:
+        """Of the whole model."""
+        workload, ranks = self.workload, self.planner.layout.ep
+        layers = [(1, work.keys) for work in workload.sets.values() if work.keys is not None]
+        return price_cutting(layers, self.hardware, ranks, workload.seq_len or 1, workload.value_bytes, forwards=1)
 
     @cached_property
     def _blocks(self) -> list[list[UnitSet]]:

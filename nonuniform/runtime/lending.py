@@ -8,6 +8,7 @@ from torch import nn
 from nonuniform.config.schema import Settings
 from nonuniform.errors import InputError
 from nonuniform.layers import Attention, GatedMLP, LatentAttention, Vocabulary
+from nonuniform.partition.cutting import Keys
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.workload import SharePlanner, Work, Workload
@@ -55,7 +56,8 @@ def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None
     tables = []
     for module in model.modules():
         if isinstance(module, Attention | LatentAttention):
-            works |= _attention(module, works, seq_len or 0)
+            heads, keys = module.heads, keys_of(module, seq_len or 0)
+            works[heads.name] = Work(_matrix_weights(heads) + keys.scores / heads.count, "attention", keys)
         elif isinstance(module, GatedMLP):
             works[module.columns.name] = works[module.columns.name]._replace(kind="dense")
         elif isinstance(module, Vocabulary):
@@ -67,25 +69,26 @@ def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None
     for name in tables[:-1]:  # The last is the output layer. Looking up a row takes no product.
         del works[name]
     works = {name: work for name, work in works.items() if work.multiply_adds}
-    mlps = (shard for shard in shards if shard.name in works and works[shard.name].kind in ("dense", "experts"))
-    matrices = (tensor for shard in mlps for tensor in shard.tensors.values() if len(tensor.unit_shape) > 1)
-    return Workload(works, seq_len, next((each.unit_shape[-1] * each.dtype.itemsize for each in matrices), 0))
+    blocks = [shard for shard in shards if shard.name in works and works[shard.name].kind != "other"]
+    blocks.sort(key=lambda shard: works[shard.name].kind == "attention")  # An MLP's first matrix reads whole tokens.
+    matrices = (tensor for shard in blocks for tensor in shard.tensors.values() if len(tensor.unit_shape) > 1)
+    return Workload(works, seq_len, *next(((each.unit_shape[-1], each.dtype.itemsize) for each in matrices), (0, 0)))
 
 
-def keys_seen(seq_len: int, window: int | None) -> float:
-    """By a causal query, on average: half the sequence if there is no window."""
-    window = min(window or seq_len, seq_len)
-    return window - window * window / (2 * max(seq_len, 1))
-
-
-def _attention(layer: Attention | LatentAttention, works: dict[str, Work], seq_len: int) -> dict[str, Work]:
+def keys_of(layer: Attention | LatentAttention, seq_len: int) -> Keys:
+    # A causal query meets the keys before it, up to the window: half the sequence on average if there is none.
+    window, heads = min(layer.sliding_window or seq_len, seq_len), layer.heads.count
+    seen = window - window * window / (2 * max(seq_len, 1))
     if isinstance(layer, Attention):
-        width, keys = 2 * layer.head_dim, layer.kv_heads.name
-    else:
-        width, keys = layer.plain_dim + layer.rotary_dim + layer.value_dim, layer.heads.name
-    scores, heads = keys_seen(seq_len, layer.sliding_window) * width, layer.heads.name
-    found = {heads: Work(works[heads].multiply_adds + scores, "attention", scores)}
-    return found | {keys: found.get(keys, works[keys])._replace(key_bytes=width * layer.dtype.itemsize)}
+        return Keys(heads * round(seen * 2 * layer.head_dim), 2 * layer.kv_heads.count * layer.head_dim)
+    sizes = {name: heads * tensor.unit_size for name, tensor in layer.heads.tensors.items()}
+    return Keys(
+        scores=heads * round(seen * (layer.plain_dim + layer.rotary_dim + layer.value_dim)),
+        values=heads * (layer.plain_dim + layer.value_dim) + layer.rotary_dim,
+        latent=layer.kv_rank + layer.rotary_dim,
+        expansion=sizes["key_value"],
+        queries=sizes["query"],
+    )
 
 
 def _matrix_weights(shard: Shard) -> int:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.cutting import Cutting
 from nonuniform.partition.hardware import Collective, Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.shares import Shares
@@ -16,7 +17,6 @@ from nonuniform.partition.stages import chunk_stages, with_whole_replicas
 from nonuniform.partition.timing import Lent, Overheads, cut_share, pass_runs, team_loans
 from nonuniform.simulator.parts import PlaceExperts
 from nonuniform.simulator.prices import (
-    Cutting,
     Price,
     PriceList,
     crossings,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.cutting import Keys
 from nonuniform.partition.layout import Floats, Layout, Scope
 from nonuniform.partition.leftovers import ShareLeftovers, head_shares
 from nonuniform.partition.planner import Planner
@@ -25,19 +26,6 @@ class Units(NamedTuple):
 NOTHING = Units(1, 0, 0, 0)
 
 
-class Keys(NamedTuple):
-    """What attention needs beyond whole heads and whole sequences. All are for one token in one layer."""
-
-    scores: int = 0
-    """Those of one query head's multiply-adds that are scores."""
-    values: int = 0
-    """Of one head's key and value, which the ranks that share it exchange."""
-    fetched: int = 0
-    """The values that a rank fetches of each earlier token of a cut sequence."""
-    redone: int = 0
-    """The multiply-adds that turn those into keys and values."""
-
-
 class Spread(NamedTuple):
     """One layer of a part on the survivors of its group. The arrays are [live]."""
 
@@ -46,8 +34,8 @@ class Spread(NamedTuple):
     saved: Floats
     shared_parameters: float
     """Those that every survivor has, for the heads that they share."""
-    shared_keys: int
-    """The key/value heads of those."""
+    shared_keys: float
+    """The share of all keys and values that those have."""
 
 
 class Part(NamedTuple):
@@ -75,7 +63,7 @@ class Part(NamedTuple):
             multiply_adds,
             saved,
             own[0] * shared[0] + following[0] * shared[1],
-            shared[0] if self.followers == NOTHING else shared[1],
+            shared[0] / self.units.number if self.followers == NOTHING else shared[1] / self.followers.number,
         )
 
 

@@ -32,6 +32,7 @@ def plan_step(cost: CostModel, live: Ints, elastic: bool = False, boost: bool = 
         dense=any(part.scope is Scope.MLP for part in study.model.parts),
         experts=study.model.moe_layers > 0,
         pools=layout.degree(Scope.ATTENTION) == 1,
+        fetch_keys=cost.cutting.fetch_keys,
         equal_passes=layout.fsdp,
     )
     shares = plan_shares(times.faster(gain), rules, (live < cost.whole).any(axis=(1, 2)))
@@ -51,7 +52,7 @@ def _times(cost: CostModel, live: Ints) -> Times:
     """Only what the trainer knows too. It does not price a group's own traffic, or the experts' imbalance."""
     _, replica, group, _ = cost.priced(live)
     alone = live.shape[2] == 1
-    mlp = replica.times(alone)
+    mlp, exposed = replica.times(alone), not cost.study.parallel.overlap
     return Times(
         attention=replica.attention,
         kept=np.maximum(replica.compute - replica.attention - mlp.mlp_compute, 0),
@@ -61,8 +62,8 @@ def _times(cost: CostModel, live: Ints) -> Times:
         settled=live.any(axis=2).all(axis=1),
         lanes=cost.lanes(live),
         overheads=cost.loan_link._replace(
-            reread=group.fixed + group.latency + (mlp.mlp_fixed + mlp.mlp_latency)[..., 0],
-            exchange=cost.cutting.redone + cost.cutting.traffic,
+            reread=group.fixed + mlp.mlp_fixed[..., 0] + exposed * (group.latency + mlp.mlp_latency[..., 0]),
+            exchange=cost.cutting.redone + exposed * cost.cutting.traffic,
             scores=cost.cutting.scores,
         ),
         interleave=cost.study.parallel.interleave,

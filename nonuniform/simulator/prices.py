@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.cutting import Cutting, price_cutting
 from nonuniform.partition.hardware import Collective, Hardware
 from nonuniform.partition.layout import Ints, Layout, Scope
 from nonuniform.simulator.parts import Part, PlaceExperts
@@ -107,27 +108,13 @@ def _part_price(study: Study, hardware: Hardware, part: Part, live: int, share_h
     return price._replace(attention=price.compute * (part.scope is Scope.ATTENTION))
 
 
-class Cutting(NamedTuple):
-    """The seconds that one stage's pooled pass adds, if it cuts sequences."""
-
-    scores: float
-    """All of a sequence's, on one rank."""
-    redone: float
-    """Making a sequence's keys and values from what was fetched."""
-    traffic: float
-    """Fetching it."""
-
-
 def cutting_price(study: Study, hardware: Hardware) -> Cutting:
-    """Some rank has only a sequence's last tokens, and fetches nearly all of it from its neighbour."""
-    near = study.parallel.width <= hardware.domain
-    link, total = hardware.links["inside" if near else "across", "all_to_all"], np.zeros(3)
-    for part in (part for part in study.model.parts if part.scope is Scope.ATTENTION):
-        work = part.units.number * part.keys.scores, part.keys.redone
-        sending = link.latency + study.data.seq_len * part.keys.fetched * study.train.value_bytes / link.bandwidth
-        seconds = [_compute(study, hardware, each, 0, 0)[0] for each in work]
-        total += part.layers * stage_share(study) * np.array([*seconds, crossings(study) * sending])
-    return Cutting(*total)
+    """Of one stage."""
+    layers = [
+        (part.layers * stage_share(study), part.keys) for part in study.model.parts if part.scope is Scope.ATTENTION
+    ]
+    sizes = study.parallel.width, study.data.seq_len, study.train.value_bytes
+    return price_cutting(layers, hardware, *sizes, forwards=1 + study.train.recompute)
 
 
 def expert_prices(study: Study, hardware: Hardware, place: PlaceExperts, copies: int) -> PriceList:
