@@ -15,7 +15,7 @@ from moe.placement.estimate import place_experts
 from nonuniform.errors import InputError
 from nonuniform.simulator.assumptions import describe_simulation
 from nonuniform.simulator.cost import CostModel
-from nonuniform.simulator.policies import POLICIES
+from nonuniform.simulator.policies import POLICIES, SHOWN, Policy
 from nonuniform.simulator.ranking import fastest_layout
 from nonuniform.simulator.simulator import Simulation, simulate
 
@@ -26,14 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "a study as in configs/simulate, a training config, or a Hugging Face config.json, folder or name"
     parser.add_argument("words", nargs="+", metavar="CONFIG [section.key=value ...]", help=about)
     parser.add_argument("--json", action="store_true", help="print the results and assumptions as JSON")
+    about = "the policies to simulate, or all (default: the main ones, or all with --json)"
+    parser.add_argument("--policies", metavar="NAME,NAME", help=about)
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw them: .png, .svg or .pdf")
 
 
 def run(args: argparse.Namespace) -> int:
     if args.plot and (args.plot.suffix.lower() not in _PICTURES or not args.plot.parent.is_dir()):
         raise InputError(f"--plot is {args.plot}; give a {' or '.join(_PICTURES)} file in a folder that exists")
+    policies = _policies(args.policies or ("all" if args.json else ",".join(SHOWN)))
     cost = _cost_model(read_values(args.words))
-    simulation = simulate(cost)
+    simulation = simulate(cost, policies)
     assumptions = describe_simulation(cost, simulation)
     if args.plot:
         from nonuniform.simulator.plot import plot  # matplotlib is slow to import.
@@ -43,12 +46,12 @@ def run(args: argparse.Namespace) -> int:
         except OSError as error:
             raise InputError(f"--plot: cannot write {args.plot}: {error.strerror}") from None
     if args.json:
-        policies = {
+        rows = {
             name: result._asdict() | {"in_trainer": POLICIES[name].in_trainer}
             for name, result in simulation.policies.items()
         }
         healthy = {"step_seconds": cost.healthy._asdict(), "memory": cost.healthy_memory}
-        result = {"policies": policies, "healthy": healthy, "assumptions": assumptions}
+        result = {"policies": rows, "healthy": healthy, "assumptions": assumptions}
         print(json.dumps(result | {"parameters": cost.study.model.parameters}))
     else:
         _show(simulation, assumptions)
@@ -63,6 +66,13 @@ def _cost_model(values: dict[str, Any]) -> CostModel:
     if (cost := fastest_layout(study, hardware, place_experts)) is None:
         raise no_layout_fits(study, hardware)
     return cost
+
+
+def _policies(text: str) -> dict[str, Policy]:
+    names = list(POLICIES) if text == "all" else [name.strip() for name in text.split(",")]
+    if not set(names) <= POLICIES.keys():
+        raise InputError(f"--policies is '{text}'; give all, or some of {', '.join(POLICIES)}")
+    return {name: POLICIES[name] for name in names}
 
 
 def plain_console() -> Console:
@@ -88,7 +98,7 @@ def _show(simulation: Simulation, assumptions: Mapping[str, str]) -> None:
     table = Table(Column("policy", no_wrap=True), *columns, box=box.SIMPLE_HEAD, pad_edge=False, padding=0)
     for name, result in simulation.policies.items():
         policy = POLICIES[name]
-        today = "yes" if policy.in_trainer else "not yet" if policy.live else ""
+        today = "yes" if policy.in_trainer else "no" if policy.live else ""
         table.add_row(name, *(f" {share:z.2%}" for share in result), today)
     console = plain_console()
     console.print(table)

@@ -10,6 +10,8 @@ import numpy as np
 from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
+from nonuniform.partition.leftovers import head_shares
+from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
 from nonuniform.partition.share_planner import Rules, needed_speed, plan_shares
@@ -117,10 +119,13 @@ class SharePlanner:
                 continue
             key = (whole.tobytes(), here.tobytes(), *(computing[units.name].key for units in block))
             if key not in known:
-                counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block])
+                counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block], float)
                 counts *= here[..., None, None]
-                width = layout.scopes[first.scope].width
-                known[key] = _multiply_adds(block, works, counts, speeds, width), counts.any(axis=0)
+                used, width = counts.any(axis=0), min(layout.scopes[first.scope].width, layout.tp)
+                if kind == "attention":
+                    _divide_shared(counts, block, computing[first.name], ranks, speeds)
+                loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
+                known[key] = _slowest(np.asarray(loads), speeds, width), used
             multiply_adds, used = known[key]
             computes |= used
             if first.scope is Scope.GROUP:
@@ -178,27 +183,36 @@ class SharePlanner:
         return list(blocks.values())
 
 
-def _multiply_adds(block: list[UnitSet], works: list[Work], counts: Ints, speeds: Floats, width: int) -> Floats:
-    """[teams, stages, replicas]: for each token of a replica, those of its busiest rank over that rank's speed.
+def head_work(computing: Mask, speeds: Floats, key_heads: int) -> Floats:
+    """[2, ranks]: how many query heads' and key heads' work each rank has, from who is `computing` [heads, ranks]."""
+    shares = head_shares(computing, speeds)
+    return np.array([shares.sum(axis=0), shares.reshape(key_heads, -1, len(speeds)).max(axis=1).sum(axis=0)])
+
+
+def _divide_shared(counts: Floats, block: list[UnitSet], heads: Placement, ranks: Ints, speeds: Floats) -> None:
+    """In `counts` [sets, *ranks.shape], let a head that several ranks share count for each by its share."""
+    width = heads.groups.width
+    counts, ranks, speeds = counts.reshape(len(block), -1, width), ranks.reshape(-1, width), speeds.reshape(-1, width)
+    sharing = np.flatnonzero(counts[0].sum(axis=1) > block[0].count)
+    known: dict[bytes, Floats] = {}
+    for group, computing in zip(sharing, heads.of_groups(heads.groups.group_of[ranks[sharing, 0]]), strict=True):
+        if (key := computing.tobytes() + speeds[group].tobytes()) not in known:
+            known[key] = head_work(computing, speeds[group], block[-1].count)
+        counts[:, group] = known[key][np.minimum(np.arange(len(block)), 1)]
+
+
+def _slowest(loads: Floats, speeds: Floats, width: int) -> Floats:
+    """[teams, stages, replicas]: for each token of a replica, the most that one of its ranks has to do for its speed.
 
     Args:
-        block: Sets that are computed together.
-        works: Of each set.
-        counts: [sets, teams, stages, replicas, tp]: the units that each rank computes with.
-        speeds: [teams, stages, replicas, tp]
-        width: The ranks that hold the block between them. Such groups share the replica's tokens by their speeds.
+        loads: [teams, stages, replicas, tp]: each rank's work for a token of its group.
+        speeds: Likewise.
+        width: The ranks of a group. A replica's groups share its tokens by their speeds.
     """
-    shape = (*speeds.shape[:3], -1, min(width, speeds.shape[3]))
-    counts, speeds = counts.reshape(len(block), *shape), speeds.reshape(shape)
-    together = speeds.sum(axis=4, keepdims=True)
-    loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
-    # Where units have several ranks, as shared heads do, those divide the work by their speeds.
-    shared = counts[0].sum(axis=4, keepdims=True) > block[0].count
-    whole = sum(units.count * work.multiply_adds for units, work in zip(block, works, strict=True))
-    loads = np.where(shared, whole * speeds * inverse(together), loads)
+    shape = (*speeds.shape[:3], -1, width)
     # A rank that is leaving takes no tokens, but computes with the units that have yet to move.
-    slowest = (loads / np.where(speeds > 0, speeds, 1)).max(axis=4)
-    return (slowest * together[..., 0] * inverse(speeds.sum(axis=(3, 4)))[..., None]).max(axis=3)
+    slowest = (loads / np.where(speeds > 0, speeds, 1)).reshape(shape).max(axis=4)
+    return (slowest * speeds.reshape(shape).sum(axis=4)).max(axis=3) * inverse(speeds.sum(axis=3))
 
 
 def by_team(layout: Layout, values: np.ndarray) -> np.ndarray:

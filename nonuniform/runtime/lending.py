@@ -47,7 +47,7 @@ def share_planner(
     parallel = settings.parallel
     workload = read_workload(model, shards, None if lending is None else lending.seq_len)
     hardware = settings.cluster.figures(gloo)
-    return SharePlanner(planner, workload, hardware, parallel.dp, parallel.lend_tokens, parallel.fsdp)
+    return SharePlanner(planner, workload, hardware, parallel.dp, parallel.lend_tokens, bool(parallel.fsdp))
 
 
 def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None) -> Workload:

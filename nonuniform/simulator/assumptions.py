@@ -44,11 +44,15 @@ def describe_simulation(cost: CostModel, simulation: Simulation) -> dict[str, st
         "layout": f"dp {study.dp:,} x pp {layout.pp} x tp {layout.tp}"
         + (f", ep {layout.width}" if study.model.moe_layers else "")
         + (", sharded optimizer" if layout.shard_optimizer else "")
+        + (", FSDP" if layout.fsdp else "")
+        + (", one copy of the state" if layout.state_copies == 1 else "")
+        + "".join(f", {part} at degree {degree}" for part, degree in layout.degrees if degree not in (None, layout.tp))
+        + (", no lending" if not layout.lend_tokens else "")
         + (", recomputation" if study.train.recompute else "")
         + (f", {unused:,} GPUs left over" if unused else "")
         + f"; {study.train.global_batch / study.dp:.3g} sequences per replica; a healthy step takes "
         f"{cost.healthy.total:.3g} s and {cost.healthy_memory / 1e9:.3g} GB"
-        + (f". The trainer cannot run this layout yet ({lacks})" if lacks else ""),
+        + (f". The trainer can run this layout, but lacks {lacks}" if lacks else ""),
         "boost": f"up to {power.max_power:g}x power for a GPU and {power.domain_budget:g}x for a domain; "
         f"speed goes as power^{power.speed_exponent:g}",
         "spares": f"{simulation.spare_gpus:,} more GPUs, which count against that policy's goodput",

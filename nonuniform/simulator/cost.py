@@ -196,15 +196,16 @@ class CostModel:
     def _memory(self, live: Ints, replica: Price, group: Price) -> Floats:
         layout, train = self.study.parallel, self.study.train
         updated = self._updated(replica, group)
-        held = replica.parameters + group.parameters[..., None]
+        held = gradients = replica.parameters + group.parameters[..., None]
         if layout.fsdp:  # Its shard, the layer at work and the next.
-            held = np.minimum(held, updated + held * 2 * layout.pp / self.study.model.layers)
+            gradients = np.minimum(held, updated + held * 2 * layout.pp / self.study.model.layers)
+            held = gradients if layout.fsdp is True else held
         share = -(-train.global_batch // self.study.dp)
         passes = -(-share // train.micro_batch)
         sequences = np.ceil(-(-share // passes) * live / layout.tp)
         whole = -(-sequences // self.lanes(live)) * self.lanes(live)  # Tokens go where their attention is.
         saved = replica.saved_bytes * whole + (group.saved_bytes * sequences.sum(axis=2))[..., None]
-        weights = held * (train.value_bytes + train.gradient_bytes) + updated * train.state_bytes
+        weights = held * train.value_bytes + gradients * train.gradient_bytes + updated * train.state_bytes
         return (weights + saved * min(layout.pp, passes)) * (live > 0)
 
     def _with_loans(self, ranks: Ranks, sizes: Ints, shares: Shares, alone: Floats) -> tuple[Floats, Floats]:
@@ -260,22 +261,27 @@ class CostModel:
             traffic *= np.maximum(1 - compute / np.maximum(traffic.sum(axis=0), 1e-30), 0)
 
         gathers = 0.0
-        if layout.fsdp:
-            gathers = 2 * self._among_holders("all_gather", study.train.value_bytes)
-            gathers += self._among_holders("reduce_scatter", study.train.gradient_bytes)
+        if layout.fsdp:  # Its traffic is sends and receives, so a domain's ranks do not share what crosses the network.
+            gathers = self._among_holders("all_to_all", study.train.gradient_bytes)
+            gathers += 2 * self._among_holders("all_to_all", study.train.value_bytes) * (layout.fsdp is True)
         return np.array([compute, *traffic, np.maximum(gathers - compute - traffic.sum(axis=0), 0)])
 
     def _exposed_sync(self, ranks: Ranks, last_pass: Floats) -> Floats:
         """[teams]: gradients travel behind the last backward pass, new weights behind the first forward."""
         layout, train = self.study.parallel, self.study.train
-        if layout.fsdp or self.study.dp == 1:
+        if self.study.dp == 1:
             return np.zeros_like(last_pass)
+        tier = self.hardware.links["across" if self.study.gpus > self.hardware.domain else "inside", "all_to_all"]
+        if layout.fsdp:  # Each sum goes on to its second owner.
+            owned = self._updated(ranks.replica, ranks.group).max(axis=(1, 2))
+            fetching = self._among_holders("all_to_all", train.value_bytes) * (layout.fsdp == "gradients")
+            copying = owned * (1 - 1 / layout.state_copies) * train.gradient_bytes / tier.bandwidth
+            return copying + np.maximum(fetching - (1 - _BACKWARD) * last_pass, 0)
         # A survivor folds the gradients of the units that it adopted, and gets the sums back.
         held = ranks.replica.parameters + ranks.group.parameters[..., None]
-        # All survivors fold the heads that they share, to one rank in each other replica, which may get more.
-        crowding = np.maximum(ranks.live / (self.study.dp - 1) - 1, 0)
-        adopted = (held + ranks.replica.shared * crowding).max(axis=(1, 2)) - sum(self._held)
-        tier = self.hardware.links["across" if self.study.gpus > self.hardware.domain else "inside", "all_to_all"]
+        # All ranks of a shared head fold it, to one rank in each other replica. With few replicas, those get more.
+        crowding = np.maximum(ranks.replica.sharers / (self.study.dp - 1) - ranks.replica.shared, 0)
+        adopted = (held + crowding).max(axis=(1, 2)) - sum(self._held)
         folding = 2 * np.maximum(adopted, 0) * train.gradient_bytes / tier.bandwidth
         reducing = self._among_holders("all_reduce", train.gradient_bytes) + folding
         publishing = self._among_holders("all_gather", train.value_bytes) * layout.shard_optimizer

@@ -7,10 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from nonuniform.partition.cutting import Keys
-from nonuniform.partition.layout import Floats, Layout, Scope
-from nonuniform.partition.leftovers import ShareLeftovers, head_shares
+from nonuniform.partition.layout import Floats, Layout, Mask, Scope
+from nonuniform.partition.leftovers import ShareLeftovers, shared_heads
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.units import UnitSet, spread
+from nonuniform.partition.workload import head_work
 
 
 class Units(NamedTuple):
@@ -32,9 +33,11 @@ class Spread(NamedTuple):
     parameters: Floats
     multiply_adds: Floats
     saved: Floats
-    shared_parameters: float
-    """Those that every survivor has, for the heads that they share."""
-    shared_keys: float
+    sets: int = 0
+    """Of ranks that share heads."""
+    shared_parameters: float = 0
+    """Of the heads that one such set shares."""
+    shared_keys: float = 0
     """The share of all keys and values that those have."""
 
 
@@ -55,16 +58,16 @@ class Part(NamedTuple):
     def spread(self, width: int, live: int, share_heads: bool = False) -> Spread:
         """Over the `live` survivors of `width` ranks."""
         sharing = share_heads and self.scope is Scope.ATTENTION and live < width
-        held, work, shared = _counts(self.units.number, self.followers.number, width, live, sharing)
-        own, following = np.array(self.units[1:]), np.array(self.followers[1:])
-        multiply_adds, saved = np.outer(own[1:], work[0]) + np.outer(following[1:], work[1])
-        return Spread(
-            own[0] * held[0] + following[0] * held[1],
-            multiply_adds,
-            saved,
-            own[0] * shared[0] + following[0] * shared[1],
-            shared[0] / self.units.number if self.followers == NOTHING else shared[1] / self.followers.number,
-        )
+        computing = _computing(self.units.number, self.followers.number, width, live, sharing)
+        by_follower = computing.reshape(self.followers.number, -1, live)
+        held = np.array([computing.sum(axis=0), by_follower.any(axis=1).sum(axis=0)], float)
+        figures = np.array([self.units[1:], self.followers[1:]]).T
+        if not (sets := shared_heads(computing)):
+            return Spread(*(figures @ held))
+        work = head_work(computing, np.ones(live), self.followers.number)
+        shared = np.array([len(sets[0]), len(np.unique(sets[0] // by_follower.shape[1]))])
+        keys = shared[0] / self.units.number if self.followers == NOTHING else shared[1] / self.followers.number
+        return Spread(figures[0] @ held, figures[1] @ work, figures[2] @ work, len(sets), figures[0] @ shared, keys)
 
 
 class Description(NamedTuple):
@@ -111,20 +114,9 @@ def survivors(width: int, live: int) -> Floats:
 
 
 @cache
-def _counts(units: int, followers: int, width: int, live: int, sharing: bool) -> tuple[Floats, Floats, list[int]]:
-    """Of the units and of their followers: [2, live] held, [2, live] as much work as so many, and [2] shared."""
+def _computing(units: int, followers: int, width: int, live: int, sharing: bool) -> Mask:
+    """[units, live]"""
     policy = ShareLeftovers(units // followers) if sharing else spread
-    sets = [
-        UnitSet("own", units, Scope.REPLICA, policy=policy),
-        UnitSet("following", followers, Scope.REPLICA, follows="own"),
-    ]
     speeds = survivors(width, live)
-    placements = Planner(Layout.build(1, width), sets).target(speeds).placements
-    own, following = (np.asarray(placement)[:, speeds > 0] for placement in placements.values())
-    held = np.array([own.sum(axis=0), following.sum(axis=0)], float)
-    is_shared = (own.sum(axis=1) > 1).reshape(followers, -1)
-    if not is_shared.any():
-        return held, held, [0, 0]
-    shares = head_shares(own, np.ones(live))
-    work = np.array([shares.sum(axis=0), shares.reshape(followers, -1, live).max(axis=1).sum(axis=0)])
-    return held, work, [int(is_shared.sum()), int(is_shared.any(axis=1).sum())]
+    target = Planner(Layout.build(1, width), [UnitSet("own", units, Scope.REPLICA, policy=policy)]).target(speeds)
+    return np.asarray(target.placements["own"])[:, speeds > 0]

@@ -33,7 +33,7 @@ def plan_step(cost: CostModel, live: Ints, elastic: bool = False, boost: bool = 
         experts=study.model.moe_layers > 0,
         pools=layout.degree(Scope.ATTENTION) == 1,
         fetch_keys=cost.cutting.fetch_keys,
-        equal_passes=layout.fsdp,
+        equal_passes=bool(layout.fsdp),
     )
     shares = plan_shares(times.faster(gain), rules, (live < cost.whole).any(axis=(1, 2)))
     return Planned(shares, cost.planned_step(live, shares, gain))

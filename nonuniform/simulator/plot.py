@@ -11,7 +11,7 @@ from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.policies import POLICIES
 from nonuniform.simulator.simulator import Simulation, simulate
 
-_CURVES = ("drop_replica", "ntp", "ntp_boost", "nonuniform", "nonuniform_elastic_repack", "nonuniform_boost")
+_CURVES = ("drop_replica", "ntp", "ntp_boost", "nonuniform", "nonuniform_boost")
 _POINTS, _SAMPLES = 9, 30
 
 

@@ -34,6 +34,8 @@ class Price(NamedTuple):
     """`parameters`, if the TP group held only one copy of each narrower part."""
     shared: Any = 0.0
     """Those of `parameters` that belong to shared heads."""
+    sharers: Any = 0.0
+    """`shared`, over all the ranks that share those heads."""
     attention: Any = 0.0
     """Attention's part of `compute`. The next four are the dense MLPs' parts of the first four."""
     mlp_compute: Any = 0.0
@@ -88,18 +90,18 @@ def _part_price(study: Study, hardware: Hardware, part: Part, live: int, share_h
         sending += study.model.hidden_size / scatter.bandwidth
         # The rank with a sequence's last queries gets nearly all of the shared heads' keys and values.
         sending += spread.shared_keys * part.keys.values / exchange.bandwidth
-        sharing = spread.shared_keys > 0
-        work = spread.multiply_adds.max() * tokens, spread.parameters.max(), 1 + sharing
+        work = spread.multiply_adds.max() * tokens, spread.parameters.max(), 1 + spread.sets
         prices.append(
             Price(
                 *_compute(study, hardware, *work),
-                latency=crossings(study) * (gather.latency + scatter.latency + sharing * exchange.latency),
+                latency=crossings(study) * (gather.latency + scatter.latency + spread.sets * exchange.latency),
                 traffic=crossings(study) * study.data.seq_len * tokens * sending * value_bytes,
                 parameters=spread.parameters.mean(),
                 # The block's input and its norm are saved too.
                 saved_bytes=(spread.saved.mean() * tokens + 2 * study.model.hidden_size / live) * value_bytes,
                 distinct=spread.parameters.mean() * width / tp,
                 shared=spread.shared_parameters,
+                sharers=ranks / max(spread.sets, 1) * spread.shared_parameters,
             )
         )
     price = Price(*np.max(prices, axis=0))

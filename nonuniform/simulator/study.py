@@ -49,7 +49,7 @@ class Layout(Section):
     interleave: Degree = 1
     """Runs of layers per pipeline stage. More of them shrink the bubble and add traffic."""
     shard_optimizer: bool = False
-    fsdp: bool = False
+    fsdp: bool | Literal["gradients"] = False
     state_copies: int = Field(default=2, ge=1, le=2)
     degrees: Degrees = Degrees()
     lend_tokens: Literal["auto"] | bool = "auto"
