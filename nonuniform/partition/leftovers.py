@@ -9,11 +9,16 @@ from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.policy import Request, SymmetricPolicy
 from nonuniform.partition.units import UnitSet, respread, spread
 
+_FEW_LEFTOVERS = 0.25
+"""Of a rank's whole heads."""
+_NEARLY_EVEN = 1.02
+"""The busiest rank's work over the mean."""
+
 
 def divide_heads(heads: int, speeds: Floats) -> tuple[Ints, Floats]:
     """For each rank of a group with these `speeds`: its whole heads, and its share of each leftover head's work.
 
-    There are `heads - whole.sum()` leftovers, and every rank with a speed above 0 holds them all. The shares sum to 1,
+    There are `heads - whole.sum()` leftovers. The shares are those if all working ranks share them all; they sum to 1,
     or to 0 without leftovers. A healthy group does not follow this, but spreads whole heads.
     """
     earned = heads * speeds / speeds.sum()
@@ -22,6 +27,26 @@ def divide_heads(heads: int, speeds: Floats) -> tuple[Ints, Floats]:
     if not leftovers:
         return whole, np.zeros(len(speeds))
     return whole, np.maximum(earned - whole, 0) / leftovers
+
+
+def sharing_ranks(heads: int, speeds: Floats) -> Mask:
+    """[leftovers, ranks]: who shares each leftover head.
+
+    Usually all working ranks share them all. But each holds, folds and updates what it shares: with 128 heads on 31
+    ranks, as much again as its whole heads. So equally fast ranks divide into sets, each of which shares only some of
+    the leftovers, as far as that keeps their work even.
+    """
+    whole, _ = divide_heads(heads, speeds)
+    working, leftovers, sets = np.flatnonzero(speeds), heads - int(whole.sum()), 1
+    for count in range(2, leftovers + 1) if np.ptp(speeds[working]) == 0 else ():
+        if leftovers / sets <= _FEW_LEFTOVERS * whole.max():
+            break
+        most = whole.max() + leftovers / count / (len(working) // count)
+        if leftovers % count == 0 and most <= _NEARLY_EVEN * heads / len(working):
+            sets = count
+    set_of = np.full(len(speeds), -1)
+    set_of[working] = np.arange(len(working)) * sets // len(working)
+    return (np.arange(leftovers) * sets // max(leftovers, 1))[:, None] == set_of
 
 
 def head_shares(computing: Mask, speeds: Floats) -> Floats:
@@ -49,7 +74,7 @@ def shared_heads(computing: Mask) -> list[Ints]:
 
 @dataclass(frozen=True)
 class ShareLeftovers(SymmetricPolicy):
-    """Each working rank gets the whole heads that its speed earns, and all of them get the rest.
+    """Each working rank gets the whole heads that its speed earns, and they share the rest; see `sharing_ranks`.
 
     Only a layer that divides a head's tokens among its ranks may have this policy. A healthy group is `spread`.
     """
@@ -76,7 +101,8 @@ class ShareLeftovers(SymmetricPolicy):
         # A head that was shared is everywhere already, so it displaces none that a rank has alone.
         alone = previous & (previous.sum(axis=1, keepdims=True) == 1)
         is_leftover = self._leftovers(previous, alone, whole)
-        placement = is_leftover[:, None] & (speeds > 0)
+        placement = np.zeros_like(previous)
+        placement[is_leftover] = sharing_ranks(len(previous), speeds)
         if whole.any():
             rest = ~is_leftover
             placement[rest] = respread(alone[rest], whole.astype(np.float64), np.zeros(len(speeds)), home[rest])

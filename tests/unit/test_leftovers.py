@@ -44,11 +44,13 @@ def test_no_rank_has_a_whole_head_more_than_its_speed_earns(seed):
 
         is_shared, earned = computing.sum(axis=1) > 1, heads * own / own.sum()
         whole = computing[~is_shared].sum(axis=0)
-        assert computing.any(axis=1).all() and (computing[is_shared] == (own > 0)).all()
+        sets = np.unique(computing[is_shared], axis=0)
+        assert computing.any(axis=1).all() and (not len(sets) or (sets.sum(axis=0) == (own > 0)).all())
         assert (whole <= earned + 1e-6).all() and (whole > earned - 1).all()
         assert len(set(np.flatnonzero(is_shared) // per_key)) == -(-is_shared.sum() // per_key)
         shares = head_shares(computing, own)
-        assert shares.sum(axis=1) == pytest.approx(1) and shares.sum(axis=0) == pytest.approx(earned)
+        assert shares.sum(axis=1) == pytest.approx(1) and (shares.sum(axis=0) <= 1.02 * earned + 1e-9).all()
+        assert len(sets) > 1 or shares.sum(axis=0) == pytest.approx(earned)
 
         priced_whole, priced_share = divide_heads(heads, own)
         assert np.array_equal(priced_whole, whole) and whole + is_shared.sum() * priced_share == pytest.approx(earned)
@@ -63,6 +65,13 @@ def test_after_a_loss_only_the_lost_heads_move(tp, heads, kv_heads):
     for lost in range(tp):
         arriving = table(planner.target(without(tp, lost))) & ~home
         assert np.array_equal(arriving.any(axis=1), home[:, lost])
+
+
+@pytest.mark.parametrize(("lost", "sets"), [([5], [7, 8, 8, 8]), ([5, 20], [3, 3, 4, 4, 4, 4, 4, 4])])
+def test_in_a_wide_group_each_rank_holds_only_one_leftover_head(lost, sets):
+    computing = table(planner_for(1, 32, 128, 128).target(without(32, *lost)))
+    assert sorted(computing.sum(axis=1)[computing.sum(axis=1) > 1]) == sets
+    assert np.array_equal(computing.sum(axis=0), 5 * without(32, *lost))
 
 
 def test_a_stragglers_surplus_is_what_is_shared():
