@@ -1,5 +1,6 @@
 """Attention in a pooled pass, where a rank's tokens may begin inside a sequence that ranks before it have begun."""
 
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
@@ -38,9 +39,13 @@ class CutSequences:
 
     def with_earlier(self, values: Tensor) -> Tensor:
         """[my tokens, ...] -> [the earlier tokens that they see, and then my tokens, ...]"""
+        return self.start_fetch(values)()
+
+    def start_fetch(self, values: Tensor) -> Callable[[], Tensor]:
+        """Start `with_earlier`, and return the call that finishes it."""
         outgoing = torch.cat([values[:0], *(values[-count:] for count in self._send if count)])
-        earlier = collectives.start_all_to_all(outgoing, self._send, self._receive, self._group)()
-        return torch.cat([earlier, values])
+        earlier = collectives.start_all_to_all(outgoing, self._send, self._receive, self._group)
+        return lambda: torch.cat([earlier(), values])
 
     def _counts(self, rows: list[int]) -> tuple[list[int], list[int]]:
         """How many of this rank's last tokens each member gets, and how many of each member's this rank gets."""

@@ -122,18 +122,27 @@ class LatentAttention(Fusing):
         self._rotate(heads, None).sum().backward()
 
     def _forward_cut(self, hidden: Tensor, cut: CutSequences) -> Tensor:
-        """`forward` in a pooled pass. The earlier tokens travel as latents, and are expanded here."""
-        run, heads = cut.run, Selection(self.heads)
+        """`forward` in a pooled pass. The earlier tokens travel while the queries are expanded.
+
+        They travel as latents, which are expanded again here, unless the planner finds the link fast enough.
+        """
+        run, heads, shares = cut.run, Selection(self.heads), cut.tokens.batch.shares
+        fetch_keys = shares is not None and shares.fetch_keys
         widths = [self.query_rank or hidden.shape[1], self.kv_rank, self.rotary_dim]
-        query_latent, latent, shared_key = self._latents(hidden).split(widths, dim=1)
-        query, query_turned = self._split(self._expand(query_latent, heads, "query"))
-        turned = self._rotate(torch.cat([query_turned, shared_key.to(query.dtype)[:, None]], dim=1)[None], run)[0]
-        query_turned, shared_key = turned.split([len(heads), 1], dim=1)
-        latent, shared_key = cut.with_earlier(torch.cat([latent, shared_key[:, 0]], dim=1)).split(widths[1:], dim=1)
-        query = torch.cat([query, query_turned], dim=2)
-        partial = self._output_of_run(query, self._expand(latent, heads, "key_value"), shared_key[:, None], heads, run)
+        query_latent, sent, shared_key = self._latents(hidden).split(widths, dim=1)
+        width = self.plain_dim + self.value_dim
+        if fetch_keys:  # A rank without heads has no tokens, but its rows must be as wide as the others'.
+            sent = self._expand(sent, heads, "key_value").reshape(len(run), self.heads.count * width)
+        shared_key = self._rotate(shared_key[None, :, None], run)[0, :, 0]
+        arrive = cut.start_fetch(torch.cat([sent, shared_key.to(sent.dtype)], dim=1))
+        query, turned = self._split(self._expand(query_latent, heads, "query"))
+        query = torch.cat([query, self._rotate(turned[None], run)[0]], dim=2)
+        seen, shared_key = arrive().split([sent.shape[1], self.rotary_dim], dim=1)
+        key_value = seen.reshape(len(seen), len(heads), width) if fetch_keys else self._expand(seen, heads, "key_value")
+        partial = self._output_of_run(query, key_value, shared_key[:, None], heads, run)
         scores = int(run.keys_seen(self.sliding_window).sum())
-        expanded_again = (len(latent) - len(run)) * len(heads) * self.heads.tensors["key_value"].unit_size
+        again = 0 if fetch_keys else len(seen) - len(run)
+        expanded_again = again * len(heads) * self.heads.tensors["key_value"].unit_size
         cut.tokens.count_work(self._work(cut.tokens, len(heads), scores) + expanded_again)
         return sum_output(partial, self.output_bias, cut.tokens)
 
