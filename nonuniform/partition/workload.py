@@ -107,6 +107,9 @@ class SharePlanner:
         seconds = {"other": unit * inverse(speeds.sum(axis=3))}
         seconds |= {kind: np.zeros(speeds.shape[:3]) for kind in ("attention", "dense")}
         experts, fixed, reread, loans, attentions = np.zeros((5, *speeds.shape[:2]))
+        working = speeds > 0
+        of_replica = (layout.tp * inverse(working.sum(axis=3))).max(axis=2)
+        of_team = layout.ep * inverse(working.sum(axis=(2, 3)))
         computes = np.zeros(speeds.shape, bool)
         known: dict[tuple[bytes, ...], tuple[Floats, Mask]] = {}  # Most layers are placed alike.
 
@@ -135,6 +138,8 @@ class SharePlanner:
 
             holders = layout.scopes[first.scope].width
             weights = sum(units.count * units.weight_bytes for units in block) / holders
+            # The survivors of a damaged group read more weights each.
+            weights = weights * (of_team if first.scope is Scope.GROUP else of_replica)
             cost = here * (_PRODUCTS * weights / hardware.memory_bandwidth + hardware.block_overhead)
             fixed += cost
             if kind == "experts" or (kind == "dense" and layout.team_size == 1):
@@ -152,7 +157,6 @@ class SharePlanner:
             exchange=attentions * (cutting.redone + cutting.traffic),
             scores=attentions * cutting.scores,
         )
-        working = speeds > 0
         lanes = working.reshape(*speeds.shape[:3], -1, layout.degree(Scope.ATTENTION)).any(axis=4).sum(axis=3)
         alone = layout.team_size == 1
         return Times(

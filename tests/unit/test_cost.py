@@ -16,8 +16,12 @@ from moe.cli.study import read_study
 from moe.placement.estimate import place_experts
 from nonuniform.config.loader import read_config
 from nonuniform.partition.hardware import PRESETS
+from nonuniform.partition.layout import Layout
+from nonuniform.partition.shares import Loans, Shares
 from nonuniform.partition.splits import apportion
-from nonuniform.simulator.cost import CostModel, _passes
+from nonuniform.partition.timing import pass_runs
+from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.planned import plan_step
 
 CONFIGS = Path(__file__).parents[2] / "configs" / "simulate"
 PAPER = CONFIGS / "ntp_paper.yaml"
@@ -36,21 +40,23 @@ def model(*overrides, config=None):
     return CostModel(study, study.cluster.resolve(), place_experts)
 
 
-@pytest.mark.parametrize("sharding", ["fsdp=false", "fsdp=true"])
-def test_data_parallelism_on_h100_is_compute_bound_from_about_2500_tokens_per_gpu(sharding):
-    def exposed(tokens):
+def test_data_parallelism_on_h100_is_compute_bound_from_about_2500_tokens_per_gpu():
+    def exposed(tokens, sharding="{}"):
         return model(
             "model={hidden_size: 8192, num_hidden_layers: 8, num_attention_heads: 64, vocab_size: 512}",
             "model.intermediate_size=32768",
             "data.seq_len=25",
             f"train={{global_batch: {1024 * tokens // 25}, micro_batch: 1000, gradient_bytes: 2}}",
             "cluster.gpus=1024",
-            f"parallel.{sharding}",
+            f"parallel={sharding}",
         ).healthy.data
 
     # 990e12 / 400e9 = 2,475, less the 295 tokens' worth of time in which the weights are read.
     assert exposed(2500) == 0 == exposed(2200)
     assert exposed(1000) > exposed(2100) > 0
+    # FSDP's sends and receives have only a GPU's own link: 990e12 / 50e9 = 19,800.
+    one_copy = "{fsdp: true, state_copies: 1}"
+    assert exposed(20000, one_copy) == 0 < exposed(19000, one_copy)
 
 
 def test_collectives_by_tier():
@@ -102,7 +108,7 @@ def test_adopted_query_heads_bring_their_key_heads():
 @settings(derandomize=True, deadline=None)
 @given(st.lists(st.lists(st.integers(0, 30), min_size=3, max_size=3), min_size=1, max_size=4), st.integers(1, 7))
 def test_passes_are_cut_as_the_trainer_cuts_them(batch, micro_batch):
-    runs = list(_passes(np.array(batch), micro_batch))
+    runs = list(pass_runs(Shares.plain(Layout.build(3 * len(batch), 1, 3), np.ravel(batch), micro_batch)))
     for team, shares in enumerate(batch):
         passes = -(-max(shares) // micro_batch)
         expected = np.array([apportion(share, np.ones(passes)) for share in shares]).T.tolist()
@@ -144,6 +150,59 @@ def test_memory_follows_sharding_and_survivors_that_do_not_fit_are_parked():
     assert per_parameter("parallel.shard_optimizer=true") == pytest.approx(6 + 12 * 2 / 8, rel=0.01)
     cost = model("data.seq_len=1", "parallel.tp=4", "cluster.memory_gb=1")  # 2.4 GB in all.
     assert cost.within_memory(np.array([[[3]], [[2]]])).ravel().tolist() == [3, 0]
+
+
+def test_sharded_state_has_two_copies_unless_one_is_asked_for():
+    def per_parameter(layout):
+        cost = model("data.seq_len=1", "model.num_hidden_layers=200", f"parallel={layout}")
+        return cost.healthy_memory / cost.study.model.parameters
+
+    assert per_parameter("{fsdp: true}") == pytest.approx(18 * 2 / 8, rel=0.03)
+    assert per_parameter("{fsdp: true, state_copies: 1}") == pytest.approx(18 / 8, rel=0.03)
+    assert per_parameter("{fsdp: gradients}") == pytest.approx(2 + 16 * 2 / 8, rel=0.03)
+    assert per_parameter("{shard_optimizer: true, state_copies: 1}") == pytest.approx(6 + 12 / 8, rel=0.01)
+
+
+def test_a_tp_group_whose_parts_all_have_degree_one_is_that_many_replicas():
+    degrees = "degrees: {attention: 1, mlp: 1, vocabulary: 1}"
+    narrow = model(*MOE, f"parallel={{tp: 8, {degrees}}}", "train.micro_batch=8", "cluster.gpus=16")
+    plain = model(*MOE, "parallel={tp: 1, ep: 8}", "cluster.gpus=16")
+    assert narrow.healthy[:3] == pytest.approx(plain.healthy[:3]) and narrow.healthy.tensor == 0
+    assert narrow.healthy_memory == pytest.approx(plain.healthy_memory)
+
+
+def test_a_loan_is_charged_its_second_read_and_its_bytes():
+    def step(share, *overrides):
+        cost, one = model("parallel.tp=4", "train.global_batch=2", "cluster.domain=4", *overrides), np.ones(2, int)
+        loans = Loans(np.array([0]), np.array([1]), np.array([share]))
+        return cost.healthy, cost.planned_step(cost.whole, Shares(one, one, np.zeros(2, bool), dense=loans))
+
+    healthy, lending = step(
+        1e-9, "parallel.overlap=true", "cluster={gpus: 8, domain: 4, tflops: 10, across_gb_per_second: 1e6}"
+    )
+    assert lending.total - healthy.total == pytest.approx(3 * 8 * 3 * 1024 * 4096 / 4 * 2 / 3.35e12, rel=1e-3)
+    # In each of 8 layers, a tenth of each of 4 ranks' tokens crosses four times.
+    assert step(0.1, "cluster.across_gb_per_second=0.001")[1].lending == pytest.approx(
+        8 * 4 * 0.1 * 1024 * 1024 * 2 / 4 / 1e6, rel=0.01
+    )
+
+
+def test_shared_heads_even_out_the_work_and_cost_memory():
+    cost = model("parallel.tp=4", "model.num_attention_heads=4")
+    healthy, whole, shared = cost.replica[4], cost.replica[3], cost.sharing[3]
+    assert (whole.attention / healthy.attention, shared.attention / healthy.attention) == pytest.approx((2, 4 / 3))
+    head = 8 * 4 * 1024 * 256
+    assert shared.parameters - whole.parameters == pytest.approx((2 - 4 / 3) * head) and shared.traffic > whole.traffic
+    assert model("parallel={tp: 4, lend_tokens: false}", "model.num_attention_heads=4").sharing[3] == whole
+
+
+def test_a_lost_stage_is_taken_over_if_it_fits_and_otherwise_its_replica_is_parked():
+    layout, live = ["parallel={tp: 1, pp: 4}", "train.global_batch=200"], np.array([[1, 0, 1, 1], [1] * 4])[..., None]
+    cost = model(*layout)
+    assert np.array_equal(cost.unparked(live), live)
+    assert plan_step(cost, live).shares.batch.tolist() == pytest.approx([200 / 3, 400 / 3], abs=1)
+    tight = model(*layout, f"cluster.memory_gb={1.5 * cost.healthy_memory / 1e9}")
+    assert tight.unparked(live).ravel().tolist() == [0] * 4 + [1] * 4
 
 
 def ranking(capsys, *words):

@@ -93,10 +93,10 @@ def test_without_sharing_heads_are_spread():
     assert not np.array_equal(table(planner_for(2, 4, 4, 2).target(speeds)), plain)
 
 
-@pytest.mark.parametrize(("limit", "most", "working"), [(120, 6, 14), (119, 3, 14), (59, 2, 8)])
+@pytest.mark.parametrize(("limit", "most", "working"), [(80, 4, 15), (79, 3, 15), (59, 2, 8)])
 def test_sharing_is_given_up_before_a_replica_is_parked(limit, most, working):
-    # Of 16 heads on 6 ranks, each has 2 and shares 4. Spread, the fullest has 3.
-    target = planner_for(2, 8, 16, 16, memory_limit=limit).target(without(16, 1, 2))
+    # Of 16 heads on 7 ranks, each has 2 and shares 2. Spread, the fullest has 3.
+    target = planner_for(2, 8, 16, 16, memory_limit=limit).target(without(16, 1))
     assert table(target).sum(axis=0).max() == most and target.speeds.sum() == working
 
 

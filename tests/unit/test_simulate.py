@@ -16,7 +16,7 @@ from moe.placement.estimate import place_experts
 from nonuniform.config.loader import read_config
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import failure_history, states
-from nonuniform.simulator.policies import POLICIES, run_damaged
+from nonuniform.simulator.policies import POLICIES, SHOWN, run_damaged
 from nonuniform.simulator.simulator import simulate, time_kept
 from nonuniform.simulator.study import Failures
 from nonuniform.simulator.trace import read_trace
@@ -39,7 +39,8 @@ def model(*overrides, config=PAPER):
 
 
 def losses(*overrides):
-    return {name: 1 - result.goodput for name, result in simulate(model(*overrides)).policies.items()}
+    results = simulate(model(*overrides), {name: POLICIES[name] for name in (*SHOWN, "nonuniform_timed")}).policies
+    return {name: 1 - result.goodput for name, result in results.items()}
 
 
 def record(node, day, kind, **more):
@@ -53,9 +54,42 @@ def test_the_published_losses_come_out():
     assert lost["drop_replica"] == pytest.approx(damaged_domains + 3.5 / 1024, abs=0.002)
     assert lost["ntp"] == pytest.approx(lost["drop_replica"] / 8, abs=0.002)  # One sequence of eight each.
     assert 0.11 < lost["drop_replica"] < 0.13 and lost["ntp"] < 0.03 and lost["ntp_boost"] < 0.01
-    # Without boost or repacking, ours loses at 8 sequences per replica.
-    assert lost["nonuniform"] >= lost["nonuniform_timed"] > lost["nonuniform_elastic_timed"] > 4 * lost["ntp"]
-    assert lost["nonuniform_boost"] < 0.01
+    assert lost["nonuniform_boost"] < 0.01 and lost["nonuniform_elastic"] <= lost["nonuniform"]
+    assert 0.004 < lost["nonuniform"] < min(lost["ntp"], 0.015) and lost["nonuniform_timed"] == lost["nonuniform"]
+
+
+def test_without_lending_or_with_a_slow_link_the_slowest_stage_sets_the_pace():
+    def lost(*overrides):
+        cost = model("failures.samples=5", *overrides)
+        return 1 - simulate(cost, {"ours": POLICIES["nonuniform"]}).policies["ours"].goodput
+
+    assert lost("parallel.lend_tokens=false") > 0.1
+    assert lost("cluster.across_gb_per_second=0.01", "parallel.lend_tokens=true") >= lost(
+        "cluster.across_gb_per_second=0.01"
+    )
+
+
+@pytest.mark.slow
+def test_deepseek_v3_on_racks_loses_at_most_two_percent():
+    cost = model(config=PAPER.with_name("deepseek_v3_nvl72.yaml"))
+    assert 0.98 <= simulate(cost, {"ours": POLICIES["nonuniform"]}).policies["ours"].goodput < 0.996
+
+
+@pytest.mark.parametrize(
+    "config, overrides, goodputs",
+    [
+        ("ntp_paper", ["failures.samples=10"], [0.8118785654, 0.875, 0.8904347826, 0.9831054687, 0.9980641027]),
+        ("month_100k", ["failures.samples=3"], [0.6718249357, 0.6997238125, 0.6992860142, 0.7070598706, 0.7081943126]),
+        (None, [*MOE, "failures={failed_fraction: 0.05, samples: 10}"],
+         [0.7411759204, 0.592, 0.7272727273, 0.6706604171, 0.6815953896]),
+        pytest.param("deepseek_v3_nvl72", ["failures.samples=10"],
+                     [0.7486841562, 0.740625, 0.7901234568, 0.993112177, 0.9956163194], marks=pytest.mark.slow),
+    ],
+)  # fmt: skip
+def test_the_policies_that_restart_have_their_released_figures(config, overrides, goodputs):
+    cost = model(*overrides, config=config and PAPER.with_name(f"{config}.yaml"))
+    results = simulate(cost, {name: policy for name, policy in POLICIES.items() if not policy.live}).policies
+    assert [result.goodput for result in results.values()] == pytest.approx(goodputs, abs=1e-9)
 
 
 def test_boost_without_headroom_changes_nothing():
@@ -80,7 +114,8 @@ def test_one_failure_by_hand():
     assert throughput("spares") == 1
     bubble = 7 / 12
     assert throughput("restart") == pytest.approx((8 + bubble) / (9 + bubble), abs=0.002)
-    assert throughput("nonuniform") == pytest.approx((8 + bubble) / (8 * slower + bubble), abs=0.002)
+    whole = run_damaged(model("parallel.lend_tokens=false"), POLICIES["nonuniform"], down).throughput
+    assert whole == pytest.approx((8 + bubble) / (8 * slower + bubble), abs=0.002)
 
 
 @settings(derandomize=True, deadline=None, max_examples=25)
@@ -186,7 +221,11 @@ def test_the_command_prints_a_table_with_its_assumptions_and_draws(capsys, trace
     words = ["simulate", str(PAPER), "cluster.gpus=512", "train.global_batch=16", "failures={samples: 3}"]
     assert main([*words, f"failures.trace={trace}", "--plot", str(tmp_path / "plot.svg")]) == 0
     shown = capsys.readouterr().out
-    assert all(name in shown for name in POLICIES) and "assumed, not measured" in shown
+    assert (
+        all(name in shown for name in SHOWN)
+        and "repack" not in shown.split("Simulated")[0]
+        and "assumed, not measured" in shown
+    )
     assert "pannes[red]é.json" in "".join(shown.split())
     assert "Goodput lost" in (tmp_path / "plot.svg").read_text()
     assert main([*words, "--json"]) == 0
@@ -209,6 +248,9 @@ def test_the_command_prints_a_table_with_its_assumptions_and_draws(capsys, trace
         ("train.global_batch=100", "train.global_batch"),
         ("parallel.ep=64", "no experts"),
         ("parallel.pp=9", "parallel.interleave"),
+        ("parallel.degrees.mlp=5", "parallel.degrees.mlp"),
+        ("parallel.state_copies=1", "parallel.state_copies"),
+        ("--policies=ntp,ours", "nonuniform_repack"),
         ("--plot=plot.bmp", "--plot"),
     ],
 )
