@@ -108,10 +108,8 @@ class SharePlanner:
         seconds |= {kind: np.zeros(speeds.shape[:3]) for kind in ("attention", "dense")}
         experts, fixed, reread, loans, attentions = np.zeros((5, *speeds.shape[:2]))
         working = speeds > 0
-        of_replica = (layout.tp * inverse(working.sum(axis=3))).max(axis=2)
-        of_team = layout.ep * inverse(working.sum(axis=(2, 3)))
         computes = np.zeros(speeds.shape, bool)
-        known: dict[tuple[bytes, ...], tuple[Floats, Mask]] = {}  # Most layers are placed alike.
+        known: dict[tuple[bytes, ...], tuple[Floats, Mask, Floats]] = {}  # Most layers are placed alike.
 
         for block in self._blocks:
             first, works = block[0], [workload.sets[units.name] for units in block]
@@ -125,11 +123,12 @@ class SharePlanner:
                 counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block], float)
                 counts *= here[..., None, None]
                 used, width = counts.any(axis=0), min(layout.scopes[first.scope].width, layout.tp)
+                held = sum(own * units.weight_bytes for own, units in zip(counts, block, strict=True))
                 if kind == "attention":
                     _divide_shared(counts, block, computing[first.name], ranks, speeds)
                 loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
-                known[key] = _slowest(np.asarray(loads), speeds, width), used
-            multiply_adds, used = known[key]
+                known[key] = _slowest(np.asarray(loads), speeds, width), used, np.max(held, axis=(2, 3))
+            multiply_adds, used, weights = known[key]
             computes |= used
             if first.scope is Scope.GROUP:
                 experts += here * whole.sum() * unit * inverse(speeds.sum(axis=(2, 3)))
@@ -137,9 +136,6 @@ class SharePlanner:
                 seconds[kind] += multiply_adds * unit
 
             holders = layout.scopes[first.scope].width
-            weights = sum(units.count * units.weight_bytes for units in block) / holders
-            # The survivors of a damaged group read more weights each.
-            weights = weights * (of_team if first.scope is Scope.GROUP else of_replica)
             cost = here * (_PRODUCTS * weights / hardware.memory_bandwidth + hardware.block_overhead)
             fixed += cost
             if kind == "experts" or (kind == "dense" and layout.team_size == 1):
