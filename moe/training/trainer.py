@@ -17,11 +17,12 @@ from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.data.samples import Batch
 from moe.models.decoder import LanguageModel
+from moe.models.decoder import LanguageModel
 from moe.training.config import Config
 from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer
 from moe.training.recipe import MissingStepZero, Recipe
-from moe.training.setup import NATIVE, Setup
+from moe.training.setup import Setup
 from nonuniform import Batching, Job, Lending, Pipeline, Step
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.coordinator.client import Client
@@ -61,7 +62,7 @@ def train_rank(setup_json: str) -> None:
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
         pipeline=pipeline,
-        lending=Lending(seq_len) if setup.recipe == NATIVE else None,
+        lending=Lending(seq_len) if type(recipe.model) is LanguageModel else None,
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:

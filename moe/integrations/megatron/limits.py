@@ -18,6 +18,10 @@ def check_limits(config: Config) -> None:
         raise InputError(
             f"parallel.pp is {pp}, but Megatron's script has no pipeline; unset it, or use `nonuniform train`"
         )
+    if config.parallel.lend_tokens is True:
+        raise InputError(
+            "parallel.lend_tokens is true, but Megatron's script lends no tokens; unset it, or use `nonuniform train`"
+        )
     window = model.resolved(config.data.seq_len)["sliding_window"]
     for key, is_set, reason in (
         ("clip_qkv", model.clip_qkv is not None, "Megatron does not clip"),
