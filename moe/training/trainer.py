@@ -17,7 +17,6 @@ from moe.data.read_ahead import ReadAhead
 from moe.data.reader import TokenReader
 from moe.data.samples import Batch
 from moe.models.decoder import LanguageModel
-from moe.models.decoder import LanguageModel
 from moe.training.config import Config
 from moe.training.figures import work_fields
 from moe.training.optimizer import configured_optimizer

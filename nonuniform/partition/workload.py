@@ -42,6 +42,8 @@ class Workload:
     """None if it is not known. Then only the groups' relative speeds are, and nothing is lent or pooled."""
     hidden_size: int = 0
     value_bytes: int = 0
+    may_pool: bool = True
+    """Whether all layers can take tokens that begin inside a sequence."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +71,7 @@ class SharePlanner:
             lend=self.workload.seq_len is not None and self.lend,
             dense="dense" in kinds,
             experts="experts" in kinds,
-            pools=layout.degree(Scope.ATTENTION) == 1,
+            pools=self.workload.may_pool and layout.degree(Scope.ATTENTION) == 1,
             fetch_keys=self._cutting.fetch_keys,
             equal_passes=self.equal_passes,
         )

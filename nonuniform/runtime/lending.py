@@ -20,6 +20,7 @@ class Lending:
     """Lets a job lend and pool tokens, as `parallel.lend_tokens` says. See docs/lending.md.
 
     Every rank must then run the same layers in each pass of `Step.micro_batches`, with `MicroBatch.tokens`.
+    If the model has `Attention` or `LatentAttention`, no other layer may mix the tokens of a sequence.
 
     Args:
         seq_len: The tokens of a sample. It only steers the planner, so a typical length will do.
@@ -72,7 +73,15 @@ def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None
     blocks = [shard for shard in shards if shard.name in works and works[shard.name].kind != "other"]
     blocks.sort(key=lambda shard: works[shard.name].kind == "attention")  # An MLP's first matrix reads whole tokens.
     matrices = (tensor for shard in blocks for tensor in shard.tensors.values() if len(tensor.unit_shape) > 1)
-    return Workload(works, seq_len, *next(((each.unit_shape[-1], each.dtype.itemsize) for each in matrices), (0, 0)))
+    hidden_size, value_bytes = next(((each.unit_shape[-1], each.dtype.itemsize) for each in matrices), (0, 0))
+    return Workload(works, seq_len, hidden_size, value_bytes, _may_pool(model, shards))
+
+
+def _may_pool(model: nn.Module, shards: Sequence[Shard]) -> bool:
+    """Any other attention would take a part of a sequence for a whole one, and a TP shard would sum over the team."""
+    kinds = {type(module) for module in model.modules() if isinstance(module, Attention | LatentAttention)}
+    split = (shard for shard in shards if shard.scope not in (Scope.RANK, Scope.GROUP) and not shard.followed)
+    return bool(kinds) and kinds <= {Attention, LatentAttention} and all(shard.part is not None for shard in split)
 
 
 def keys_of(layer: Attention | LatentAttention, seq_len: int) -> Keys:

@@ -3,6 +3,7 @@
 Calibration sees only the fabric and healthy steps.
 Layouts with a core for each rank are timed by the clock and compared with the whole predicted step.
 Larger ones are compared by the critical path of their compute, in CPU time. Arguments such as 2x4 choose layouts.
+The argument `lending` chooses the runs of `scripts/benchmark lending`, which are compared by their longest paths.
 """
 
 import json
@@ -11,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,13 +27,20 @@ from moe.models.decoder import LanguageModel
 from moe.placement import ExpertPolicy
 from moe.placement.estimate import place_experts
 from nonuniform import AdamW, Batching, Job
+from nonuniform.config.loader import read_config
 from nonuniform.coordinator.protocol import Launch
 from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
-from nonuniform.partition.splits import split_batch
+from nonuniform.partition.hardware import PRESETS, Link
 from nonuniform.processes import usable_cores
 from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.planned import plan_step
+
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+from benchmarks import lending
+from benchmarks.bench import Bench
+from benchmarks.paths import longest_path
 
 LAYOUTS = [(1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]  # dp, tp; each loses its last rank
 MODEL = {
@@ -46,6 +56,8 @@ MODEL = {
 SEQ_LEN, BATCH, MICRO_BATCH = 128, 16, 8
 PERIOD, SETTLING, ROUNDS = 8, 2, 4
 """The last rank leaves and returns in turn, so that a drift in the machine's speed hits both states."""
+SHORT = 128
+"""A second length of sequence, which tells a block's overhead from its products."""
 TOLERANCE = 0.10
 
 
@@ -54,7 +66,7 @@ def work(request: dict) -> None:
     faults = [
         {"step": n * PERIOD + 1, "rank": dp * tp - 1, "action": ("rejoin", "drain")[n % 2]} for n in range(1, periods)
     ]
-    layout = {"dp": dp, "tp": tp, "device": "cpu"}
+    layout = {"dp": dp, "tp": tp, "device": "cpu", "lend_tokens": False}
     model = LanguageModel(Architecture(**MODEL), policy=ExpertPolicy(copies=min(dp, 2), spare=1))
     torch.set_num_threads(1)
     if dp * tp <= usable_cores():  # The kernel can leave two busy ranks on one core for seconds.
@@ -117,7 +129,7 @@ def model(dp: int, tp: int, micro_batch: int, **cluster: object) -> CostModel:
         "data": {"seq_len": SEQ_LEN},
         "train": {"global_batch": BATCH, "micro_batch": micro_batch, "dtype": "float32"},
         "cluster": {"gpus": dp * tp, "domain": dp * tp, **cluster},
-        "parallel": {"tp": tp},
+        "parallel": {"tp": tp, "lend_tokens": False},
     }
     study, _ = read_study(values)
     return CostModel(study, study.cluster.resolve(), place_experts)
@@ -137,12 +149,60 @@ def calibrated(dp: int, tp: int, sweep: Path, healthy: dict[int, Times]) -> Cost
 def predict(cost: CostModel) -> list[Times]:
     live = cost.whole.copy()
     live[-1] -= 1
-    degraded = cost.step(live, split_batch(BATCH, live.ravel().astype(float))[:, None])
+    degraded = plan_step(cost, live).step
     return [Times(step.total, step.compute) for step in (cost.healthy, degraded)]
 
 
-def main() -> int:
-    worst, layouts = 0.0, [tuple(map(int, word.split("x"))) for word in sys.argv[1:]] or LAYOUTS
+def lending_errors(bench: Bench, case: lending.Case) -> Iterator[tuple[bool, float, float]]:
+    """With and without lending: the measured and the predicted path of a damaged step, over a healthy one's."""
+    paths = lending.measure(bench, case)
+    options = [f"data.seq_len={SHORT}", f"train.steps={SETTLING + ROUNDS}", bench.random_tokens]
+    probes = bench.train(*case.overrides(), *options, recipe="traced").probes
+    traces = ({rank: probe["trace"] for rank, probe in probes[step].items()} for step in probes if step > SETTLING)
+    short = np.median([longest_path(ranks).passes for ranks in traces])
+
+    def priced(*overrides: str, **figures: float) -> CostModel:
+        """As in the paths, messages take no time."""
+        study, _ = read_study(read_config(None, [*case.overrides(), "train.dtype=float32", *overrides]))
+        links = dict.fromkeys(PRESETS["cpu"].links, Link(0, 1e30))
+        return CostModel(study, replace(PRESETS["cpu"], links=links, **figures), place_experts)
+
+    # What follows the passes gives the memory's bandwidth, and the two lengths give the rate and the overhead.
+    bandwidth = priced(memory_bandwidth=1).healthy.optimizer / (paths.healthy.step - paths.healthy.passes)
+    terms, seconds = [], []
+    for length, measured in (([], paths.healthy.passes), ([f"data.seq_len={SHORT}"], short)):
+        reading, products, blocks = (
+            priced(*length, memory_bandwidth=bandwidth, flops=flops, block_overhead=overhead).healthy.compute
+            for flops, overhead in ((1e30, 0), (1e9, 0), (1e30, 1))
+        )
+        terms.append([products - reading, blocks - reading])
+        seconds.append(measured - reading)
+    slower, overhead = nnls(terms, seconds)[0]
+    for lend, damaged in ((True, paths.lending), (False, paths.not_lending)):
+        figures = {"memory_bandwidth": bandwidth, "flops": 1e9 / slower, "block_overhead": overhead}
+        cost = priced(f"parallel.lend_tokens={str(lend).lower()}", **figures)
+        live = cost.whole.copy()
+        live[0] -= 1
+        yield lend, damaged.step / paths.healthy.step, plan_step(cost, live).step.total / paths.healthy.step
+
+
+def check_lending() -> float:
+    """Returns the largest error."""
+    worst = 0.0
+    print("| Case | Lending | Measured | Predicted | Error |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder, ForkServer(["moe.training.trainer", "benchmarks.probe"]) as server:
+        for name, case in lending.CASES.items():
+            for lend, measured, predicted in lending_errors(Bench(server, Path(folder), 1), case):
+                error = predicted / measured - 1
+                cells = f"{'yes' if lend else 'no'} | {measured:.2f} | {predicted:.2f} | {error:+.1%}"
+                print(f"| {name} | {cells} |", flush=True)
+                worst = max(worst, abs(error))
+    return worst
+
+
+def check_layouts(layouts: list[tuple[int, ...]]) -> float:
+    """Returns the largest error."""
+    worst = 0.0
     with tempfile.TemporaryDirectory() as folder, ForkServer(["check_cost_model"]) as fork_server:
         sweep = Path(folder, "fabric.json")
         fabric = ["fabric", "--nproc", str(max(usable_cores(), 2)), "--device", "cpu", "--output", sweep]
@@ -160,7 +220,16 @@ def main() -> int:
             cells = f"{basis.replace('_', ' ')} | {measured:.2f} | {predicted:.2f} | {error:+.1%}"
             print(f"| {dp} x {tp} | {cells} |", flush=True)
             worst = max(worst, abs(error))
-    return int(worst > TOLERANCE)
+    return worst
+
+
+def main() -> int:
+    words = sys.argv[1:]
+    layouts = [tuple(map(int, word.split("x"))) for word in words if word != "lending"] if words else LAYOUTS
+    errors = [check_layouts(layouts)] if layouts else []
+    if "lending" in words or not words:
+        errors.append(check_lending())
+    return int(max(errors) > TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -14,9 +14,10 @@ from moe.placement.estimate import place_experts
 from moe.training.config import Config
 from moe.training.prepare import planned_config
 from moe.training.recipe import language_model
-from nonuniform import AdamW, Batching, InputError, Job, Lending
+from nonuniform import AdamW, Batching, InputError, Job, Lending, Shard
 from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
+from nonuniform.layers import Attention, GatedMLP
 from nonuniform.partition.layout import Layout, Scope
 from nonuniform.partition.loans import MOST_HELPERS, MOST_LENDERS
 from nonuniform.partition.plan import Plan
@@ -28,7 +29,7 @@ from nonuniform.partition.timing import Overheads, Times, step_seconds, team_loa
 from nonuniform.partition.units import UnitSet
 from nonuniform.partition.workload import SharePlanner, Work, Workload
 from nonuniform.runtime.describe_shares import describe_shares
-from nonuniform.runtime.lending import share_planner
+from nonuniform.runtime.lending import read_workload, share_planner
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.planned import plan_step
 from nonuniform.state.degrees import apply_degrees
@@ -156,6 +157,21 @@ def test_a_team_without_tp_pools_instead_of_adding_a_pass():
     shares = divider.shares(plan, 64, 1, False)
     assert shares.pooled[0] and shares.passes.tolist() == [4, 4]
     assert replace(divider, lend=False).shares(plan, 64, 1, False).passes.max() == 5
+
+
+def test_a_model_with_attention_or_shards_of_its_own_is_not_pooled():
+    class Own(Attention):
+        pass
+
+    def may_pool(*modules):
+        return read_workload(model := torch.nn.ModuleList(modules), find_shards(model), 8).may_pool
+
+    ours, own = (kind(8, 2, 2, 4, dtype=torch.float32) for kind in (Attention, Own))
+    assert may_pool(ours, GatedMLP(8, 8, dtype=torch.float32))
+    assert not (may_pool(ours, own) or may_pool(ours, Shard(2)) or may_pool(torch.nn.MultiheadAttention(8, 2)))
+    divider = planner_of(*MOE, "parallel={dp: 16, tp: 1, ep: 8}")
+    divider = replace(divider, workload=replace(divider.workload, may_pool=False))
+    assert not divider.shares(plan_without(divider, 3), 64, 1, False).pooled.any()
 
 
 def test_replicas_that_have_yet_to_come_are_no_damage():
