@@ -159,8 +159,11 @@ class Layout:
 
     @cached_property
     def domain_ranks(self) -> Ints:
-        """[domains, ranks in each]. All failure domains have the same size."""
-        return self.domain.argsort(kind="stable").reshape(int(self.domain.max()) + 1, -1)
+        """[domains, ranks in each]. All failure domains have the same size.
+
+        The stages take turns, so that work which is dealt out in this order is even within each stage.
+        """
+        return np.lexsort((self.stage, self.slot, self.replica, self.domain)).reshape(int(self.domain.max()) + 1, -1)
 
     @cached_property
     def digest(self) -> bytes:

@@ -31,18 +31,13 @@ class Placement:
     @classmethod
     def of_tables(cls, groups: Groups, tables: Mask, index: Ints) -> "Placement":
         """Group i has `tables[index[i]]`, which is [units, width]. A template is what most of a stage's groups have."""
-        uses = index + np.arange(groups.stages).repeat(groups.per_stage) * len(tables)
-        counts = np.bincount(uses, minlength=groups.stages * len(tables))
-        in_use = np.flatnonzero(counts)
-        stage, used = in_use // len(tables), tables[in_use % len(tables)]
-        edges = stage.searchsorted(np.arange(groups.stages + 1)).tolist()
-        templates = used[edges[:-1]]
-        for mixed in np.flatnonzero(np.diff(edges) > 1).tolist():
-            own = slice(edges[mixed], edges[mixed + 1])
-            templates[mixed] = np.einsum("i,ijk->jk", counts[in_use[own]], used[own]) > groups.per_stage // 2
-        differs = np.zeros(len(counts), bool)
-        differs[in_use] = (used != templates[stage]).any(axis=(1, 2))
-        differing = np.flatnonzero(differs[uses])
+        by_stage = index.reshape(groups.stages, -1)
+        templates, differs = tables[by_stage[:, 0]], by_stage != by_stage[:, :1]
+        for stage in differs.any(axis=1).nonzero()[0].tolist():
+            counts = np.bincount(by_stage[stage], minlength=len(tables))
+            templates[stage] = np.einsum("i,ijk->jk", counts, tables) > groups.per_stage // 2
+            differs[stage] = (tables != templates[stage]).any(axis=(1, 2))[by_stage[stage]]
+        differing = differs.ravel().nonzero()[0]
         return cls(groups, np.concatenate([templates, tables[index[differing]]]), differing)
 
     @classmethod
@@ -151,9 +146,9 @@ class Placement:
     def entries(self) -> tuple[Ints, Ints]:
         """The unit and the rank of each entry. A rank's units are adjacent and ascending."""
         listed = self.trimmed()
-        groups = listed.differing
-        if (filled := listed.tables[: self.groups.stages].any(axis=(1, 2))).any():
-            groups = np.union1d(groups, np.flatnonzero(filled.repeat(self.groups.per_stage)))
+        has_any = listed.tables[: self.groups.stages].any(axis=(1, 2)).repeat(self.groups.per_stage)
+        has_any[listed.differing] = True
+        groups = has_any.nonzero()[0]
         index, slots, units = np.nonzero(listed.of_groups(groups).swapaxes(1, 2))
         return units, self.groups.ranks[groups[index], slots]
 
@@ -163,7 +158,7 @@ class Placement:
         templates, listed = trimmed.tables[:stages], _side_by_side(trimmed.tables[stages:])
         in_template, counts = templates.sum(axis=2)[:, units], trimmed._usual_counts
         # The listed groups' ranks are counted first, and then those of each stage's other groups.
-        ends = np.vstack([listed.sum(axis=1)[units], in_template * counts[:, None]]).cumsum(axis=0)
+        ends = np.concatenate([listed.sum(axis=1)[None, units], in_template * counts[:, None]]).cumsum(axis=0)
         nth = turns % ends[-1]
         picked = np.empty(len(units), np.int64)
         usual = nth >= ends[0]
@@ -196,7 +191,7 @@ class Placement:
         if not len(self.differing):
             return None
         stages, per_stage = self.groups.stages, self.groups.per_stage
-        if 2 * self._usual_counts.min() <= per_stage:
+        if 2 * len(self.differing) >= per_stage and 2 * self._usual_counts.min() <= per_stage:
             result = Placement.of_tables(self.groups, self.tables, self._index(np.arange(len(self.groups))))
         else:
             differs = (self.tables[stages:] != self.tables[self.differing // per_stage]).any(axis=(1, 2))
@@ -208,6 +203,8 @@ class Placement:
 
     def _index(self, groups: Any) -> Any:
         """The position in `tables` of each of `groups`."""
+        if not len(self.differing):
+            return groups // self.groups.per_stage
         after = self.differing.searchsorted(groups, "right")
         is_listed = after > self.differing.searchsorted(groups)
         return np.where(is_listed, self.groups.stages - 1 + after, groups // self.groups.per_stage)

@@ -300,3 +300,9 @@ def test_a_weight_in_no_chunk_is_refused_by_name():
     model = linear_model()
     with pytest.raises(InputError, match=r"2\.weight is in no chunk"):
         ModelState(model, [], 0, torch.device("cpu"), chunks=[model[:2], model[3:]])
+
+
+def test_a_stages_ranks_share_its_optimizer_state_evenly():
+    sets = [UnitSet(f"norm.{chunk}", 64, Scope.RANK, chunks=(chunk,)) for chunk in range(2)]
+    plan = settled(Planner(Layout.build(4, 4, pp=2), sets, shard_optimizer=True))
+    assert sum(owners.sum(axis=0) for owners in plan.owners.values()).tolist() == [8] * 32
