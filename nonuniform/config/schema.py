@@ -200,7 +200,8 @@ class Parallel(Section):
         if hosts == 1 and self.failure_domain != "host":
             return 1
         if self.capacity * hosts % self.world:
-            raise InputError(f"parallel.max_dp x tp must be a multiple of the {self.world // hosts} ranks of a host")
+            keys = "parallel.max_dp x pp x tp" if self.pp > 1 else "parallel.max_dp x tp"
+            raise InputError(f"{keys} must be a multiple of the {self.world // hosts} ranks of a host")
         return self.capacity * hosts // self.world
 
 
