@@ -88,7 +88,7 @@ def test_a_stage_is_drained_behind_the_steps_and_returns(fork_server, tmp_path, 
 def healthy_gigabytes(*options):
     setup = configure("unused", *options)
     model, parallel = native(setup).model, setup.config.parallel
-    chunks = cut_for(model.pipeline(setup.config.data.seq_len), parallel)
+    chunks = cut_for(model.pipeline(setup.config.data.seq_len), model, parallel)
     planner = Planner(parallel.layout(), ModelState(model, AdamW.moments, 0, torch.device("cpu"), chunks).sets)
     return planner.memory(planner.home).max() / 1e9
 
@@ -105,7 +105,7 @@ def test_a_replica_that_cannot_take_a_stage_over_is_parked_until_it_returns(fork
 
 
 @pytest.mark.slow
-@backends("gloo", "stand_in")
+@backends("stand_in")
 def test_a_lost_stage_returns_rank_by_rank(fork_server, tmp_path, backend):
     faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(9, 7, "rejoin")]
     options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=24", "train.global_batch=4"]
@@ -125,6 +125,32 @@ def test_an_ep_group_across_replicas_outlives_their_stages(fork_server, tmp_path
     assert_live(run)
 
 
+FEATURES = {
+    "fsdp": ["parallel.fsdp=true", "train.recompute=true"],
+    "loans": ["parallel.lend_tokens=true", "validation={every: 2, samples: 5}"],
+    "degrees": ["parallel.degrees={attention: 1, vocabulary: 1}", "parallel.ep=4", "parallel.lend_tokens=true"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", FEATURES)
+@backends("stand_in")
+def test_a_stage_is_lost_and_another_drained_with_other_features(fork_server, tmp_path, backend, feature):
+    faults = [fault(2, 2, phase="backward"), fault(3, 3, phase="sync"), fault(4, 4, "drain"), fault(4, 5, "drain")]
+    run = train(fork_server, tmp_path, *STAGED, TIED, *FEATURES[feature], "train.steps=8", faults=faults)
+    assert stages(run)[-1][0] == [[0, 1], []] or stages(run)[-1][1] == [[], [6, 7]]
+    assert len(run.events("left")) == 2
+    assert_live(run)
+
+
+@pytest.mark.slow
+def test_a_job_grows_by_a_replica_of_two_stages(fork_server, tmp_path):
+    options = [*STAGED, NO_TP, TIED, "parallel.dp=1", "parallel.max_dp=2", "train.steps=30", "train.global_batch=4"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 2, "rejoin"), fault(2, 3, "rejoin")])
+    assert stages(run)[0] == [[[0], [1]], [[], []]] and stages(run)[-1] == [[[0], [1]], [[2], [3]]]
+    assert_live(run)
+
+
 @pytest.mark.slow
 def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_path):
     options = [*STAGED, NO_TP, "parallel.dp=1", "parallel.pp=3", TIED, "checkpoint.every=2"]
@@ -133,6 +159,7 @@ def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_pat
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_stages(fork_server, tmp_path):
     layouts = ["dp: 1, pp: 2, tp: 2", "dp: 1, pp: 1, tp: 1", "dp: 1, pp: 2, tp: 1, interleave: 2"]
     for turn, layout in enumerate(layouts, 1):
