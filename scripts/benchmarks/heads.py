@@ -27,18 +27,20 @@ class WholeHeads(Attention):
 
 
 def shared_heads(bench: Bench) -> None:
-    """the busiest rank's attention with 4 heads on 3 ranks, over a third of one process's"""
+    """the busiest rank's attention with 4 heads on 3 ranks, over an even third"""
     for key_heads, seq_len in CASES:
-        third = np.median(_seconds(bench, 1, key_heads, seq_len)) / 3
-        shared, whole = _seconds(bench, 4, key_heads, seq_len).max(axis=0).T / third
-        print(f"  {key_heads} key heads, {TOKENS // seq_len} x {seq_len} tokens: a third is {third * 1e3:.1f} ms")
-        print(f"    shared heads: {spread(shared, '.2f')}; whole heads: {spread(whole, '.2f')}")
+        alone, healthy, damaged = (_seconds(bench, *ranks, key_heads, seq_len) for ranks in ((1, 1), (4, 4), (4, 3)))
+        print(f"  {key_heads} key heads, {TOKENS // seq_len} x {seq_len} tokens")
+        for name, seconds in (("one process, which has no collectives", alone), ("4 healthy ranks", healthy)):
+            third = np.median(seconds.sum(axis=0)) / 3
+            shared, whole = (spread(each, ".2f") for each in damaged.max(axis=0).T / third)
+            print(f"    over a third of {name} ({third * 1e3:.1f} ms): shared heads {shared}, whole heads {whole}")
 
 
-def _seconds(bench: Bench, ranks: int, key_heads: int, seq_len: int) -> np.ndarray:
+def _seconds(bench: Bench, ranks: int, left: int, key_heads: int, seq_len: int) -> np.ndarray:
     """[ranks that are left, steps, 2]: with shared heads, and with whole ones."""
-    (folder := bench.folder / f"heads-{ranks}-{key_heads}-{seq_len}").mkdir()
-    request = json.dumps([str(folder), ranks, key_heads, seq_len, _WARM_UP + 3 * bench.rounds])
+    (folder := bench.folder / f"heads-{ranks}-{left}-{key_heads}-{seq_len}").mkdir()
+    request = json.dumps([str(folder), ranks, left, key_heads, seq_len, _WARM_UP + 3 * bench.rounds])
     outcome = run_job(Launch(f"{__name__}:time_layers", request, ranks), Cluster(), fork_server=bench.fork_server)
     if outcome.exit_code:
         raise SystemExit(outcome.message)
@@ -47,12 +49,12 @@ def _seconds(bench: Bench, ranks: int, key_heads: int, seq_len: int) -> np.ndarr
 
 def time_layers(request: str) -> None:
     """Forward and backward on the training thread, with its part in the layer's collectives but not its waits."""
-    folder, ranks, key_heads, seq_len, steps = json.loads(request)
+    folder, ranks, left, key_heads, seq_len, steps = json.loads(request)
     sizes = HIDDEN, HEADS, key_heads, HIDDEN // HEADS
     layers = nn.ModuleList(kind(*sizes, dtype=torch.float32) for kind in (Attention, WholeHeads))
     settings = {
         "parallel": {"dp": 1, "tp": ranks, "device": "cpu"},
-        "faults": [{"step": 1, "rank": 3, "action": "drain"}] * (ranks > 1),
+        "faults": [{"step": 1, "rank": 3, "action": "drain"}] * (left < ranks),
     }
     job, times = Job(layers, AdamW(lr=1e-6), Batching(TOKENS // seq_len, TOKENS // seq_len), settings), []
     for step in job.steps(steps):
