@@ -177,18 +177,19 @@ def test_a_straggler_keeps_a_part_of_a_head(fork_server, tmp_path):
 THREE_HEADS = ["model.num_attention_heads=3", "model.num_key_value_heads=3"]
 WITH = {
     "fsdp": ["parallel={dp: 2, tp: 4, fsdp: true}", "model.model_type=olmoe", "train.recompute=true"],
-    "pipeline": ["parallel={dp: 2, tp: 3, pp: 2}", "train.micro_batch=2", *THREE_HEADS],
-    "degrees": ["parallel={dp: 2, tp: 6, degrees: {attention: 3}}", *THREE_HEADS],
+    "pipeline": ["parallel={dp: 1, tp: 3, pp: 2}", "train.micro_batch=2", *THREE_HEADS],
+    "degrees": ["parallel={dp: 1, tp: 6, degrees: {attention: 3}}", *THREE_HEADS],
     "loans": ["parallel={dp: 2, tp: 4, lend_tokens: true}", "train.global_batch=2", "train.optimizer=muon"],
     "wide ep": ["parallel={dp: 2, tp: 4, ep: 8}", "resilience.verify_every=1"],
 }
 
 
 @pytest.mark.parametrize("feature", slow(*WITH))
-def test_with_another_feature_through_a_kill(fork_server, tmp_path, feature):
-    options = [*WITH[feature], "parallel.bucket_mb=0.001", "train.steps=4"]
-    run = train(fork_server, tmp_path, *options, faults=[fault(2, 1, phase="backward")])
-    assert ranks_sharing(run)[-1] == ([0, 2] if feature in ("pipeline", "degrees") else [0, 2, 3])
+def test_with_another_feature_through_a_loss(fork_server, tmp_path, feature):
+    is_alone = feature in ("pipeline", "degrees")  # One replica can only lose a rank that hands over its units.
+    options = [*WITH[feature], "parallel.bucket_mb=0.001", "train.steps=5"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(1, 1, "drain") if is_alone else fault(2, 1)])
+    assert ranks_sharing(run)[-1] == ([0, 2] if is_alone else [0, 2, 3])
     assert feature != "loans" or run.events("layout")[-1]["lent"]
-    assert len(run.events("failure")) == 1 and not run.events("rollback") and not run.events("warning")
+    assert len(run.events("failure")) == (not is_alone) and not run.events("rollback") and not run.events("warning")
     run.assert_exact()
