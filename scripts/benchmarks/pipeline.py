@@ -41,7 +41,10 @@ def bubble(bench: Bench) -> None:
         typical = _idle_share(np.median(logs, axis=1))
         print(f"  pp {pp}, interleave {interleave}, {passes} passes: the formula gives {formula:.3f}")
         print(f"    step by step {spread(each)}, or {np.median(each) / formula - 1:+.1%}")
-        print(f"    from each action's median time {typical:.3f}, or {typical / formula - 1:+.1%}", flush=True)
+        print(f"    from each action's median time {typical:.3f}, or {typical / formula - 1:+.1%}")
+        # The formula is for equal stages. Each 1% by which the busiest exceeds the mean adds about 0.01.
+        busy = logs[..., 3].sum(axis=2)
+        print(f"    the busiest stage exceeds the mean by {spread(busy.max(0) / busy.mean(0) - 1, '.1%')}", flush=True)
 
 
 def _idle_share(actions: np.ndarray) -> float:
