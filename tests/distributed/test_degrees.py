@@ -1,16 +1,22 @@
 """Attention, the dense MLPs and the vocabulary, each at a TP degree of its own."""
 
 import json
+import re
 
 import pytest
-from harness import fault, slow, train
+import stand_in
+import torch
+from harness import EXACT, ROOT, fault, of_kind, run_ranks, slow, train
 
 from moe.training.recipe import native
+from nonuniform import AdamW, Batching, Job
 from nonuniform.comm.group import Group
+from nonuniform.layers import Attention, Vocabulary
 
 MIXED = "parallel={dp: 2, tp: 4, degrees: {attention: 2, mlp: 4, vocabulary: 1}}"
 CROSSING = "parallel={dp: 1, tp: 6, degrees: {attention: 2, mlp: 3, vocabulary: 1}}"
 """Attention's second group has a rank of each of the MLP's."""
+ON_BOTH_BACKENDS = pytest.mark.parametrize("backend", ["gloo", *slow("stand_in")], indirect=True)
 HEADS, COLUMNS, ROWS = "layers.0.attention.heads", "layers.0.mlp.columns", "embedding.rows"
 
 
@@ -19,6 +25,7 @@ def assert_live(run):
     run.assert_exact()
 
 
+@ON_BOTH_BACKENDS
 def test_kills_the_loss_of_a_narrower_group_and_a_rejoin(fork_server, tmp_path):
     faults = [fault(2, 0, phase="backward"), fault(3, 1), fault(4, 6, phase="sync"), fault(5, 1, "rejoin")]
     run = train(fork_server, tmp_path, MIXED, "train.steps=30", "validation={every: 4, samples: 5}", faults=faults)
@@ -32,9 +39,10 @@ def test_kills_the_loss_of_a_narrower_group_and_a_rejoin(fork_server, tmp_path):
 
 
 @pytest.mark.slow
-def test_kills_in_every_phase_where_the_groups_cross(fork_server, tmp_path):
-    phases = {0: "dispatch", 4: "commit"}
-    faults = [fault(2 + 2 * nth, rank, phase=phase) for nth, (rank, phase) in enumerate(phases.items())]
+@ON_BOTH_BACKENDS
+def test_kills_in_every_phase_where_the_groups_cross(fork_server, tmp_path, monkeypatch):
+    monkeypatch.setenv(stand_in.GPUS, stand_in.environment(tmp_path, gpus=12)[stand_in.GPUS])
+    faults = [fault(2, 0, phase="dispatch"), fault(3, 4, phase="commit")]
     faults += [fault(5, 7, phase="forward"), fault(6, 8, phase="backward"), fault(7, 9, phase="sync")]
     run = train(fork_server, tmp_path, CROSSING, "parallel.dp=2", "train.steps=8", faults=faults)
     assert run.degrees()[-1] == [4, 3]
@@ -85,9 +93,10 @@ def test_checkpoints_go_between_degrees(fork_server, tmp_path):
     options = ["train.optimizer=muon", "train.schedule=constant", "model.tie_word_embeddings=true"]
     options += ["model.model_type=olmoe", "model.mlp_only_layers=[]", "resilience.verify_every=2"]
     first = "parallel={dp: 1, tp: 4, shard_optimizer: true, degrees: {attention: 2, vocabulary: 1}}"
+    last = "parallel={dp: 2, tp: 2, fsdp: true, degrees: {attention: 1, vocabulary: 1}}"
     train(fork_server, tmp_path, *options, first, "train.steps=2")
     train(fork_server, tmp_path, *options, "parallel={dp: 1, tp: 3}", "train.steps=3")
-    run = train(fork_server, tmp_path, *options, "parallel.degrees={attention: 1, vocabulary: 1}", "train.steps=5")
+    run = train(fork_server, tmp_path, *options, last, "train.steps=5")
     assert len(run.events("resume")) == 2 and not run.events("corruption")
     run.assert_exact()
 
@@ -100,3 +109,30 @@ def test_a_pipeline_through_a_drain_and_the_loss_of_a_stage(fork_server, tmp_pat
     run = train(fork_server, tmp_path, layout, *options, faults=faults)
     assert [len(stage["ranks"]) for stages in run.events("layout")[-1]["stages"] for stage in stages] == [2, 0, 1, 2]
     assert_live(run)
+
+
+def train_own_model(parallel):
+    """A loop of a user's, with the layer from the manual."""
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/degrees.md").read_text(), re.DOTALL)[1]
+    exec(example.replace("float32", "float64"), names := {})
+    table, mlp = Vocabulary(11, 8, dtype=torch.float64), names["ReluMLP"](8, 5)
+    attention = Attention(8, 3, 1, 4, dtype=torch.float64)
+    data = torch.randint(11, (9, 6), generator=torch.Generator().manual_seed(0))
+    job = Job(torch.nn.ModuleList([table, attention, mlp]), AdamW(lr=0.1), Batching(3, 3), {"parallel": parallel})
+    assert parallel["tp"] == 1 or len(mlp.columns.ids) in (2, 3)
+    for step in job.steps(3):
+        with step:
+            for batch in step.micro_batches():
+                ids, tokens = data[list(batch.samples)], batch.tokens(5)
+                hidden = table.embed(ids[:, :-1], tokens)
+                hidden = hidden + attention(hidden, tokens)
+                losses = table.cross_entropy(hidden + mlp(hidden, tokens), ids[:, 1:], tokens)
+                step.backward(losses.sum(), len(losses))
+
+
+@pytest.mark.slow
+def test_a_model_of_a_users(fork_server):
+    narrow = {"dp": 1, "tp": 4, "degrees": {"attention": 1, "mlp": 2, "vocabulary": 2}}
+    runs = (run_ranks(fork_server, train_own_model, each["tp"], each)[1] for each in (narrow, {"dp": 1, "tp": 1}))
+    ours, alone = ([event[key] for event in of_kind(run, "step") for key in ("loss", "grad_norm")] for run in runs)
+    assert len(alone) == 6 and ours == pytest.approx(alone, rel=EXACT, abs=0)

@@ -14,7 +14,8 @@ from moe.training.recipe import native
 
 WITHOUT_TP = "parallel={dp: 4, tp: 1, ep: 4, expert_copies: 2, lend_tokens: true}"
 DEGREE_ONE = "parallel={dp: 2, tp: 4, degrees: {attention: 1, mlp: 2, vocabulary: 1}, lend_tokens: true}"
-WIDE_TEAM = "parallel={dp: 2, tp: 2, ep: 4, expert_copies: 2, degrees: {attention: 1}, lend_tokens: true}"
+WIDE_TEAM = "parallel={dp: 2, tp: 2, ep: 4, expert_copies: 2, fsdp: true, degrees: {attention: 1}, lend_tokens: true}"
+ON_BOTH_BACKENDS = pytest.mark.parametrize("backend", ["gloo", *slow("stand_in")], indirect=True)
 RECIPE = f"{__name__}:recording"
 SMALL = "hidden_size: 18, num_hidden_layers: 2, num_attention_heads: 3, intermediate_size: 11, initializer_range: 0.2"
 EXPERTS = "num_experts: 7, moe_intermediate_size: 5"
@@ -56,6 +57,7 @@ def assert_cut(run, rank, step):
     assert any(rows % run.setup.config.data.seq_len for each in seen for rows in each["rows"])
 
 
+@ON_BOTH_BACKENDS
 def test_a_dead_ranks_sequences_add_no_pass(fork_server, tmp_path):
     sizes = ["train.global_batch=8", "train.micro_batch=1", "train.steps=40", "data.seq_len=12", "router.jitter=0.1"]
     faults = [fault(2, 1, phase="backward"), fault(4, 1, "rejoin")]
@@ -83,7 +85,10 @@ def test_families_with_packing(fork_server, tmp_path, monkeypatch, family):
     run.assert_exact()
 
 
-@pytest.mark.parametrize("layout", slow(DEGREE_ONE, WIDE_TEAM))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "backend"), [(DEGREE_ONE, "stand_in"), (WIDE_TEAM, "gloo")], indirect=["backend"], ids=["tp", "ep"]
+)
 def test_a_tp_group_whose_attention_has_degree_one(fork_server, tmp_path, layout):
     faults = [fault(2, 1, phase="dispatch"), fault(4, 1, "rejoin"), fault(29, 0, phase="sync")]
     run = train(
