@@ -90,7 +90,7 @@ def test_families_with_packing(fork_server, tmp_path, monkeypatch, family):
     ("layout", "backend"), [(DEGREE_ONE, "stand_in"), (WIDE_TEAM, "gloo")], indirect=["backend"], ids=["tp", "ep"]
 )
 def test_a_tp_group_whose_attention_has_degree_one(fork_server, tmp_path, layout):
-    faults = [fault(2, 1, phase="dispatch"), fault(4, 1, "rejoin"), fault(29, 0, phase="sync")]
+    faults = [fault(2, 1, phase="dispatch"), fault(4, 1, "rejoin"), fault(15, 0, phase="sync")]
     run = train(
         fork_server,
         tmp_path,
