@@ -7,8 +7,11 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
+from nonuniform.partition.leftovers import head_shares
+from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
 from nonuniform.partition.share_planner import Rules, needed_speed, plan_shares
@@ -27,10 +30,8 @@ class Work(NamedTuple):
     multiply_adds: float
     """For each token of the group, on average."""
     kind: Literal["attention", "dense", "experts", "other"] = "other"
-    scores: float = 0.0
-    """Those of `multiply_adds` that are attention's scores."""
-    key_bytes: float = 0.0
-    """Of each token's key and value."""
+    keys: Keys | None = None
+    """Of the whole layer, if these are its query heads."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,10 @@ class Workload:
     """By the name of the set. Those that have no products are left out."""
     seq_len: int | None = None
     """None if it is not known. Then only the groups' relative speeds are, and nothing is lent or pooled."""
-    token_bytes: int = 0
+    hidden_size: int = 0
+    value_bytes: int = 0
+    may_pool: bool = True
+    """Whether all layers can take tokens that begin inside a sequence."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,8 @@ class SharePlanner:
             lend=self.workload.seq_len is not None and self.lend,
             dense="dense" in kinds,
             experts="experts" in kinds,
-            pools=layout.degree(Scope.ATTENTION) == 1 and self.lend is True,
+            pools=self.workload.may_pool and layout.degree(Scope.ATTENTION) == 1,
+            fetch_keys=self._cutting.fetch_keys,
             equal_passes=self.equal_passes,
         )
         times = self.times(plan)
@@ -103,9 +108,10 @@ class SharePlanner:
         # A model without any product still takes time, which falls with its ranks' speeds.
         seconds = {"other": unit * inverse(speeds.sum(axis=3))}
         seconds |= {kind: np.zeros(speeds.shape[:3]) for kind in ("attention", "dense")}
-        experts, fixed, reread, loans, scores, key_bytes, attentions = np.zeros((7, *speeds.shape[:2]))
+        experts, fixed, reread, loans, attentions = np.zeros((5, *speeds.shape[:2]))
+        working = speeds > 0
         computes = np.zeros(speeds.shape, bool)
-        known: dict[tuple[bytes, ...], tuple[Floats, Mask]] = {}  # Most layers are placed alike.
+        known: dict[tuple[bytes, ...], tuple[Floats, Mask, Floats]] = {}  # Most layers are placed alike.
 
         for block in self._blocks:
             first, works = block[0], [workload.sets[units.name] for units in block]
@@ -116,11 +122,15 @@ class SharePlanner:
                 continue
             key = (whole.tobytes(), here.tobytes(), *(computing[units.name].key for units in block))
             if key not in known:
-                counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block])
+                counts = np.array([computing[units.name].sum(axis=0)[ranks] for units in block], float)
                 counts *= here[..., None, None]
-                width = layout.scopes[first.scope].width
-                known[key] = _multiply_adds(block, works, counts, speeds, width), counts.any(axis=0)
-            multiply_adds, used = known[key]
+                used, width = counts.any(axis=0), min(layout.scopes[first.scope].width, layout.tp)
+                held = sum(own * units.weight_bytes for own, units in zip(counts, block, strict=True))
+                if kind == "attention":
+                    _divide_shared(counts, block, computing[first.name], ranks, speeds)
+                loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
+                known[key] = _slowest(np.asarray(loads), speeds, width), used, np.max(held, axis=(2, 3))
+            multiply_adds, used, weights = known[key]
             computes |= used
             if first.scope is Scope.GROUP:
                 experts += here * whole.sum() * unit * inverse(speeds.sum(axis=(2, 3)))
@@ -128,7 +138,6 @@ class SharePlanner:
                 seconds[kind] += multiply_adds * unit
 
             holders = layout.scopes[first.scope].width
-            weights = sum(units.count * units.weight_bytes for units in block) / holders
             cost = here * (_PRODUCTS * weights / hardware.memory_bandwidth + hardware.block_overhead)
             fixed += cost
             if kind == "experts" or (kind == "dense" and layout.team_size == 1):
@@ -136,18 +145,16 @@ class SharePlanner:
                 reread += cost + here * 2 * _CROSSINGS * collective.latency
                 loans += here
             attentions += here * (kind == "attention")
-            scores += here * first.count * works[0].scores * unit
-            key_bytes += here * sum(units.count * work.key_bytes for units, work in zip(block, works, strict=True))
 
-        across, within = hardware.links["across", "all_to_all"], hardware.collective("all_to_all", layout.ep)
+        across, cutting = hardware.links["across", "all_to_all"], self._cutting
+        attentions /= max(sum(work.kind == "attention" for work in workload.sets.values()), 1)
         overheads = Overheads(
             reread=reread,
             latency=loans * 2 * _CROSSINGS * across.latency,
-            wire=loans * 2 * _CROSSINGS * tokens * workload.token_bytes / across.bandwidth,
-            exchange=_CROSSINGS * (attentions * within.latency + tokens * key_bytes / within.bandwidth),
-            scores=scores,
+            wire=loans * 2 * _CROSSINGS * tokens * workload.hidden_size * workload.value_bytes / across.bandwidth,
+            exchange=attentions * (cutting.redone + cutting.traffic),
+            scores=attentions * cutting.scores,
         )
-        working = speeds > 0
         lanes = working.reshape(*speeds.shape[:3], -1, layout.degree(Scope.ATTENTION)).any(axis=4).sum(axis=3)
         alone = layout.team_size == 1
         return Times(
@@ -163,6 +170,13 @@ class SharePlanner:
         )
 
     @cached_property
+    def _cutting(self) -> Cutting:
+        """Of the whole model."""
+        workload, ranks = self.workload, self.planner.layout.ep
+        layers = [(1, work.keys) for work in workload.sets.values() if work.keys is not None]
+        return price_cutting(layers, self.hardware, ranks, workload.seq_len or 1, workload.value_bytes, forwards=1)
+
+    @cached_property
     def _blocks(self) -> list[list[UnitSet]]:
         """Each set that has products, with those that follow it. They lie between the same two collectives."""
         blocks: dict[str, list[UnitSet]] = {}
@@ -171,27 +185,36 @@ class SharePlanner:
         return list(blocks.values())
 
 
-def _multiply_adds(block: list[UnitSet], works: list[Work], counts: Ints, speeds: Floats, width: int) -> Floats:
-    """[teams, stages, replicas]: for each token of a replica, those of its busiest rank over that rank's speed.
+def head_work(computing: Mask, speeds: Floats, key_heads: int) -> Floats:
+    """[2, ranks]: how many query heads' and key heads' work each rank has, from who is `computing` [heads, ranks]."""
+    shares = head_shares(computing, speeds)
+    return np.array([shares.sum(axis=0), shares.reshape(key_heads, -1, len(speeds)).max(axis=1).sum(axis=0)])
+
+
+def _divide_shared(counts: Floats, block: list[UnitSet], heads: Placement, ranks: Ints, speeds: Floats) -> None:
+    """In `counts` [sets, *ranks.shape], let a head that several ranks share count for each by its share."""
+    width = heads.groups.width
+    counts, ranks, speeds = counts.reshape(len(block), -1, width), ranks.reshape(-1, width), speeds.reshape(-1, width)
+    sharing = np.flatnonzero(counts[0].sum(axis=1) > block[0].count)
+    known: dict[bytes, Floats] = {}
+    for group, computing in zip(sharing, heads.of_groups(heads.groups.group_of[ranks[sharing, 0]]), strict=True):
+        if (key := computing.tobytes() + speeds[group].tobytes()) not in known:
+            known[key] = head_work(computing, speeds[group], block[-1].count)
+        counts[:, group] = known[key][np.minimum(np.arange(len(block)), 1)]
+
+
+def _slowest(loads: Floats, speeds: Floats, width: int) -> Floats:
+    """[teams, stages, replicas]: for each token of a replica, the most that one of its ranks has to do for its speed.
 
     Args:
-        block: Sets that are computed together.
-        works: Of each set.
-        counts: [sets, teams, stages, replicas, tp]: the units that each rank computes with.
-        speeds: [teams, stages, replicas, tp]
-        width: The ranks that hold the block between them. Such groups share the replica's tokens by their speeds.
+        loads: [teams, stages, replicas, tp]: each rank's work for a token of its group.
+        speeds: Likewise.
+        width: The ranks of a group. A replica's groups share its tokens by their speeds.
     """
-    shape = (*speeds.shape[:3], -1, min(width, speeds.shape[3]))
-    counts, speeds = counts.reshape(len(block), *shape), speeds.reshape(shape)
-    together = speeds.sum(axis=4, keepdims=True)
-    loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
-    # Where units have several ranks, as shared heads do, those divide the work by their speeds.
-    shared = counts[0].sum(axis=4, keepdims=True) > block[0].count
-    whole = sum(units.count * work.multiply_adds for units, work in zip(block, works, strict=True))
-    loads = np.where(shared, whole * speeds * inverse(together), loads)
+    shape = (*speeds.shape[:3], -1, width)
     # A rank that is leaving takes no tokens, but computes with the units that have yet to move.
-    slowest = (loads / np.where(speeds > 0, speeds, 1)).max(axis=4)
-    return (slowest * together[..., 0] * inverse(speeds.sum(axis=(3, 4)))[..., None]).max(axis=3)
+    slowest = (loads / np.where(speeds > 0, speeds, 1)).reshape(shape).max(axis=4)
+    return (slowest * speeds.reshape(shape).sum(axis=4)).max(axis=3) * inverse(speeds.sum(axis=3))
 
 
 def by_team(layout: Layout, values: np.ndarray) -> np.ndarray:
