@@ -9,7 +9,6 @@ from chats import word, write_rows
 from harness import fault, slow, train
 from packed_reference import PackedReference
 
-from moe.training import trainer
 from moe.training.recipe import native
 
 WITHOUT_TP = "parallel={dp: 4, tp: 1, ep: 4, expert_copies: 2, lend_tokens: true}"
@@ -30,7 +29,6 @@ FAMILIES = {
 def recording(setup):
     """Each rank writes down its training passes."""
     recipe = native(setup)
-    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
 
     def record(module, arguments):
         ids, batch = arguments
