@@ -92,7 +92,7 @@ class _Forward:
         self._kept: dict[int, Batch] = {}
 
     def __call__(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Tensor | Loss:
-        if isinstance(self._model, LanguageModel):  # Another model may need all samples of the pass.
+        if type(self._model) is LanguageModel:  # Another model may need all samples of the pass.
             batch = batch.cropped(self._data.seq_len)
         is_first, is_last = layers.start == 0, layers.stop == self._depth
         arguments: dict[str, Any] = {} if is_first and is_last else {"layers": layers, "hidden": hidden}

@@ -208,11 +208,13 @@ def _locate(planned: StepPlan, ranks: Ints) -> str:
         return str(start) if stop == start + 1 else f"{start} to {stop - 1}"
 
     text = f"Its samples are at positions {span(planned.samples.start, planned.samples.stop)}"
-    ends = planned.samples.start + planned.batch.cumsum()
-    replicas = [each for each in np.unique(planned.plan.layout.replica[ranks]) if planned.batch[each]]
-    if not 0 < len(replicas) <= 8:
+    layout, bounds = planned.plan.layout, planned.samples.start + np.append(0, planned.batch.cumsum())
+    sizes = np.where(planned.shares.pooled[layout.team[ranks]], layout.team_size, 1)  # The replicas that share samples.
+    firsts = layout.replica[ranks] // sizes * sizes
+    runs = sorted({run for run in zip(bounds[firsts], bounds[firsts + sizes], strict=True) if run[0] < run[1]})
+    if not 0 < len(runs) <= 8:
         return text
-    shares = ", ".join(span(ends[each] - planned.batch[each], ends[each]) for each in replicas)
+    shares = ", ".join(span(*run) for run in runs)
     return f"{text}, and it showed first on {name_ranks(ranks.tolist())}, with those at {shares}"
 
 
