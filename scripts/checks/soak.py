@@ -2,7 +2,7 @@
 
     python scripts/checks/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--thaws 0] [--stand-in]
 
-Each seed draws its own layout and options. It needs the `test` extra, and uses the tests' reference.
+The seeds take the layouts in turn, and each draws its own options. It needs the `test` extra, and uses the tests' reference.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import sys
 import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import psutil
@@ -44,6 +44,22 @@ ALLOWED_GROWTH = {"threads": 2, "descriptors": 4, "MB": 20}
 # Those that cost a deadline are drawn less often.
 ACTIONS = {"kill": 5, "kill_coordinator": 5, "device_error": 3, "nan": 3, "drain": 2, "slow": 1, "hang": 1}
 ACTIONS |= {"stall": 0.4, "cut": 0.3}
+LAYOUTS: list[dict[str, Any]] = [
+    {"dp": 2, "tp": 2},
+    {"dp": 2, "tp": 2, "pp": 2},
+    {"dp": 4, "tp": 2, "fsdp": True},
+    {"dp": 2, "tp": 4, "degrees": {"attention": 2, "vocabulary": 1}},
+    {"dp": 2, "tp": 3},
+    {"dp": 4, "tp": 1},
+    {"dp": 3, "tp": 1, "pp": 2, "interleave": 2},
+    {"dp": 3, "tp": 2},
+    {"dp": 2, "tp": 1, "pp": 3, "fsdp": True},
+    {"dp": 1, "tp": 4},
+    {"dp": 2, "tp": 2, "pp": 2, "degrees": {"attention": 1, "mlp": 1}},
+    {"dp": 3, "tp": 1, "fsdp": True, "state_copies": 1},
+    {"dp": 2, "tp": 2, "pp": 2, "fsdp": True, "degrees": {"mlp": 1}},
+]
+"""The seeds take them in turn."""
 CAUSES = {
     "kill": "killed by SIGKILL|its connection closed$",
     "hang": "no heartbeat|it did not return to the new coordinator",
@@ -60,6 +76,8 @@ class Result(NamedTuple):
     faults: Counter[str]
     rollbacks: int
     relaunches: int
+    lending: int
+    """The layouts in which tokens were lent."""
     compared: int
     """The processes that saw enough steps with all ranks for their growth to be judged."""
     growth: dict[str, float]
@@ -68,13 +86,15 @@ class Result(NamedTuple):
 
 def draw_options(seed: int, steps: int) -> list[str]:
     draw = random.Random(seed)
-    dp, tp = draw.choice([(2, 2), (2, 3), (3, 2), (4, 1), (1, 4)])
+    layout = LAYOUTS[seed % len(LAYOUTS)]
+    dp, tp = layout["dp"], layout["tp"]
     verified = seed % 4 == 1  # A wrong gradient is found only in a step that is verified.
-    options = {
-        "parallel.dp": dp,
-        "parallel.tp": tp,
+    options = {f"parallel.{key}": value for key, value in layout.items()} | {
         "parallel.ep": draw.choice([tp, dp * tp]),
-        "parallel.shard_optimizer": draw.random() < 0.5,
+        "parallel.shard_optimizer": draw.random() < 0.5 and "fsdp" not in layout,
+        "parallel.lend_tokens": draw.choices([True, "auto", False], [4, 1, 1])[0],
+        "model.tie_word_embeddings": draw.random() < 0.4,
+        "train.micro_batch": draw.choice([1, 2] if "pp" in layout else [2, 4]),
         "migration.overlap": draw.random() < 0.8,
         "migration.budget_mb": draw.choice([0.03, 1024]),
         "migration.rebalance_every": draw.choice([0, 5]),
@@ -172,7 +192,8 @@ def soak(fork_server: ForkServer, folder: Path, options: list[str], steps: int) 
     check_blame(run.events())
     growth = usage.growth()
     assert all(growth[key] <= most for key, most in ALLOWED_GROWTH.items()), growth
-    return Result(faults, len(run.events("rollback")), len(run.events("start")) - 2, usage.compared, growth)
+    lending = sum(bool(event["lent"]) for event in run.events("layout"))
+    return Result(faults, len(run.events("rollback")), len(run.events("start")) - 2, lending, usage.compared, growth)
 
 
 def endure(fork_server: ForkServer, folder: Path, kills: int) -> Result:
@@ -244,7 +265,8 @@ def main() -> None:
                 print(f"seed {seed} FAILED, in {folder}: {error!r}", flush=True)
                 continue
             print(
-                f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks, {result.relaunches} relaunches",
+                f"seed {seed}: {dict(result.faults)}, {result.rollbacks} rollbacks, {result.relaunches} relaunches, "
+                f"{result.lending} layouts with loans",
                 flush=True,
             )
             shutil.rmtree(folder)
