@@ -26,6 +26,7 @@ from nonuniform.coordinator.protocol import (
     PowerChanged,
     Report,
     Split,
+    StageTimes,
     Vote,
 )
 from nonuniform.errors import InputError, Interrupted, JobError
@@ -41,7 +42,9 @@ from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
+from nonuniform.runtime.lending import Lending, check_lending, share_planner
 from nonuniform.runtime.manager import Manager, State
+from nonuniform.runtime.pipeline import Chunks, Pipeline, cut_for
 from nonuniform.runtime.rates import Rates, Scheduler
 from nonuniform.runtime.side_scale import SideScale
 from nonuniform.runtime.step import Step
@@ -89,6 +92,8 @@ class Job:
         by_invitation: bool = False,
         clip: float | None = None,
         schedulers: Sequence[Scheduler] = (),
+        pipeline: Pipeline | None = None,
+        lending: Lending | None = None,
     ) -> None:
         """Join the job.
 
@@ -103,8 +108,12 @@ class Job:
             by_invitation: Newcomers join only at a `transact` that invites them, not at any commit.
             clip: With a torch optimizer: the most that the gradient's global norm may be.
             schedulers: With a torch optimizer: the schedulers that the script steps, whose state the job keeps.
+            pipeline: The model's layers, for `Step.run_pipeline`. `parallel.pp` above 1 needs them.
+            lending: Lets a damaged job lend and pool tokens. Without it, replicas only get whole samples.
         """
         client, settings = connect(settings, model, batching)
+        check_lending(settings, lending)
+        chunks = cut_for(pipeline, settings.parallel)
         self._client, self.rank = client, client.rank
         self._batching, self._by_invitation = batching, by_invitation
         self.device = claim_device(client, settings.parallel)
@@ -112,7 +121,8 @@ class Job:
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         apply_degrees(model, settings.parallel.layout())
         self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
-        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device)
+        self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device, chunks)
+        self._chunks = None if pipeline is None else Chunks.of(pipeline, len(chunks or [model]), state.sets)
         self._peak_flops = peak_flops(self.device, [tensor.dtype for _, tensor in state.tensors() if tensor.trainable])
         client.at_finish.callback(state.release)
         if self.device.type == "cuda":
@@ -129,8 +139,9 @@ class Job:
             client, settings, backend, meter, state, source, self._saver, self._reach, self._forget_attempt
         )
         limit = PowerLimit(self.device, settings.power.dry_run, lambda **told: client.send(PowerChanged(**told)))
-        boost = Boost(self._manager.planner, settings.power, client.rank, limit)
-        self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost)
+        shares = share_planner(self._manager.planner, model, state.shards, settings, lending, backend.name == "gloo")
+        boost = Boost(shares, settings.power, client.rank, limit)
+        self._step_planner = StepPlanner(self._manager, state, settings, batching, annotate, boost, shares)
         self._verify_every = settings.resilience.verify_every
         self._auditor = Auditor(self._manager, state, self._saver, client.send, verifying=self._verify_every > 0)
         self._inspector = Inspector(
@@ -359,7 +370,7 @@ class Job:
             self._rates.begin()
 
         # Compute. The gradient buckets are launched as backward fills them.
-        step = Step(planned, mesh, finish, self._side_scale.guess(planned))
+        step = Step(planned, mesh, finish, self._side_scale.guess(planned), self._chunks)
         self._last_step = weakref.ref(step)
         yield step
 
@@ -475,7 +486,7 @@ class Job:
             optimizer=spent["optimizer"],
             storage=spent["storage"] + spent["verdict"],
         )
-        leaving = self.rank in self._manager.rebalancer.leaving
+        leaving, times = self.rank in self._manager.rebalancer.leaving, meter.stage_times()
         return Vote(
             self._manager.generation.number,
             plan.digest,
@@ -488,6 +499,7 @@ class Job:
             routed=meter.routed,
             memory=peak_memory(self.device),
             peak_flops=self._peak_flops,
+            stage=None if times is None else StageTimes(int(plan.layout.replica[self.rank]), *times),
         )
 
     def _validation_due(self, until: int) -> bool:
