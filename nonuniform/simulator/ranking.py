@@ -1,16 +1,17 @@
-"""The layouts that a model could have on a cluster, best first."""
+"""The layouts that the trainer could give a model on a cluster, best first."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 
+from nonuniform.config.schema import Degrees
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import DEFAULT_DAYS
 from nonuniform.simulator.hardware import Hardware
 from nonuniform.simulator.parts import Part, PlaceExperts
 from nonuniform.simulator.policies import POLICIES
 from nonuniform.simulator.simulator import simulate
-from nonuniform.simulator.study import MAX_TP, Failures, Layout, Study
+from nonuniform.simulator.study import MAX_TP, Failures, Study
 
 MOST_STAGES = 32
 MOST_EXPERT_RANKS = 128
@@ -18,10 +19,15 @@ _MOST_IDLE = 0.1
 """A layout that leaves more of the cluster unused is not considered."""
 _FAILURES = 200
 
+Peak = Callable[[Study], float]
+"""The most bytes on a rank of the trainer, in a study's layout."""
+
 
 @dataclass(frozen=True)
 class Ranked:
     cost: CostModel
+    memory: float
+    """The trainer's peak on a rank, in bytes."""
     tokens_per_second: float
     goodput: float
     """With our live recovery."""
@@ -33,14 +39,19 @@ class Ranked:
         return self.tokens_per_second * self.goodput
 
 
+def as_trained(study: Study) -> Study:
+    """The trainer does not hide all traffic behind compute, and its gradients have 4 bytes at least."""
+    layout = study.parallel.model_copy(update={"overlap": False})
+    return study.with_layout(layout, gradient_bytes=max(study.train.value_bytes, 4))
+
+
 def rank_layouts(
-    study: Study, hardware: Hardware, place: PlaceExperts, elastic: bool = False, count: int = 8
+    study: Study, hardware: Hardware, place: PlaceExperts, peak: Peak, elastic: bool = False, count: int = 8
 ) -> list[Ranked]:
-    """The `count` fastest, half as many that the trainer can run, and the study's own, by tokens kept."""
-    fastest = _fastest(_candidates(study, hardware), hardware, place)
-    runnable = [cost for cost in fastest if not cost.study.parallel.beyond_trainer]
-    own = [cost for cost in [CostModel(study, hardware, place)] if _fits(cost)]
-    chosen = {cost.study.model_dump_json(): cost for cost in fastest[:count] + runnable[: count // 2] + own}
+    """The `count` fastest that fit, and the study's own if it does, by tokens kept."""
+    study = as_trained(study)
+    fastest = islice(_fastest(_candidates(study, hardware), hardware, place, peak), count)
+    chosen = {cost.study.model_dump_json(): cost for cost in (*fastest, *_fastest([study], hardware, place, peak))}
 
     ours = "nonuniform_elastic" if elastic else "nonuniform"
     policies = {name: POLICIES[name] for name in (ours, "drop_replica")}
@@ -49,16 +60,15 @@ def rank_layouts(
     for cost in chosen.values():
         live, dropping = simulate(cost, policies, failures).policies.values()
         speed = study.train.global_batch * study.data.seq_len / cost.healthy.total
-        ranked.append(Ranked(cost, speed, live.goodput, dropping.goodput))
+        ranked.append(Ranked(cost, peak(cost.study), speed, live.goodput, dropping.goodput))
     return sorted(ranked, key=lambda entry: -entry.kept_per_second)
 
 
-def fastest_layout(study: Study, hardware: Hardware, place: PlaceExperts) -> CostModel | None:
-    """Of those that the trainer can run, if one fits, and otherwise of all. A given `train.recompute` is kept."""
+def fastest_layout(study: Study, hardware: Hardware, place: PlaceExperts, peak: Peak) -> CostModel | None:
+    """Of those that fit. A given `train.recompute` is kept."""
     free = "recompute" not in study.train.model_fields_set
     candidates = [each for each in _candidates(study, hardware) if free or each.train == study.train]
-    runnable = [each for each in candidates if not each.parallel.beyond_trainer]
-    return next(iter(_fastest(runnable, hardware, place) or _fastest(candidates, hardware, place)), None)
+    return next(_fastest(candidates, hardware, place, peak), None)
 
 
 def seconds_by_degree(whole: CostModel, place: PlaceExperts) -> dict[str, dict[int, float]]:
@@ -89,15 +99,16 @@ def seconds_by_degree(whole: CostModel, place: PlaceExperts) -> dict[str, dict[i
     return table
 
 
-def _fastest(candidates: Iterable[Study], hardware: Hardware, place: PlaceExperts) -> list[CostModel]:
-    """Those that fit, fastest first. Of those that differ only in how they save memory, the best is kept."""
-    fitting: dict[tuple[int, int, int, bool, bool], CostModel] = {}
-    for candidate in candidates:
-        layout, cost = candidate.parallel, CostModel(candidate, hardware, place)
-        key = (layout.tp, layout.pp, layout.width, layout.fsdp, layout.overlap)
-        if _fits(cost) and (key not in fitting or cost.healthy.total < fitting[key].healthy.total):
-            fitting[key] = cost
-    return sorted(fitting.values(), key=lambda cost: cost.healthy.total)
+def _fastest(candidates: Iterable[Study], hardware: Hardware, place: PlaceExperts, peak: Peak) -> Iterator[CostModel]:
+    """Those that fit, fastest first. Of those with the same groups, only the best with and without FSDP are kept."""
+    costs = filter(_fits, (CostModel(candidate, hardware, place) for candidate in candidates))
+    seen = set()
+    for cost in sorted(costs, key=lambda cost: cost.healthy.total):
+        layout = cost.study.parallel
+        key = (layout.tp, layout.pp, layout.width, layout.fsdp)
+        if key not in seen and peak(cost.study) <= hardware.memory:
+            seen.add(key)
+            yield cost
 
 
 def _steadier(failures: Failures, gpus: int) -> Failures:
@@ -130,18 +141,11 @@ def _shapes(study: Study, domain: int) -> Iterator[tuple[int, int, int]]:
 def _candidates(study: Study, hardware: Hardware) -> Iterator[Study]:
     given, layers = study.parallel, study.model.layers
     for (tp, pp, ep), sharding in product(_shapes(study, hardware.domain), ("none", "optimizer", "all")):
-        # Where nothing else rules out the trainer, also try what it does today.
-        for overlap in {given.overlap, given.overlap and (pp > 1 or sharding == "all")}:
-            layout = Layout(
-                tp=tp,
-                pp=pp,
-                ep=ep if ep > tp else None,
-                interleave=min(given.interleave, layers // pp) if pp > 1 else 1,
-                shard_optimizer=sharding == "optimizer",
-                fsdp=sharding == "all",
-                overlap=overlap,
-                spare_experts=given.spare_experts,
-            )
+        for interleave in {min(chunks, layers // pp) if pp > 1 else 1 for chunks in (given.interleave, 2)}:
+            changes = {"tp": tp, "pp": pp, "ep": ep if ep > tp else None, "interleave": interleave}
+            changes |= {"shard_optimizer": sharding == "optimizer", "fsdp": sharding == "all"}
+            changes |= {"state_copies": 2 if sharding == "none" else given.state_copies, "degrees": Degrees()}
+            layout = given.model_copy(update=changes)
             yield from (study.with_layout(layout, recompute=recompute) for recompute in (False, True))
 
 
