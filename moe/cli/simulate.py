@@ -10,7 +10,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from moe.cli.study import chooses_layout, no_layout_fits, read_study, read_values
+from moe.cli.study import chooses_layout, no_layout_fits, read_in_full, read_values
+from moe.cli.trainable import trainer_peak
 from moe.placement.estimate import place_experts
 from nonuniform.errors import InputError
 from nonuniform.simulator.assumptions import describe_simulation
@@ -56,11 +57,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _cost_model(values: dict[str, Any]) -> CostModel:
-    study, _ = read_study(values)
+    study, _, sizes, gated = read_in_full(values)
     hardware = study.cluster.resolve()
     if not chooses_layout(values):
         return CostModel(study, hardware, place_experts)
-    if (cost := fastest_layout(study, hardware, place_experts)) is None:
+    if (cost := fastest_layout(study, hardware, place_experts, trainer_peak(study, sizes, gated))) is None:
         raise no_layout_fits(study, hardware)
     return cost
 

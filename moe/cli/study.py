@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, NonNegativeInt
 
@@ -65,6 +65,15 @@ class _OfFamily(Setting):
     model: Model
 
 
+class Reading(NamedTuple):
+    study: Study
+    elastic: bool
+    """Whether the batch is elastic."""
+    sizes: Architecture
+    gated: bool
+    """Whether the MLPs have three matrices."""
+
+
 def read_values(words: Sequence[str]) -> dict[str, Any]:
     """Of `[CONFIG] [section.key=value ...]`. A Hugging Face model as CONFIG stands for `model.pretrained`."""
     source, overrides = split_arguments(words)
@@ -77,10 +86,12 @@ def read_values(words: Sequence[str]) -> dict[str, Any]:
 
 
 def read_study(values: dict[str, Any]) -> tuple[Study, bool]:
-    """`values` are a study's, or a training config's with any of `STUDY_SECTIONS`.
+    """The first two of `read_in_full`."""
+    return read_in_full(values)[:2]
 
-    Also says whether the batch is elastic.
-    """
+
+def read_in_full(values: dict[str, Any]) -> Reading:
+    """`values` are a study's, or a training config's with any of `STUDY_SECTIONS`."""
     try:
         setting = _parse_study(values)
     except InputError as as_study:
@@ -88,10 +99,10 @@ def read_study(values: dict[str, Any]) -> tuple[Study, bool]:
             config = parse(Config, {name: value for name, value in values.items() if name not in STUDY_SECTIONS})
         except InputError as error:  # The reading with fewer complaints is the one that was meant.
             raise min(error, as_study, key=lambda problem: str(problem).count("\n")) from None
-        return _study_of_training(config, values), config.train.elastic_batch
+        return _study_of_training(config, values)._replace(elastic=config.train.elastic_batch)
     if isinstance(setting, _OfSizes):
-        return _study(setting, setting.model.architecture(), setting.model.gated_mlp), False
-    return _study(setting, planned_model(setting.model)), False
+        return _study(setting, setting.model.architecture(), setting.model.gated_mlp)
+    return _study(setting, planned_model(setting.model))
 
 
 def chooses_layout(values: dict[str, Any]) -> bool:
@@ -122,7 +133,7 @@ def _parse_study(values: dict[str, Any]) -> _OfSizes | _OfFamily:
     return parse(_OfFamily, _with_defaults(values, "train", global_batch=_SEQUENCES_PER_GPU * setting.cluster.gpus))
 
 
-def _study_of_training(config: Config, values: dict[str, Any]) -> Study:
+def _study_of_training(config: Config, values: dict[str, Any]) -> Reading:
     dtype = "bfloat16" if config.train.dtype == "auto" else config.train.dtype  # For the cluster, not for this host.
     config = planned_config(config)
     if config.train.optimizer == "muon":
@@ -142,12 +153,12 @@ def _study_of_training(config: Config, values: dict[str, Any]) -> Study:
     return _study(setting, config.model, config.megatron is None or config.megatron.gated_linear_unit)
 
 
-def _study(setting: Setting, sizes: Architecture, gated: bool = True) -> Study:
+def _study(setting: Setting, sizes: Architecture, gated: bool = True) -> Reading:
     from moe.training.describe import describe_model  # It loads torch, so bad input is told before.
 
     with bounded_effort():
         model = describe_model(sizes, setting.data.seq_len, gated)
-    return parse(Study, dict(setting) | {"model": model})
+    return Reading(parse(Study, dict(setting) | {"model": model}), False, sizes, gated)
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
