@@ -11,6 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.text import Text
 
 from moe.report.log import Load
+from moe.report.words import describe_loans
 from nonuniform.coordinator.server import Outcome
 from nonuniform.errors import InputError, JobError
 from nonuniform.metrics.events import Event, expand_layout
@@ -164,11 +165,14 @@ class Display:
             self._say(f"step {step}: {figures}  {self._bar.details}")
 
     def _show_layout(self, event: Event) -> None:
-        shape, before = (event["tp"], event["batch"], event["speeds"]), self._shape
+        shape, before = (event["tp"], event["batch"], event["speeds"], event.get("lent")), self._shape
         self._shape = shape
         if shape == before:
             return  # Only units have moved, which the `migration` line sums up.
         self._say(f"step {event['step']}: layout: {summarise_layout(event)}", "cyan")
+        by_team, staged = event.get("team_size", 1) > 1, any(len(each) > 1 for each in event.get("stages", ()))
+        for sentence in describe_loans(event.get("lent", []), event.get("pooled", []), by_team, staged):
+            self._say(f"  {sentence}", "cyan")
 
 
 def _figures(step: Event, formats: dict[str, str]) -> str:

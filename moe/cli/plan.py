@@ -5,16 +5,18 @@ import json
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
 from moe.cli.ranking import show_ranking
 from moe.cli.study import STUDY_SECTIONS, read_values
+from moe.report.words import describe_loans, number_runs
 from moe.training.config import Config
 from moe.training.memory import size
 from moe.training.prepare import planned_config, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
-from nonuniform.config.schema import parse
+from nonuniform.config.schema import Cluster, parse
 from nonuniform.errors import InputError
 
 _MOST_UNITS_LISTED = 16
@@ -27,14 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--loads", type=Path, metavar="FILE", help="JSON: tokens per expert for each MoE layer")
     parser.add_argument("--hosts", type=int, default=1, help="hosts that share the ranks (default: 1)")
     parser.add_argument("--rank", action="store_true", help="rank layouts instead, as a cluster section does")
+    parser.add_argument("--one", action="store_true", help="show one layout, although there is a cluster section")
     parser.add_argument("--json", action="store_true", help="print a `layout` event")
 
 
 def run(args: argparse.Namespace) -> int:
     values = read_values(args.words)
-    if args.rank or any(section in values for section in STUDY_SECTIONS):
-        if args.failed or args.loads or args.hosts != 1:
-            raise InputError("--failed, --loads and --hosts are for one layout; leave them out of a ranking")
+    for_one_layout = args.one or args.failed or args.loads or args.hosts != 1
+    if args.rank or _is_study(values) or ("cluster" in values and not for_one_layout):
+        if for_one_layout:
+            raise InputError("--one, --failed, --loads and --hosts are for one layout; leave them out of a ranking")
         return show_ranking(values, args.json)
     config = planned_config(parse(Config, values))
     world = config.parallel.world
@@ -50,10 +54,19 @@ def run(args: argparse.Namespace) -> int:
         ranks = (rank for _, ranks, _ in _described(result) for rank in ranks)
         memory = {str(rank): int(result.memory[rank]) for rank in ranks}
         event = {"event": "layout", "time": time.time(), "step": 0, **result.layout}
+        event["peak_memory"] = {rank: result.peaks[int(rank)] for rank in memory}
         print(json.dumps(event | {"memory": memory, "lost": result.lost, "parameters": result.parameters}))
     else:
         _show(result, bool(failed))
     return 0
+
+
+def _is_study(values: dict[str, Any]) -> bool:
+    """Whether `values` have a key that no training config has."""
+    cluster = values.get("cluster")
+    if isinstance(cluster, dict) and not cluster.keys() <= Cluster.model_fields.keys():
+        return True
+    return any(section in values for section in STUDY_SECTIONS if section != "cluster")
 
 
 def _parse_ranks(text: str, world: int) -> list[int]:
@@ -71,13 +84,18 @@ def _described(result: Preview) -> list[tuple[int, list[int], int]]:
     if not layout.get("compact"):
         return [(replica, ranks, layout["batch"][replica]) for replica, ranks in enumerate(layout["tp"])]
     # Expanding the whole event would take seconds for a million ranks.
-    tp = layout["degrees"]["tp"]
+    tp = _replica_size(layout)
     absent = set(layout["absent"])
     batch = [sequences for count, sequences in layout["batch_runs"] for _ in range(count)]
     return [
         (replica, [rank for rank in range(replica * tp, (replica + 1) * tp) if rank not in absent], batch[replica])
         for replica in layout["described"]
     ]
+
+
+def _replica_size(layout: dict[str, Any]) -> int:
+    """Of a compact `layout` event."""
+    return layout["degrees"]["tp"] * layout["degrees"].get("pp", 1)
 
 
 def _show(result: Preview, damaged: bool) -> None:
@@ -88,25 +106,31 @@ def _show(result: Preview, damaged: bool) -> None:
         for kind, ending in (kinds | {"experts": ".experts"}).items()
         if (sets := [units for name, units in layout["shards"].items() if name.endswith(ending)])
     }
-    rows = [["replica", "sequences", "rank", *counts, "memory"]]
-    for replica, ranks, batch in _described(result):
+    staged = ["stage", "layers"] if len(layout["stages"][0]) > 1 else []
+    rows = [["replica", "sequences", *staged, "rank", *counts, "memory", "peak"]]
+    for (replica, ranks, batch), stages in zip(_described(result), layout["stages"], strict=True):
         if not ranks:
-            rows.append([str(replica), str(batch), "none", *[""] * len(counts), ""])
-        for rank in ranks:
-            held = (sorted({units[str(rank)] for units in sets}) for sets in counts.values())
-            spans = (f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in held)
-            first = (str(replica), str(batch)) if rank == ranks[0] else ("", "")
-            rows.append([*first, str(rank), *spans, size(int(result.memory[rank]))])
+            rows.append([str(replica), str(batch), *[""] * len(staged), "none", *[""] * len(counts), "", ""])
+        for number, stage in enumerate(stages):
+            for rank in stage["ranks"]:
+                first = (str(replica), str(batch)) if rank == ranks[0] else ("", "")
+                place = (str(number), number_runs(stage["layers"])) if rank == stage["ranks"][0] else ("", "")
+                spans = (_span([units[str(rank)] for units in sets], bool(staged)) for sets in counts.values())
+                sizes = size(int(result.memory[rank])), size(result.peaks[rank])
+                rows.append([*first, *place[: len(staged)], str(rank), *spans, *sizes])
     print(_table(rows, console.width))
     if layout.get("compact"):
-        damaged_count = len({rank // layout["degrees"]["tp"] for rank in layout["absent"]})
+        damaged_count = len({rank // _replica_size(layout) for rank in layout["absent"]})
         console.print(
             f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
             f"Damaged replicas: {damaged_count}. The fullest rank holds {size(int(result.memory.max()))}."
         )
+    for sentence in describe_loans(layout["lent"], layout["pooled"], layout["team_size"] > 1, bool(staged)):
+        console.print(sentence)
     console.print(f"The model has {result.parameters:,} parameters.")
     console.print("Units are per layer; the vocabulary is counted in blocks of rows.")
-    console.print("Memory is weights, gradients and optimizer state, not activations.")
+    console.print("Memory is weights, gradients and optimizer state.")
+    console.print("The peak also has activations and buffers, with even routers.")
     if result.lost:
         console.print("These units are left without a copy, so the job would roll back to a checkpoint:")
     elif damaged:
@@ -114,6 +138,12 @@ def _show(result: Preview, damaged: bool) -> None:
     for name, units in result.lost.items():
         listed = units if len(units) <= _MOST_UNITS_LISTED else f"{len(units)} units"
         console.print(f"  {name}: {listed}")
+
+
+def _span(counts: list[int], staged: bool) -> str:
+    """The least and the most of a rank's units in a layer. Other stages' layers do not count."""
+    own = sorted(set(counts) - {0} if staged and any(counts) else set(counts))
+    return f"{own[0]}-{own[-1]}" if len(own) > 1 else str(own[0])
 
 
 def _table(rows: list[list[str]], columns: int) -> str:

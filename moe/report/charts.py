@@ -168,8 +168,9 @@ def _split(run: Run) -> Figure | None:
         return None
     figure, clock = Figure((11, 2.3)), Clock(run)
     axes = figure.subplots()
-    for (part, series), colour in zip(run.split.items(), (BLUE, AMBER, GREEN, PURPLE), strict=True):
-        _curve(axes, clock.points(series), colour, part)
+    for (part, series), colour in zip(run.split.items(), (BLUE, AMBER, GREEN, PURPLE, GREY), strict=True):
+        if series:
+            _curve(axes, clock.points(series), colour, part)
     axes.set(ylabel="seconds a step", ylim=(0, None))
     clock.label(axes)
     figure.legend(loc="outside upper right", ncols=len(run.split))

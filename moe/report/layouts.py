@@ -3,9 +3,9 @@
 import re
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
-from itertools import groupby
 
 from moe.report.log import Layout
+from moe.report.words import describe_loans, number_runs
 
 MAX_CHANGES = 20  # of each kind
 MAX_RANKS = 64
@@ -31,6 +31,7 @@ class Change:
     columns: list[str]
     rows: dict[int, list[tuple[str, str]]]  # rank: (before, after) for each column
     ranks_left_out: int
+    loans: list[str]
 
 
 class Layouts:
@@ -71,7 +72,12 @@ def _compare(old: Layout, new: Layout) -> Change:
     moved = old.ranks ^ new.ranks
     telling = sorted(rows, key=lambda rank: (rank not in moved, -sum(a != b for a, b in rows[rank])))
     shown = {rank: rows[rank] for rank in sorted(telling[:MAX_RANKS])}
-    return Change(_title(old, new), old.tp != new.tp, columns, shown, len(rows) - len(shown))
+    return Change(_title(old, new), old.tp != new.tp, columns, shown, len(rows) - len(shown), _loans(new))
+
+
+def _loans(layout: Layout) -> list[str]:
+    lent = [loan.model_dump() for loan in layout.lent]
+    return list(describe_loans(lent, layout.pooled, layout.team_size > 1, layout.pp > 1))
 
 
 def _title(old: Layout, new: Layout) -> str:
@@ -83,6 +89,7 @@ def _title(old: Layout, new: Layout) -> str:
     changed = {
         "speeds changed": old.speeds != new.speeds,
         "batch shares changed": old.batch != new.batch,
+        "loans changed": (old.lent, old.pooled) != (new.lent, new.pooled),
         "experts moved": _expert_ids(old) != _expert_ids(new),
     }
     what = ", ".join(words for words, happened in changed.items() if happened) or "units moved"
@@ -110,6 +117,10 @@ def _holdings(layout: Layout) -> dict[str, dict[int, str]]:
         table["Replica"].update(dict.fromkeys(replica, str(index)))
     for replica, batch in zip(layout.tp, layout.batch or [], strict=False):
         table["Replica's batch"].update(dict.fromkeys(replica, str(batch)))
+    for stages in layout.stages if layout.stages and layout.pp > 1 else ():
+        for number, stage in enumerate(stages):
+            table["Stage"].update(dict.fromkeys(stage.ranks, str(number)))
+            table["Layers"].update(dict.fromkeys(stage.ranks, number_runs(stage.layers) or ABSENT))
     if speeds := layout.speeds:
         table["Speed"] = {rank: f"{speeds[rank]:.2f}" for rank in ranks & speeds.keys()}
     units: dict[str, Counter[int]] = defaultdict(Counter)
@@ -122,7 +133,7 @@ def _holdings(layout: Layout) -> dict[str, dict[int, str]]:
     for name, counts in units.items():
         table[name] = {rank: str(counts[rank]) for rank in ranks}
     for index, ids in enumerate(layers[:MAX_LAYERS]):
-        table[f"Expert ids, MoE layer {index}"] = {rank: _ranges(ids[rank]) or ABSENT for rank in ranks}
+        table[f"Expert ids, MoE layer {index}"] = {rank: number_runs(ids[rank]) or ABSENT for rank in ranks}
     return table
 
 
@@ -135,9 +146,3 @@ def _expert_ids(layout: Layout) -> list[dict[int, list[int]]]:
             for rank in layer[expert]:
                 layers[-1].setdefault(rank, []).append(expert)
     return layers
-
-
-def _ranges(ids: list[int]) -> str:
-    """[0, 1, 2, 5, 6] as 0-2,5,6."""
-    runs = ([n for _, n in run] for _, run in groupby(enumerate(ids), lambda each: each[1] - each[0]))
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 2 else ",".join(map(str, run)) for run in runs)

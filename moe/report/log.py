@@ -91,6 +91,7 @@ class Validation(Event):
 class _Degrees(BaseModel):
     dp: PositiveInt
     tp: PositiveInt
+    pp: PositiveInt = 1
 
 
 class _CompactLayout(BaseModel):
@@ -98,6 +99,18 @@ class _CompactLayout(BaseModel):
     absent: list[int]
     batch_runs: list[tuple[Count, Count]]
     speeds: dict[int, float]
+
+
+class Stage(BaseModel):
+    ranks: list[int]
+    layers: list[int]
+
+
+class Loan(BaseModel):
+    stage: int
+    lender: int
+    what: list[str]
+    helpers: dict[int, float]
 
 
 class Layout(Event):
@@ -108,17 +121,26 @@ class Layout(Event):
     speeds: dict[int, float] | None = None
     shards: dict[str, dict[int, int]] | None = None
     experts: list[dict[int, dict[int, float]]] | None = None
+    stages: Annotated[list[list[Stage]] | None, _OR_NONE] = None
+    pp: int = 1
+    lent: list[Loan] = []
+    pooled: list[int] = []
+    team_size: int = 1
 
     @model_validator(mode="before")
     @classmethod
     def _expanded(cls, event: Any) -> Any:
         if not event.get("compact"):
-            return event
+            stages = event.get("stages")
+            is_listed = isinstance(stages, list) and stages and isinstance(stages[0], list)
+            return event | {"pp": len(stages[0]) if is_listed else 1}
         compact = _CompactLayout.model_validate(event)
-        if not sum(count for count, _ in compact.batch_runs) == compact.degrees.dp <= MAX_RANKS // compact.degrees.tp:
+        most_replicas = MAX_RANKS // (compact.degrees.tp * compact.degrees.pp)
+        if not sum(count for count, _ in compact.batch_runs) == compact.degrees.dp <= most_replicas:
             raise ValueError("its sizes do not fit")
         # It lists the units of a few replicas only, and not the same ones each time, so they cannot be compared.
-        return expand_layout(event | compact.model_dump(mode="json")) | {"shards": None, "experts": None}
+        left_out = {"shards": None, "experts": None, "stages": None, "pp": compact.degrees.pp}
+        return expand_layout(event | compact.model_dump(mode="json")) | left_out
 
     @property
     def ranks(self) -> set[int]:

@@ -9,7 +9,7 @@ from moe.report.log import End, Event, Layout, Load, Log, RankEvent, Rewind, Sta
 from moe.report.series import Series
 from moe.report.timeline import Timeline
 
-PARTS = ("compute", "communication", "data", "optimizer")
+PARTS = ("compute", "communication", "data", "optimizer", "bubble")
 
 
 class Run:
@@ -73,7 +73,7 @@ class Run:
             self.throughput.add(step.time, step.work / seconds)
         if step.split:
             for part, series in self.split.items():
-                series.add(step.time, step.split.get(part, 0.0))
+                series.add(step.time, step.split.get(part, None if part == "bubble" else 0.0))
         self.step, self.last_step, self._committed = step.step, step, step.time
 
     def _rewind(self, step: int) -> None:

@@ -102,6 +102,8 @@ Shown: the first and {{ changes | length - 1 }} of the latest among {{ run.layou
 {% endfor %}</tr>
 {% endfor %}
 </table></div>
+{% for loan in change.loans %}<p>{{ loan }}</p>
+{% endfor %}
 {% if change.ranks_left_out %}<p>{{ change.ranks_left_out }} more ranks are not shown.</p>{% endif %}
 </details>
 {% endfor %}
@@ -112,7 +114,7 @@ Shown: the first and {{ changes | length - 1 }} of the latest among {{ run.layou
 {% endif %}
 {% if "split" in charts %}
 <h2>Inside a step</h2>
-{{ picture("split", "Seconds a step spent on compute, communication, data and the optimizer") }}
+{{ picture("split", "Seconds a step spent on compute, communication, data, the optimizer and a pipeline's bubble") }}
 {% endif %}
 {% if incidents %}
 <h2>Events</h2>

@@ -12,6 +12,7 @@ from moe.architecture import Architecture, Recompute
 from moe.models.cut import cut_model
 from moe.models.decoder import LanguageModel
 from moe.training.config import Layout
+from moe.training.memory import Duty
 from nonuniform import cpu
 from nonuniform.layers.logits import KEPT_BYTES, LOGITS_AT_ONCE
 from nonuniform.partition.layout import Floats, Scope
@@ -21,17 +22,6 @@ from nonuniform.state.sharded import Shard
 
 _ROUNDS_TO_STEADY = 3
 """After so many passes for each stage, a pipeline holds no more activations."""
-
-
-class Duty(NamedTuple):
-    """What one rank does in a step."""
-
-    chunks: Sequence[int]
-    passes: int
-    sequences: float
-    """Of its replica's largest pass."""
-    whole: float = 1.0
-    """The share of its TP group that works."""
 
 
 class _Activations(NamedTuple):
@@ -84,7 +74,7 @@ class Footprint:
 
     def beyond_state(self, parallel: Layout, recompute: Recompute, duty: Duty) -> float:
         """A rank's peak less its weights, gradients and optimizer state, which are not all there at that moment."""
-        if not (duty.chunks and duty.passes):
+        if not (duty.chunks and duty.passes and duty.sequences):
             return 0.0
         return self._beyond_state(parallel, self._tables(parallel, recompute, duty), duty)
 
@@ -168,7 +158,7 @@ class Footprint:
         own = tokens / (parallel.tp * duty.whole)
         degree, mlp_degree, vocabulary_degree = (_degree(parallel, part) for part in _PARTS)
         # Attention's groups take whole sequences, so the first may have more than an even share.
-        gathered = -(-duty.sequences * degree // parallel.tp) * self._seq_len
+        gathered = own if duty.pooled else -(-duty.sequences * degree // parallel.tp) * self._seq_len
         own = max(own, gathered / max(degree * duty.whole, 1))
         norm = _Activations(own * sizes.hidden_size * self._value, 0)
         attention = self._attention(own, gathered, max(degree * duty.whole, 1))

@@ -1,7 +1,9 @@
 """The least memory that a run needs, from its config alone, so that one that cannot fit is refused at once."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from moe.integrations.huggingface.names import Stored, stored_tensors
 from moe.training.config import Config
@@ -12,16 +14,30 @@ MOST_BYTES = 100 * 10**12
 _VALUE_BYTES = {"bfloat16": 2, "float32": 4, "float64": 8}
 _SMALLER_MODEL = (
     "lower the model's sizes (model.hidden_size, num_hidden_layers, num_experts, moe_intermediate_size, vocab_size, "
-    "num_attention_heads, head_dim), or spread it over more devices with parallel.tp and parallel.ep"
+    "num_attention_heads, head_dim), or spread it over more devices with parallel.tp, ep, pp and fsdp"
 )
+
+
+class Duty(NamedTuple):
+    """What one rank does in a step."""
+
+    chunks: Sequence[int]
+    passes: int
+    sequences: float
+    """Of its replica's largest pass."""
+    whole: float = 1.0
+    """The share of its TP group that works."""
+    pooled: bool = False
 
 
 def least_state_bytes(config: Config) -> int:
     """A lower bound on the weights, gradients and optimizer state of the average rank. The type must be settled."""
     parallel = config.parallel
     replicated, split, experts = _parameters(config)
-    held = replicated + split // parallel.tp + experts // (parallel.ep or parallel.tp)
-    owned = (replicated + split + experts) // parallel.world if parallel.shard_optimizer else held
+    held = (replicated + split // parallel.tp + experts // (parallel.ep or parallel.tp)) // parallel.pp
+    owned = (replicated + split + experts) // parallel.world if parallel.shard_optimizer or parallel.fsdp else held
+    if parallel.fsdp:
+        held = owned
     weight = _VALUE_BYTES[config.train.dtype]
     wide = max(weight, 4)
     master = wide if wide > weight else 0

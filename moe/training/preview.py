@@ -1,26 +1,25 @@
 """The layout that a job would have, from the planners that the job itself uses."""
 
 import json
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from moe.placement.describe import describe_experts
 from moe.training.config import Config
-from moe.training.memory import check_memory_limit, check_model_fits
+from moe.training.memory import Duty, check_memory_limit, check_model_fits
 from moe.training.plan_limits import bounded_effort, check_plannable
 from nonuniform.errors import InputError
 from nonuniform.metrics.events import Event
 from nonuniform.partition.layout import Floats, Ints
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.planner import Planner
+from nonuniform.partition.planner import Planner, Target
 from nonuniform.partition.shares import Shares
 from nonuniform.partition.splits import replica_speeds
 from nonuniform.partition.units import UnitSet
-from nonuniform.runtime.describe import describe_layout
+from nonuniform.runtime.describe import describe_layout, described_replicas
 from nonuniform.runtime.describe_shares import describe_shares
 
 MAX_LOADS_BYTES = 64 << 20
@@ -31,6 +30,8 @@ class Preview:
     layout: Event
     memory: Ints
     """[world]: bytes of weights, gradients and optimizer state."""
+    peaks: dict[int, int]
+    """Of the ranks that `layout` describes: their most bytes in a step, with activations and buffers."""
     speeds: Floats
     """[dp]"""
     lost: dict[str, list[int]]
@@ -51,10 +52,12 @@ def preview(
     import torch  # Only now, so that bad input is told quickly.
 
     from moe.training.describe import planned_shares, unit_parameters
+    from moe.training.footprint import Footprint
     from moe.training.optimizer import configured_optimizer
     from moe.training.recipe import language_model
+    from nonuniform.runtime.pipeline import cut_for
     from nonuniform.state.degrees import apply_degrees
-    from nonuniform.state.model import find_shards, unit_set
+    from nonuniform.state.model import find_chunks, find_shards, unit_set
     from nonuniform.state.rules import rule_for
 
     with bounded_effort():
@@ -63,11 +66,25 @@ def preview(
         apply_degrees(model, config.parallel.layout(hosts))
         rule = rule_for(configured_optimizer(config.train), model, torch.device("meta"))
         sets = [unit_set(shard, rule.needs) for shard in shards]
+        if (chunks := cut_for(model.pipeline(config.data.seq_len), config.parallel)) is not None:
+            sets = [replace(units, chunks=own) for units, own in zip(sets, find_chunks(shards, chunks), strict=True)]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
-        parameters = sum(shard.count * unit_parameters(shard) for shard in shards)
         planner = _planner(config, hosts, sets)
-        divide = partial(planned_shares, config, planner, model, shards)
-        return _plan(divide, planner, failed, measured, experts, parameters)
+        target, lost = _target(planner, failed, measured)
+        plan = Plan.settled(planner, target)
+        shares = planned_shares(config, planner, model, shards, plan)
+        event = describe_layout(planner, plan, shares.batch) | describe_shares(plan.layout, shares)
+        if experts:
+            event |= describe_experts(planner, plan, shares.batch, measured)
+
+        memory, on_gpu = planner.memory(target.placements), config.parallel.device != "cpu"
+        footprint = Footprint(config.model, config.data.seq_len, model, rule.needs, on_gpu=on_gpu)
+        peaks = {}
+        for ranks, duty in _duties(plan, shares):
+            beyond = footprint.beyond_state(config.parallel, config.train.recompute, duty)
+            peaks |= {rank: int(memory[rank] + beyond) for rank in ranks}
+        parameters = sum(shard.count * unit_parameters(shard) for shard in shards)
+        return Preview(event, memory, peaks, replica_speeds(plan.layout, target.speeds), lost, parameters)
 
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
@@ -87,27 +104,29 @@ def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
     return planner
 
 
-def _plan(
-    divide: Callable[[Plan], Shares],
-    planner: Planner,
-    failed: Sequence[int],
-    measured: dict[str, Floats],
-    experts: bool,
-    parameters: int,
-) -> Preview:
-    layout = planner.layout
-    target = planner.target(np.ones(layout.world), None, measured, thorough=True)
-    alive = ~np.isin(np.arange(layout.world), failed)
+def _target(planner: Planner, failed: Sequence[int], loads: dict[str, Floats]) -> tuple[Target, dict[str, list[int]]]:
+    """The placements without `failed`, and the units whose every copy those ranks had."""
+    world = planner.layout.world
+    target = planner.target(np.ones(world), None, loads, thorough=True)
+    alive = ~np.isin(np.arange(world), failed)
     left = Plan.settled(planner, target).only(alive)
     if failed:
-        target = planner.target(alive.astype(np.float64), left.computing, measured, thorough=True)
-    plan, speeds = Plan.settled(planner, target), replica_speeds(layout, target.speeds)
-    shares = divide(plan)
-    batch = shares.batch
-    event = describe_layout(planner, plan, batch) | describe_shares(layout, shares)
-    if experts:
-        event |= describe_experts(planner, plan, batch, measured)
-    return Preview(event, planner.memory(target.placements), speeds, left.lost(), parameters)
+        target = planner.target(alive.astype(np.float64), left.computing, loads, thorough=True)
+    return target, left.lost(planner.sharding.fetched)
+
+
+def _duties(plan: Plan, shares: Shares) -> Iterator[tuple[list[int], Duty]]:
+    """The ranks of each TP group that the `layout` event describes, and what each of them does."""
+    layout = plan.layout
+    working = layout.by_stage(plan.speeds > 0)
+    for replica in described_replicas(plan, shares.batch).tolist():
+        team = replica // layout.team_size
+        passes = int(shares.passes[team])
+        sequences = len(shares.samples(replica, 0)) if passes else 0
+        for stage, ranks in enumerate(layout.by_stage(np.arange(layout.world))[:, replica].tolist()):
+            live = max(working[stage, replica].sum(), 1)
+            share = live / max(working[stage].reshape(layout.teams, -1)[team].sum(), 1) if shares.pooled[team] else 1
+            yield ranks, Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, shares.pooled[team])
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:
