@@ -7,6 +7,7 @@ from benchmarks import coordinator, degraded, goodput, healthy, large, layer, pa
 from benchmarks.bench import Bench
 from benchmarks.lending import lending
 from benchmarks.packing import packing
+from benchmarks.peaks import peaks
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -38,6 +39,7 @@ BENCHMARKS = {
         slow_link.migration_device,
         slow_link.trade_device,
         recovery.memory,
+        peaks,
         goodput.goodput,
     )
 }
