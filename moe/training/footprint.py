@@ -78,6 +78,10 @@ class Footprint:
             return 0.0
         return self._beyond_state(parallel, self._tables(parallel, recompute, duty), duty)
 
+    def kept(self, parallel: Layout, recompute: Recompute, sequences: int) -> float:
+        """What one pass keeps for backward, on a rank of each stage together."""
+        return sum(layer.kept for layer in self._activations(parallel, recompute, Duty((), 1, sequences)))
+
     def _tables(self, parallel: Layout, recompute: Recompute, duty: Duty) -> "_Tables":
         kept, passing = np.array(self._activations(parallel, recompute, duty)).T
         held, owned = self._shares(parallel, duty.whole)

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
 from benchmarks.bench import Bench
+from benchmarks.fsdp import fsdp_memory, fsdp_planning, fully_shard
+from benchmarks.heads import shared_heads
 from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.peaks import peaks
@@ -29,6 +31,7 @@ BENCHMARKS = {
         passes.clocked,
         degraded.lost_rank,
         lending,
+        shared_heads,
         degraded.straggler,
         degraded.balance,
         recovery.stall,
@@ -40,6 +43,9 @@ BENCHMARKS = {
         slow_link.trade_device,
         recovery.memory,
         peaks,
+        fully_shard,
+        fsdp_memory,
+        fsdp_planning,
         goodput.goodput,
     )
 }

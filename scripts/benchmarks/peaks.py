@@ -32,7 +32,7 @@ def peaks(bench: Bench) -> None:
         failed = [3] * ("lost" in name)
         planned = preview(planned_config(load_config(Config, None, options)), 1, failed, None).peaks
         kills = faults(*((1, rank, "kill") for rank in failed))
-        run = bench.train(*options, bench.random_tokens, kills, recipe="weighed")
+        run = bench.train(*options, bench.random_tokens, kills, recipe="weighed_tensors")
         measured = {rank: max(run.probes[step][rank]["heap"] for step in (2, 3)) for rank in run.probes[3]}
         ratios = np.array([heap / planned[rank] for rank, heap in measured.items()])
         fullest = max(measured, key=measured.__getitem__)
