@@ -48,6 +48,8 @@ def run(args: argparse.Namespace) -> int:
     loads = args.loads and read_loads(args.loads, config)
     result = preview(config, args.hosts, failed, loads, experts=args.json)
     warnings = [rounding_warning(config, result.speeds, "here")] if failed else rounding_warnings(config)
+    if failed and (result.layout["lent"] or result.layout["pooled"]):
+        warnings = []  # The work is not shared in whole sequences.
     for warning in filter(None, warnings):
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:

@@ -140,6 +140,8 @@ def rounding_warnings(config: Config) -> list[str]:
     if warning is None and config.parallel.world > 1:
         speeds[0] -= 1
         warning = rounding_warning(config, speeds, "if a rank is lost")
+        if warning and config.parallel.lend_tokens:
+            warning += "; `nonuniform plan --failed 0` shows whether lent tokens make up for it"
     return [warning] if warning else []
 
 

@@ -233,6 +233,22 @@ def test_a_change_shows_shards_and_experts_before_and_after(script):
 # The page
 
 
+def test_the_page_shows_stages_loans_and_the_bubble(script):
+    def stages(*ranks):
+        return [{"ranks": [rank], "chunks": [stage], "layers": [3 * stage, 3 * stage + 1]} for stage, rank in ranks]
+
+    whole = [stages((0, 0), (1, 1)), stages((0, 2), (1, 3))]
+    lent = [{"stage": 1, "lender": 0, "what": ["dense", "experts"], "share": 0.25, "helpers": {"1": 0.25}}]
+    split = {"compute": 0.7, "bubble": 0.3}
+    script.launch().layout(WHOLE, stages=whole).steps(3, split=split).layout(WHOLE, stages=whole, lent=lent).steps(3)
+    change, page = script.run().layouts.changes()[-1], Page(script.folder)
+    cells = dict(zip(change.columns, change.rows[3], strict=True))
+    assert (cells["Stage"], cells["Layers"]) == (("1", "1"), ("3,4", "3,4")) and "loans changed" in change.title
+    assert "Stage 1 of replica 0 lends MLP and expert tokens: 25.0% to replica 1." in page.text
+    assert script.run().split["bubble"].points()[1].tolist() == [0.3] * 3
+    assert any("bubble" in picture for picture in page.pictures)
+
+
 def test_the_page_has_every_part_and_keeps_text_as_text(script):
     markup = '</pre></td><script>alert("größe")</script><a href=x> {{ 7*7 }} $\\x$'
     script.launch().steps(8, split={"compute": 0.7, markup: 0.3}).log("validation", step=8, loss=2.0)

@@ -50,7 +50,7 @@ def test_the_ranking_prints_the_overrides_of_its_choice(capsys):
 
 
 def test_a_lost_stage_is_taken_over_and_its_taker_needs_more_memory(capsys):
-    layout = [*SIZES, "parallel={dp: 2, pp: 2, tp: 1}", "train.micro_batch=1"]
+    layout = [*SIZES, "parallel={dp: 2, pp: 2, tp: 1}", "train.micro_batch=1", "data.seq_len=1024"]
     healthy, damaged = plan(capsys, *layout), plan(capsys, *layout, "--failed", "1")
     assert [[stage["layers"] for stage in stages] for stages in damaged["stages"]] == [
         [[0, 1, 2, 3], []],
@@ -70,7 +70,7 @@ def test_fsdp_loses_nothing_with_one_rank_unless_it_has_one_copy(capsys):
 
 def test_plan_says_who_lends_to_whom_and_a_slow_link_ends_that(capsys):
     layout = [QWEN, "parallel={dp: 2, tp: 8, ep: 8}", "train.global_batch=2", "--failed", "3"]
-    assert main(["plan", *map(str, layout)]) == 0
+    assert main(["plan", str(QWEN), "cluster.across_gb_per_second=450", *layout[1:]]) == 0
     assert "Replica 0 lends expert tokens: " in capsys.readouterr().out
     assert plan(capsys, layout[0], "cluster.across_gb_per_second=0.1", *layout[1:])["lent"] == []
 
