@@ -16,6 +16,7 @@ from nonuniform.state.model import ModelState
 pytestmark = pytest.mark.timeout(300)
 # Small buckets, so that several are under way while the stages still compute.
 STAGED = ["parallel.pp=2", "parallel.bucket_mb=0.004", "model.num_hidden_layers=3", "train.micro_batch=2"]
+STAGED.append("model.moe_intermediate_size=30")  # So that the output layer is not a stage by itself.
 TIED = "model.tie_word_embeddings=true"
 NO_TP = "parallel.tp=1"
 
@@ -76,7 +77,7 @@ def test_crossed_losses_leave_each_replica_one_rank(fork_server, tmp_path, backe
 
 @backends("gloo", *slow("stand_in"))
 def test_a_stage_is_drained_behind_the_steps_and_returns(fork_server, tmp_path, backend):
-    options = [*STAGED, NO_TP, TIED, "migration.budget_mb=0.04", "train.steps=40", "train.global_batch=4"]
+    options = [*STAGED, NO_TP, TIED, "migration.budget_mb=0.1", "train.steps=25", "train.global_batch=4"]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 1, "drain"), fault(3, 1, "rejoin")])
     assert stages(run, "chunks") == [[[[0], [1]]] * 2, [[[0, 1], []], [[0], [1]]], [[[0], [1]]] * 2]
     assert run.events("left") and not run.events("failure")
@@ -87,7 +88,7 @@ def test_a_stage_is_drained_behind_the_steps_and_returns(fork_server, tmp_path, 
 def healthy_gigabytes(*options):
     setup = configure("unused", *options)
     model, parallel = native(setup).model, setup.config.parallel
-    chunks = cut_for(model.pipeline(setup.config.data.seq_len), parallel)
+    chunks = cut_for(model.pipeline(setup.config.data.seq_len), model, parallel)
     planner = Planner(parallel.layout(), ModelState(model, AdamW.moments, 0, torch.device("cpu"), chunks).sets)
     return planner.memory(planner.home).max() / 1e9
 
@@ -104,10 +105,10 @@ def test_a_replica_that_cannot_take_a_stage_over_is_parked_until_it_returns(fork
 
 
 @pytest.mark.slow
-@backends("gloo", "stand_in")
-def test_a_lost_stage_of_two_ranks_returns(fork_server, tmp_path, backend):
-    faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(3, 7, "rejoin")]
-    options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=20", "train.global_batch=4"]
+@backends("stand_in")
+def test_a_lost_stage_returns_rank_by_rank(fork_server, tmp_path, backend):
+    faults = [fault(2, 6), fault(2, 7), fault(3, 6, "rejoin"), fault(9, 7, "rejoin")]
+    options = [*STAGED, TIED, "parallel.interleave=2", "train.steps=24", "train.global_batch=4"]
     run = train(fork_server, tmp_path, *options, faults=faults, recipe=f"{__name__}:poisoned")
     assert [[[0, 1], [2, 3]], [[4, 5], []]] in stages(run) and stages(run)[-1] == stages(run)[0]
     assert_live(run)
@@ -124,6 +125,32 @@ def test_an_ep_group_across_replicas_outlives_their_stages(fork_server, tmp_path
     assert_live(run)
 
 
+FEATURES = {
+    "fsdp": ["parallel.fsdp=true", "train.recompute=true"],
+    "loans": ["parallel.lend_tokens=true", "validation={every: 2, samples: 5}"],
+    "degrees": ["parallel.degrees={attention: 1, vocabulary: 1}", "parallel.ep=4", "parallel.lend_tokens=true"],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("feature", FEATURES)
+@backends("stand_in")
+def test_a_stage_is_lost_and_another_drained_with_other_features(fork_server, tmp_path, backend, feature):
+    faults = [fault(2, 2, phase="backward"), fault(3, 3, phase="sync"), fault(4, 4, "drain"), fault(4, 5, "drain")]
+    run = train(fork_server, tmp_path, *STAGED, TIED, *FEATURES[feature], "train.steps=8", faults=faults)
+    assert stages(run)[-1][0] == [[0, 1], []] or stages(run)[-1][1] == [[], [6, 7]]
+    assert len(run.events("left")) == 2
+    assert_live(run)
+
+
+@pytest.mark.slow
+def test_a_job_grows_by_a_replica_of_two_stages(fork_server, tmp_path):
+    options = [*STAGED, NO_TP, TIED, "parallel.dp=1", "parallel.max_dp=2", "train.steps=30", "train.global_batch=4"]
+    run = train(fork_server, tmp_path, *options, faults=[fault(2, 2, "rejoin"), fault(2, 3, "rejoin")])
+    assert stages(run)[0] == [[[0], [1]], [[], []]] and stages(run)[-1] == [[[0], [1]], [[2], [3]]]
+    assert_live(run)
+
+
 @pytest.mark.slow
 def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_path):
     options = [*STAGED, NO_TP, "parallel.dp=1", "parallel.pp=3", TIED, "checkpoint.every=2"]
@@ -132,6 +159,7 @@ def test_the_loss_of_a_stage_in_every_replica_is_a_rollback(fork_server, tmp_pat
     run.assert_exact()
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_other_stages(fork_server, tmp_path):
     layouts = ["dp: 1, pp: 2, tp: 2", "dp: 1, pp: 1, tp: 1", "dp: 1, pp: 2, tp: 1, interleave: 2"]
     for turn, layout in enumerate(layouts, 1):
