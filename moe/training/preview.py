@@ -66,7 +66,7 @@ def preview(
         apply_degrees(model, config.parallel.layout(hosts))
         rule = rule_for(configured_optimizer(config.train), model, torch.device("meta"))
         sets = [unit_set(shard, rule.needs) for shard in shards]
-        if (chunks := cut_for(model.pipeline(config.data.seq_len), config.parallel)) is not None:
+        if (chunks := cut_for(model.pipeline(config.data.seq_len), model, config.parallel)) is not None:
             sets = [replace(units, chunks=own) for units, own in zip(sets, find_chunks(shards, chunks), strict=True)]
         measured = dict(zip((shard.name for shard in shards if shard.load), loads or (), strict=False))
         planner = _planner(config, hosts, sets)
@@ -88,17 +88,8 @@ def preview(
 
 
 def _planner(config: Config, hosts: int, sets: list[UnitSet]) -> Planner:
-    limit = config.resilience.memory_limit_gb
-    planner = Planner(
-        config.parallel.layout(hosts),
-        sets,
-        config.parallel.shard_optimizer,
-        limit and limit * 1e9,
-        fsdp=config.parallel.fsdp,
-        state_copies=config.parallel.state_copies,
-        share_heads=bool(config.parallel.lend_tokens),
-    )
-    if limit is not None:
+    planner = config.planner(config.parallel.layout(hosts), sets)
+    if planner.memory_limit is not None:
         # If no replica fits, the planner would find that out by parking them one at a time.
         fullest = planner.layout.by_replica(planner.memory(planner.home)).max(axis=1)
         check_memory_limit(config, int(fullest.min()))
@@ -127,7 +118,10 @@ def _duties(plan: Plan, shares: Shares) -> Iterator[tuple[list[int], Duty]]:
         for stage, ranks in enumerate(layout.by_stage(np.arange(layout.world))[:, replica].tolist()):
             live = max(working[stage, replica].sum(), 1)
             share = live / max(working[stage].reshape(layout.teams, -1)[team].sum(), 1) if shares.pooled[team] else 1
-            yield ranks, Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, shares.pooled[team])
+            yield (
+                ranks,
+                Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, shares.pooled[team]),
+            )
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:

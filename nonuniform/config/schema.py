@@ -4,7 +4,7 @@ import bisect
 import difflib
 import re
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
@@ -24,6 +24,8 @@ from pydantic import (
 from nonuniform.errors import InputError
 from nonuniform.partition.hardware import PRESETS, Hardware, Preset
 from nonuniform.partition.layout import Layout, Scope
+from nonuniform.partition.planner import Planner
+from nonuniform.partition.units import UnitSet
 
 Disturbance = Literal[
     "kill", "hang", "stall", "slow", "drain", "device_error", "nan", "corrupt", "cut", "kill_coordinator"
@@ -433,6 +435,19 @@ class Settings(Section):
                     f"faults[{index}].rank is {fault.rank}, but the job's ranks are 0 to {self.parallel.capacity - 1}"
                 )
         return self
+
+    def planner(self, layout: Layout, sets: Sequence[UnitSet]) -> Planner:
+        """That of a job with these settings, for a model's `sets`."""
+        parallel, limit = self.parallel, self.resilience.memory_limit_gb
+        return Planner(
+            layout,
+            sets,
+            parallel.shard_optimizer,
+            limit and limit * 1e9,
+            fsdp=parallel.fsdp,
+            state_copies=parallel.state_copies,
+            share_heads=bool(parallel.lend_tokens),
+        )
 
     def all_faults(self) -> list[Fault]:
         drawn = [] if self.random_faults is None else self.random_faults.schedule(self.parallel.world)

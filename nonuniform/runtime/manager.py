@@ -18,7 +18,6 @@ from nonuniform.coordinator.protocol import Answer, Commit, Corrupted, Failed, P
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.metrics.timers import Meter
 from nonuniform.partition.plan import Plan
-from nonuniform.partition.planner import Planner
 from nonuniform.runtime.rebalancer import Rebalancer
 from nonuniform.runtime.recovery import MailGroup, describe_loss, take_inventory
 from nonuniform.state.model import ModelState, Source
@@ -82,17 +81,7 @@ class Manager:
         self._model, self._initial = model, initial
         self._reach, self._forget_attempt = reach, forget_attempt
         self.output = None if settings.output is None else Path(settings.shared()["output"])
-        limit = settings.resilience.memory_limit_gb
-        layout = settings.parallel.grown(client.hosts)
-        self.planner = Planner(
-            layout,
-            model.model_sets,
-            settings.parallel.shard_optimizer,
-            limit and limit * 1e9,
-            fsdp=settings.parallel.fsdp,
-            state_copies=settings.parallel.state_copies,
-            share_heads=bool(settings.parallel.lend_tokens),
-        )
+        self.planner = settings.planner(settings.parallel.grown(client.hosts), model.model_sets)
         self.rebalancer = Rebalancer(self.planner, settings, client.send)
         self._state = State.BROKEN
         self._joined = False

@@ -1,6 +1,5 @@
 """Jobs that follow the planner of shares, against one float64 process."""
 
-
 import pytest
 from harness import fault, slow, train
 

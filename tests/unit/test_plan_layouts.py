@@ -34,7 +34,11 @@ def test_each_ranked_layout_is_one_that_the_trainer_takes(capsys):
     assert len(layouts) >= 8 and any(each["parallel"]["pp"] > 1 or each["parallel"]["fsdp"] for each in layouts)
     for layout in layouts:
         parallel = load_config(Config, QWEN, layout["overrides"]).parallel
-        assert (parallel.world, parallel.pp, parallel.fsdp) == (64, layout["parallel"]["pp"], layout["parallel"]["fsdp"])
+        assert (parallel.world, parallel.pp, parallel.fsdp) == (
+            64,
+            layout["parallel"]["pp"],
+            layout["parallel"]["fsdp"],
+        )
         assert parallel.pp == 1 or parallel.ep == parallel.tp, "an EP group's ranks would not be neighbours"
         assert layout["memory"] <= 80e9
     # The planner's own placement lacks only the spare experts, which rebalancing adds.
