@@ -73,10 +73,11 @@ def test_fsdp_loses_nothing_with_one_rank_unless_it_has_one_copy(capsys):
 
 
 def test_plan_says_who_lends_to_whom_and_a_slow_link_ends_that(capsys):
-    layout = [QWEN, "parallel={dp: 2, tp: 8, ep: 8}", "train.global_batch=2", "--failed", "3"]
-    assert main(["plan", str(QWEN), "cluster.across_gb_per_second=450", *layout[1:]]) == 0
-    assert "Replica 0 lends expert tokens: " in capsys.readouterr().out
-    assert plan(capsys, layout[0], "cluster.across_gb_per_second=0.1", *layout[1:])["lent"] == []
+    model = "model={model_type: llama, hidden_size: 8192, num_attention_heads: 64, intermediate_size: 28672}"
+    layout = [model, "data.seq_len=8192", "parallel={dp: 2, tp: 8}", "train.global_batch=2", "--failed", "3"]
+    assert main(["plan", *layout]) == 0
+    assert "Replica 0 lends MLP tokens: " in capsys.readouterr().out
+    assert plan(capsys, "cluster.across_gb_per_second=0.1", *layout)["lent"] == []
 
 
 @pytest.mark.parametrize(
