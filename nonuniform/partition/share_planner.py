@@ -97,12 +97,11 @@ def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
     widens = bool(rules.lend) and rules.tp * replicas == 1
     ways = [] if rules.lend is True and (pools or widens) else [False]
     for by_tokens in ways + [True] * (pools or widens):
-        for nth, batch in enumerate(_batches(times, rules, pools and by_tokens)):
+        for batch in _batches(times, rules, pools and by_tokens):
             shares = whole_samples(batch, teams, rules)
             if by_tokens:
                 shares = _widened(times, rules, batch.reshape(teams, -1), damaged, pools)
-            if nth == 0:
-                yield shares
+            yield shares
             if rules.lend and (lending := _with_loans(times, rules, shares)) is not None:
                 yield lending
 
@@ -117,14 +116,15 @@ def _batches(times: Times, rules: Rules, pooling: bool) -> Iterator[Ints]:
         team = _speeds(times, (times.pooled_sample + times.lendable)[..., None], healthy_passes) / healthy
         speeds = np.where(times.settled[:, None], team * inverse(times.able.sum(axis=1, keepdims=True)), speeds)
     speeds = np.where(times.able, np.maximum(speeds, 1e-6), 0)
-    timed = _split(times, rules, speeds, pooling)
-    yield timed
+    whole = replace(rules, elastic=False)
+    choices = [(rules, speeds)]
     if rules.lend:
         even = np.where(times.able & times.settled[:, None], rules.tp - (rules.tp - speeds) / 1e3, speeds)
-        if not np.array_equal(batch := _split(times, replace(rules, elastic=False), even, pooling), timed):
-            yield batch
+        choices += [(whole, speeds)] * rules.elastic + [(whole, even)]
         if rules.elastic and (fewer := int(times.able.sum()) * -(-rules.samples // rules.dp)) < rules.samples:
-            yield _split(times, replace(rules, samples=fewer, elastic=False), even, pooling)
+            choices.append((replace(whole, samples=fewer), even))
+    batches = (_split(times, size, shared_by, pooling) for size, shared_by in choices)
+    yield from {batch.tobytes(): batch for batch in batches}.values()
 
 
 def _speeds(times: Times, seconds: Floats, passes: int) -> Floats:
