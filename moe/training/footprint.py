@@ -142,9 +142,8 @@ class Footprint:
             for shard in filter(None, map(by_member.get, map(id, (*layer.modules(), *layer.parameters())))):
                 units, kind = unit_set(shard, self._needs), _kind(shard)
                 count = units.count * (self._matrices / 3 if kind in ("mlp", "experts") else 1)
-                row[_KINDS.index(kind)] += count * np.array(
-                    [units.weight_bytes, units.gradient_bytes, units.state_bytes]
-                )
+                each = np.array([units.weight_bytes, units.gradient_bytes, units.state_bytes])
+                row[_KINDS.index(kind)] += count * each
         return table
 
     def _shares(self, parallel: Layout, whole: float) -> tuple[Floats, Floats]:

@@ -113,15 +113,12 @@ def _duties(plan: Plan, shares: Shares) -> Iterator[tuple[list[int], Duty]]:
     working = layout.by_stage(plan.speeds > 0)
     for replica in described_replicas(plan, shares.batch).tolist():
         team = replica // layout.team_size
-        passes = int(shares.passes[team])
+        passes, pooled = int(shares.passes[team]), bool(shares.pooled[team])
         sequences = len(shares.samples(replica, 0)) if passes else 0
         for stage, ranks in enumerate(layout.by_stage(np.arange(layout.world))[:, replica].tolist()):
             live = max(working[stage, replica].sum(), 1)
-            share = live / max(working[stage].reshape(layout.teams, -1)[team].sum(), 1) if shares.pooled[team] else 1
-            yield (
-                ranks,
-                Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, shares.pooled[team]),
-            )
+            share = live / max(working[stage].reshape(layout.teams, -1)[team].sum(), 1) if pooled else 1
+            yield ranks, Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, pooled)
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:

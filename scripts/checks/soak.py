@@ -2,7 +2,8 @@
 
     python scripts/checks/soak.py [--seeds 20] [--first 0] [--steps 70] [--kills 60] [--thaws 0] [--stand-in]
 
-The seeds take the layouts in turn, and each draws its own options. It needs the `test` extra, and uses the tests' reference.
+The seeds take the layouts in turn, and each draws its own options.
+It needs the `test` extra, and uses the tests' reference.
 """
 
 import argparse

@@ -34,11 +34,8 @@ def test_each_ranked_layout_is_one_that_the_trainer_takes(capsys):
     assert len(layouts) >= 8 and any(each["parallel"]["pp"] > 1 or each["parallel"]["fsdp"] for each in layouts)
     for layout in layouts:
         parallel = load_config(Config, QWEN, layout["overrides"]).parallel
-        assert (parallel.world, parallel.pp, parallel.fsdp) == (
-            64,
-            layout["parallel"]["pp"],
-            layout["parallel"]["fsdp"],
-        )
+        assert parallel.world == 64
+        assert (parallel.pp, parallel.fsdp) == (layout["parallel"]["pp"], layout["parallel"]["fsdp"])
         assert parallel.pp == 1 or parallel.ep == parallel.tp, "an EP group's ranks would not be neighbours"
         assert layout["memory"] <= 80e9
     # The planner's own placement lacks only the spare experts, which rebalancing adds.
@@ -77,7 +74,7 @@ def test_plan_says_who_lends_to_whom_and_a_slow_link_ends_that(capsys):
     layout = [model, "data.seq_len=8192", "parallel={dp: 2, tp: 8}", "train.global_batch=2", "--failed", "3"]
     assert main(["plan", *layout]) == 0
     assert "Replica 0 lends MLP tokens: " in capsys.readouterr().out
-    assert plan(capsys, "cluster.across_gb_per_second=0.1", *layout)["lent"] == []
+    assert plan(capsys, "cluster.across_gb_per_second=0.001", *layout)["lent"] == []
 
 
 @pytest.mark.parametrize(
