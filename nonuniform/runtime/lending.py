@@ -79,6 +79,9 @@ def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None
 
 def _may_pool(model: nn.Module, shards: Sequence[Shard]) -> bool:
     """Any other attention would take a part of a sequence for a whole one, and a TP shard would sum over the team."""
+    heads = {module.heads for module in model.modules() if isinstance(module, Attention | LatentAttention)}
+    if any(shard.part is Scope.ATTENTION and shard not in heads for shard in shards):
+        return False
     kinds = {type(module) for module in model.modules() if isinstance(module, Attention | LatentAttention)}
     split = (shard for shard in shards if shard.scope not in (Scope.RANK, Scope.GROUP) and not shard.followed)
     return bool(kinds) and kinds <= {Attention, LatentAttention} and all(shard.part is not None for shard in split)

@@ -12,14 +12,17 @@ from moe.layers.jitter import noise
 from nonuniform import InputError
 from nonuniform.comm.tokens import MicroBatch
 from nonuniform.config.schema import Parallel
-from nonuniform.layers import GatedMLP
+from nonuniform.layers import Attention, GatedMLP
 from nonuniform.layers.cut_sequences import CutSequences
 from nonuniform.partition.layout import PARTS, Scope
 from nonuniform.partition.plan import Plan, next_plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Shares
 from nonuniform.partition.units import UnitSet
+from nonuniform.runtime.inspector import _locate
+from nonuniform.runtime.lending import read_workload
 from nonuniform.state.degrees import apply_degrees
+from nonuniform.state.model import find_shards
 from nonuniform.state.sharded import Shard
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
@@ -154,3 +157,16 @@ def test_a_degree_that_the_model_would_not_honour_is_refused():
     apply_degrees(model, Parallel(tp=2, degrees={"mlp": 1}).layout())
     with pytest.raises(InputError, match=r"tokens\.within"):
         model(torch.zeros(1, 4), None)
+
+
+@pytest.mark.parametrize("scope", [Scope.MLP, Scope.ATTENTION, Scope.REPLICA])
+def test_a_layer_that_may_need_whole_sequences_rules_out_pooling(scope):
+    model = torch.nn.ModuleList([Attention(8, 2, 1, 4, dtype=torch.float32), Shard(2, scope)])
+    assert read_workload(model, find_shards(model), 16).may_pool == (scope is Scope.MLP)
+
+
+def test_a_bad_sample_is_sought_among_all_of_a_pooled_teams():
+    shares = Shares(np.array([2, 1, 2, 2]), np.ones(2, int), np.array([True, False]))
+    plan = SimpleNamespace(layout=Parallel(dp=4, ep=2).layout())
+    planned = SimpleNamespace(plan=plan, shares=shares, batch=shares.batch, samples=range(10, 17))
+    assert _locate(planned, np.array([1, 3])).endswith("with those at 10 to 12, 15 to 16")
