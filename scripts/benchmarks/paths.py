@@ -31,7 +31,7 @@ class Path(NamedTuple):
 
 
 class Tracer:
-    """Making one wraps the launches and waits of this process."""
+    """Making one wraps the launches and waits of this process, which must use gloo."""
 
     def __init__(self) -> None:
         self._entries: list[Entry] = []
@@ -57,6 +57,9 @@ class Tracer:
         def traced_wait(group: Group, work: Any) -> None:
             # Inside `Group.wait`, since the `slow` fault burns its extra time as that begins.
             work.wait = self._before(work.wait, "wait", work.names)
+            # Polling takes CPU time in proportion to the wait's length, which depends on the other ranks' turns.
+            afterwards = work._afterwards
+            work.then(lambda: (self.restart_clock(), afterwards()))
             try:
                 wait(group, work)
             finally:
