@@ -79,7 +79,8 @@ def test_refusals_name_what_is_wrong(script):
         refused("mpu", mpu=object())
         refused("train_batch_size", config={"train_batch_size": "auto"})
         refused("unknown key fault: did you mean 'faults'", config={"nonuniform": {"fault": []}})
-        refused("parallel.tp", config={"nonuniform": {"parallel": {"tp": 2}}})
+        for key, value in {"tp": 2, "pp": 2, "interleave": 2, "degrees": {"mlp": 1}, "lend_tokens": True}.items():
+            refused(f"nonuniform.parallel.{key} is", config={"nonuniform": {"parallel": {key: value}}})
         refused("Adafactor", torch.optim.Adafactor)
         refused("NAdam", torch.optim.NAdam)
         refused("SGD", lambda parameters: torch.optim.SGD(parameters, momentum=0.9, dampening=0.5))

@@ -65,6 +65,14 @@ REPLACED_KEYS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("use_data_before_expert_parallelism", "the job places the experts itself", _OFF),
     ("memory_breakdown", _NO_TIMERS, _OFF),
 ]
+# A key of our `parallel` section, the values that are served, and why the others are not.
+REFUSED_PARALLEL: list[tuple[str, tuple[Any, ...], str]] = [
+    ("tp", (1,), "tensor parallelism is not supported under DeepSpeed"),
+    ("pp", (1,), "pipelines are not supported under DeepSpeed"),
+    ("interleave", (1,), "pipelines are not supported under DeepSpeed"),
+    ("degrees", ({},), "tensor parallelism is not supported under DeepSpeed"),
+    ("lend_tokens", ("auto", False), "under DeepSpeed the ranks share out whole samples"),
+]
 
 
 class PluginSettings(Settings):
@@ -87,6 +95,10 @@ def read_config(args: Any, config: Any) -> dict[str, Any]:
         if (value := _lookup(values, key)) not in off:
             raise InputError(f"{key} is {value!r}, but nonuniform does not support {feature}; remove the key")
     return values
+
+
+def zero_stage(values: Mapping[str, Any]) -> int:
+    return _lookup(values, "zero_optimization.stage") or 0
 
 
 def replaced_keys(values: Mapping[str, Any]) -> list[str]:
@@ -139,9 +151,11 @@ def read_settings(section: Any, world: int, ep_size: int, zero_stage: int) -> Pl
     if isinstance(section, Mapping) and isinstance(parallel := section.get("parallel") or {}, Mapping):
         ep = next(size for size in range(min(ep_size, world), world + 1) if world % size == 0)
         given = {key: value for key, value in parallel.items() if value is not None}
-        if given.get("tp", 1) != 1:
-            raise InputError(f"{SECTION}.parallel.tp must be 1: tensor parallelism is not supported under DeepSpeed")
-        section = {**section, "parallel": {"dp": world, "ep": ep, "shard_optimizer": zero_stage > 0} | given}
+        for key, served, reason in REFUSED_PARALLEL:
+            if key in given and given[key] not in served:
+                raise InputError(f"{SECTION}.parallel.{key} is {given[key]!r}, but {reason}; remove the key")
+        defaults = {"dp": world, "ep": ep, "shard_optimizer": zero_stage > 0}
+        section = {**section, "parallel": defaults | given | {"lend_tokens": False}}
     try:
         return parse(PluginSettings, section)
     except InputError as error:

@@ -17,7 +17,7 @@ from moe.integrations.deepspeed import checkpoints, whole_weights
 from moe.integrations.deepspeed.autoep import adopt_blocks
 from moe.integrations.deepspeed.base import LocalEngine
 from moe.integrations.deepspeed.batches import GlobalBatch
-from moe.integrations.deepspeed.config import SECTION, read_config, read_settings, replaced_keys
+from moe.integrations.deepspeed.config import SECTION, read_config, read_settings, replaced_keys, zero_stage
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.initial import BuiltWeights
 from moe.integrations.deepspeed.layers import adopt_layers
@@ -94,7 +94,8 @@ def initialize(
         script_group.install()
     deepspeed.init_distributed()
     client = Client.current()
-    device = claim_device(client, read_settings(values.get(SECTION), client.world, ep_size=1, zero_stage=0).parallel)
+    settings = read_settings(values.get(SECTION), client.world, ep_size=1, zero_stage=zero_stage(values))
+    device = claim_device(client, settings.parallel)
     engine = Engine(args, model, optimizer, model_parameters, lr_scheduler, collate_fn, values, device)
     engine.join(training_data)
     return engine, engine.optimizer, engine.training_dataloader, engine.lr_scheduler

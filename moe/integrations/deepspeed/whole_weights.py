@@ -1,7 +1,7 @@
 """`save_16bit_model` and `module_state_dict`: the model's state dict as stock has it with `ep_size=1`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,10 @@ from nonuniform.comm.group import Group
 from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import InputError, Interrupted, JobError
 from nonuniform.partition.moves import Moves
-from nonuniform.partition.placement import Placement
+from nonuniform.partition.plan import Plan
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.rows import Rows
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
+from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor
 
 
 def save_model(
@@ -32,9 +32,7 @@ def save_model(
         return False
 
     def write(mesh: Mesh) -> None:
-        rows = {
-            tensor: _gather(mesh.world, tensor, job.plan.owners[shard.name]) for shard, tensor in job.state.tensors()
-        }
+        rows = gather(mesh.world, job.plan, job.state.shards, int(mesh.world.ranks[0]))
         if mesh.world.index != 0:
             return
         if not mesh.results_are_real():
@@ -78,16 +76,22 @@ def state_dict(
     return weights
 
 
-def _gather(world: Group, tensor: ShardedTensor, owners: Placement) -> Tensor:
-    """[count, *unit_shape] in the first rank's host memory, and empty on the others.
+def gather(world: Group, plan: Plan, shards: Iterable[Shard], receiver: int) -> dict[ShardedTensor, Tensor]:
+    """Each weight of `shards` as [count, *unit_shape] in the host memory of `receiver`, and empty on the other ranks.
 
-    It comes from the owners, whose values are those of the last committed step at any moment.
+    It comes from the owners, whose values are those of the last committed step at any moment, and one weight at a time,
+    so that the receiver's device needs little room.
     """
-    units = np.arange(tensor.count)
-    moves = Moves(units, owners.pick(units, units), np.full_like(units, world.ranks[0]))
-    whole = tensor.exact.values.new_empty(tensor.count if world.index == 0 else 0, *tensor.unit_shape)
-    Exchange(world, [Parcel(Route.of(moves, world.rank), tensor.exact, Rows(whole, units))]).finish()
-    return whole.to("cpu", tensor.dtype)
+    gathered = {}
+    for shard in shards:
+        units = np.arange(shard.count)
+        moves = Moves(units, plan.owners[shard.name].pick(units, units), np.full_like(units, receiver))
+        for tensor in shard.tensors.values():
+            weight = tensor.fields[WEIGHT]
+            whole = weight.values.new_empty(tensor.count * (world.rank == receiver), *tensor.unit_shape)
+            Exchange(world, [Parcel(Route.of(moves, world.rank), weight, Rows(whole, units))]).finish()
+            gathered[tensor] = whole.cpu()
+    return gathered
 
 
 def _expert_entries(

@@ -1,18 +1,13 @@
 """The whole model's weights on the leader, under the names that the script's model had."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.own_names import export_metadata
+from moe.integrations.deepspeed.whole_weights import gather
 from moe.integrations.huggingface.trainer.team import Team, exchange
 from nonuniform.checkpoint.state_dict import EXPORT, UNIT, Description
-from nonuniform.partition.moves import Moves, one_holder
 from nonuniform.runtime.step import Step
-from nonuniform.state.exchange import Exchange, Parcel, Route
-from nonuniform.state.rows import Rows
-from nonuniform.state.sharded import WEIGHT
 from nonuniform.state.transfer import to_all_members
 
 
@@ -57,16 +52,7 @@ class WholeModel:
         return values | self._unused
 
     def _gather(self, step: Step) -> dict[str, Tensor]:
-        """One tensor at a time, so that the leader's device needs little room."""
-        world, leads, gathered = step.mesh.world, self._team.engine.is_leader, {}
+        world = step.mesh.world
         step.transfer.finish()
-        leader = next(rank for rank, says in exchange(world, leads).items() if says)
-        for layer in self._layers:
-            units = np.arange(layer.count)
-            moves = Moves(units, one_holder(step.plan.owners[layer.name]), np.full(layer.count, leader))
-            for name, tensor in layer.tensors.items():
-                rows = torch.empty(layer.count * leads, *tensor.unit_shape, dtype=tensor.dtype, device=world.device)
-                parcel = Parcel(Route.of(moves, world.rank), tensor.fields[WEIGHT], Rows(rows, units))
-                Exchange(world, [parcel]).finish()
-                gathered[f"{layer.name}.{name}"] = rows.cpu()
-        return gathered
+        leader = next(rank for rank, says in exchange(world, self._team.engine.is_leader).items() if says)
+        return {tensor.name: rows for tensor, rows in gather(world, step.plan, self._layers, leader).items()}
