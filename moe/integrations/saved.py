@@ -16,9 +16,19 @@ from nonuniform.errors import InputError
 OURS, LATEST = "nonuniform", "latest"
 """In what the DeepSpeed plug-in saves: the checkpoint within a tag's folder, and the file that names the newest tag."""
 DENSE_FILE = "mp_rank_00_model_states.pt"
-"""The file that every stock DeepSpeed checkpoint has."""
+"""The file that every stock DeepSpeed checkpoint has, below ZeRO-3."""
 STOCK_ONLY = "buffer_names"
 """A key that stock always puts in that file, and the plug-in does not."""
+OURS_ONLY = "written_by_nonuniform"
+"""A key that the plug-in puts in the optimizer's files under ZeRO-3, and stock does not."""
+
+
+def zero3_model_file(rank: int) -> str:
+    return f"zero_pp_rank_{rank}_{DENSE_FILE}"
+
+
+def has_stock_files(folder: Path) -> bool:
+    return (folder / DENSE_FILE).is_file() or (folder / zero3_model_file(0)).is_file()
 
 
 def is_outdated(ours: Path) -> bool:
@@ -26,15 +36,22 @@ def is_outdated(ours: Path) -> bool:
     if ours.name != OURS:
         return False
     try:
-        with zipfile.ZipFile(ours.with_name(DENSE_FILE)) as file:
-            pickled = b"".join(file.read(name) for name in file.namelist() if name.endswith("/data.pkl"))
-        if STOCK_ONLY.encode() not in pickled:
+        if ours.with_name(zero3_model_file(0)).is_file():
+            files = ours.parent.glob("*zero_pp_rank_0_mp_rank_00_optim_states.pt")
+            return not all(_mentions(path, OURS_ONLY) for path in files)
+        if not _mentions(ours.with_name(DENSE_FILE), STOCK_ONLY):
             return False
         manifest = read_manifest(ours)
     except (OSError, zipfile.BadZipFile, DamagedCheckpointError):
         return False
     # Earlier releases, which wrote no metadata, passed the key on if it was in the client's state.
     return bool(manifest.metadata) or STOCK_ONLY not in str(manifest.progress.extra.get("client"))
+
+
+def _mentions(path: Path, key: str) -> bool:
+    """Whether a file of `torch.save` has `key` anywhere outside its tensors."""
+    with zipfile.ZipFile(path) as file:
+        return any(key.encode() in file.read(name) for name in file.namelist() if name.endswith("/data.pkl"))
 
 
 def find_checkpoint(path: Path) -> tuple[Path, Manifest, list[str]]:
@@ -61,7 +78,7 @@ def find_checkpoint(path: Path) -> tuple[Path, Manifest, list[str]]:
             series[2].append(str(error))
     if series is not None:
         return series
-    if any((folder / DENSE_FILE).is_file() for folder in candidates):
+    if any(map(has_stock_files, candidates)):
         raise InputError(f"{path} holds a checkpoint of stock DeepSpeed; load it with the plug-in and save it again")
     raise InputError(
         f"{path} holds no checkpoint; give a job's output, a checkpoint's folder, or the folder of a save_checkpoint"

@@ -92,6 +92,8 @@ class Runner:
             config or {}
         )
         config["zero_optimization"] = {"stage": options.pop("stage", 0), "reduce_bucket_size": 10_000}
+        if config["zero_optimization"]["stage"] == 3:
+            config["zero_optimization"] |= {"stage3_param_persistence_threshold": 0}
         config["nonuniform"] = {"faults": list(faults)} | (ours or {})
         argument = json.dumps({"folder": str(folder), "config": config, **options}, default=str)
         run = self.script(SCRIPT, world, argument, status=status)

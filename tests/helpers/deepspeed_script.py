@@ -1,5 +1,6 @@
 """A DeepSpeed user's script. The same one runs on stock DeepSpeed and on the plug-in, as its JSON argument says."""
 
+import contextlib
 import json
 import os
 import sys
@@ -25,6 +26,8 @@ DEFAULTS = {
     "experts": 8,
     "ep_size": 2,
     "gates": [EXACT_GATE, {"k": 1, "drop_tokens": False, "use_rts": False}],
+    "dense_layers": 0,
+    "zero_init": False,
     "family": None,
     "balance": 0.0,
     "seeds": False,  # Another on each rank.
@@ -54,6 +57,15 @@ class Expert(nn.Module):
         return (self.down(F.gelu(self.up(flat))) * self.gain + self.shift.to(hidden.dtype)).view_as(hidden), None
 
 
+class DenseLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.Linear(256, WIDTH)
+
+    def forward(self, hidden):
+        return hidden + self.down(F.gelu(self.up(self.norm(hidden))))
+
+
 class Model(nn.Module):
     def __init__(self, options, rank):
         super().__init__()
@@ -62,10 +74,12 @@ class Model(nn.Module):
         self.blocks = nn.ModuleList(
             layer(WIDTH, Expert(), options.experts, options.ep_size, **g) for g in options.gates
         )
+        self.layers = nn.ModuleList(DenseLayer() for _ in range(options.dense_layers))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.head.weight = self.embed.weight
         with torch.no_grad():
-            self.embed.weight.mul_(0.3)
+            with deepspeed.zero.GatheredParameters(self.embed.weight, modifier_rank=0):
+                self.embed.weight.mul_(0.3)
             for index, block in enumerate(self.blocks):
                 # The copies would be identical, which would hide a mix-up.
                 built = block.deepspeed_moe.experts.deepspeed_experts
@@ -77,6 +91,11 @@ class Model(nn.Module):
 
     def forward(self, ids):
         hidden, balance = self.embed(ids), 0
+        for layer in self.layers:
+            if self.options.recompute:
+                hidden = checkpoint(layer, hidden, use_reentrant=self.options.recompute == "reentrant")
+            else:
+                hidden = layer(hidden)
         for block in self.blocks:
             if self.options.recompute:
                 output, auxiliary, _ = checkpoint(block, hidden, use_reentrant=False)
@@ -107,7 +126,8 @@ def samples(count, seed, masked=False):
 def make_optimizer(options, model):
     if options.optimizer is None:
         return None, None
-    vectors, matrices = ([p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (False, True))
+    dimensions = {p: len(getattr(p, "ds_shape", p.shape)) for p in model.parameters()}
+    vectors, matrices = ([p for p in dimensions if (dimensions[p] > 1) == wanted] for wanted in (False, True))
     groups = [{"params": matrices, "name": "matrices", "weight_decay": 0.1}]
     groups += [{"params": vectors, "name": "vectors", "weight_decay": 0.0, "lr": 0.02}]
     # A large eps, so that Adam shows a wrongly scaled gradient rather than rounding noise.
@@ -130,7 +150,9 @@ def weights(engine, stock):
         layer = next(m for path, m in engine.module.named_modules() if key.startswith(path) and "ep_size" in vars(m))
         return rank % layer.ep_size * layer.num_local_experts
 
-    for key, value in engine.module.state_dict().items():
+    with deepspeed.zero.GatheredParameters(engine.module.parameters()):
+        state = {key: value.clone() for key, value in engine.module.state_dict().items()}
+    for key, value in state.items():
         layer, mark, rest = key.partition("deepspeed_experts.")
         if mark:
             number, _, name = rest.partition(".")
@@ -155,7 +177,8 @@ def main(options):
     rank, world = dist.get_rank(), dist.get_world_size()
     dist.barrier()
     torch.manual_seed(rank * options.seeds)
-    model = pretrained(options) if options.family else Model(options, rank)
+    with deepspeed.zero.Init(dtype=torch.float32) if options.zero_init else contextlib.nullcontext():
+        model = pretrained(options) if options.family else Model(options, rank)
     optimizer, scheduler = make_optimizer(options, model)
     data = samples(options.config["train_batch_size"] * 4 - 4, seed=99)
     dataset = [{"number": i} | {key: rows[i] for key, rows in data.items()} for i in range(len(data["ids"]))]

@@ -20,8 +20,9 @@ from moe.integrations.deepspeed.stock_files import (
     write_file,
 )
 from moe.integrations.deepspeed.stock_position import StockCheckpoint
+from moe.integrations.deepspeed.stock_zero3 import Zero3Weights
 from moe.integrations.deepspeed.to_stock import OptimizerFiles
-from moe.integrations.saved import DENSE_FILE, LATEST, OURS, STOCK_ONLY, is_outdated
+from moe.integrations.saved import DENSE_FILE, LATEST, OURS, STOCK_ONLY, has_stock_files, is_outdated, zero3_model_file
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import MANIFEST, DamagedCheckpointError, Manifest, read_manifest, verify
 from nonuniform.comm.mesh import Mesh
@@ -36,6 +37,7 @@ from nonuniform.state.sharded import WEIGHT, ShardedTensor
 _DESCRIPTIVE = (
     STOCK_ONLY,
     "param_shapes",
+    "shared_params",
     "frozen_param_shapes",
     "frozen_param_fragments",
     "optimizer",
@@ -83,7 +85,11 @@ def save(
                 found["lr_scheduler"] = {key: from_plain(value) for key, value in position["scheduler"].items()}
             return found
 
-        files = {**weight_files(saved, engine.module, job.state, exclude_frozen, fields), **optimizer.others()}
+        if optimizer.has_weights:
+            weights = optimizer.zero3_model_files(exclude_frozen, fields)
+        else:
+            weights = weight_files(saved, engine.module, job.state, exclude_frozen, fields)
+        files = {**weights, **optimizer.others()}
         with mesh.meter.doing("storage"):
             for name in list(files)[mesh.world.index :: mesh.world.size]:
                 write_file(files[name](), folder / name, job.rank)
@@ -126,10 +132,8 @@ def find(load_dir: Path, tag: Any) -> Path | None:
             return None
         tag = (load_dir / LATEST).read_text().strip()
     folder = load_dir / str(tag)
-    if any(path.is_file() for path in (folder / OURS / MANIFEST, folder / MANIFEST, folder / DENSE_FILE)):
+    if has_stock_files(folder) or any(path.is_file() for path in (folder / OURS / MANIFEST, folder / MANIFEST)):
         return folder
-    if any(folder.glob(f"*zero_pp_rank_0_{DENSE_FILE}")):
-        raise InputError(f"{folder} was saved under ZeRO-3, which is not supported; load its weights before initialize")
     raise InputError(f"there is no checkpoint in {folder}; check the folder and the tag")
 
 
@@ -142,7 +146,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
     own = _open_own(folder, job.state, strict, checksums="optimizer" not in parts)
     source: Source
     if own is None:
-        weights = StockWeights(folder, engine.module, job.state, strict)
+        weights = _open_stock(folder, engine, job.state, strict)
         client = {key: value for key, value in weights.fields.items() if key != "optimizer"}
         if driver.arriving:
             return client
@@ -217,6 +221,14 @@ class _OwnCheckpoint(CheckpointReader):
         return found
 
 
+def _open_stock(folder: Path, engine: DeepSpeedEngine, state: ModelState, strict: bool) -> StockWeights | Zero3Weights:
+    if not (folder / zero3_model_file(0)).is_file():
+        return StockWeights(folder, engine.module, state, strict)
+    if (folder / DENSE_FILE).is_file():
+        raise InputError(f"{folder} has files of ZeRO-3 and of a lower stage, of two saves; remove the older")
+    return Zero3Weights(folder, engine.module, state, engine.stock_layout, strict)
+
+
 def _open_own(folder: Path, state: ModelState, strict: bool, checksums: bool) -> _OwnCheckpoint | None:
     """None if stock's files are to be read: they are alone, or newer, or only a part of them fits the model."""
     ours = next((path for path in (folder / OURS, folder) if (path / MANIFEST).is_file()), None)
@@ -234,7 +246,7 @@ def _open_own(folder: Path, state: ModelState, strict: bool, checksums: bool) ->
     try:
         own.check_fits(state)
     except InputError:
-        if strict or not (folder / DENSE_FILE).is_file():
+        if strict or not has_stock_files(folder):
             raise
         return None
     return own

@@ -89,8 +89,8 @@ def read_config(args: Any, config: Any) -> dict[str, Any]:
         values = dict(load_ds_config(os.fspath(config) if isinstance(config, os.PathLike) else config))
     except (OSError, ValueError, TypeError) as error:
         raise InputError(f"cannot read the DeepSpeed config {config!s:.200}: {error!s:.200}") from None
-    if (stage := _lookup(values, "zero_optimization.stage")) not in (None, 0, 1, 2):
-        raise InputError(f"zero_optimization.stage is {stage}, but ZeRO-3 is not supported; use stage 0, 1 or 2")
+    if (stage := _lookup(values, "zero_optimization.stage")) not in (None, 0, 1, 2, 3):
+        raise InputError(f"zero_optimization.stage is {stage!r}; use 0, 1, 2 or 3")
     for key, feature, off in REFUSED_KEYS:
         if (value := _lookup(values, key)) not in off:
             raise InputError(f"{key} is {value!r}, but nonuniform does not support {feature}; remove the key")

@@ -1,4 +1,4 @@
-"""Reading the optimizer's state from a stock checkpoint, under ZeRO 0, 1 or 2."""
+"""Reading the optimizer's state from a stock checkpoint, under ZeRO 0, 1, 2 or 3."""
 
 import itertools
 from collections import defaultdict
@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from moe.integrations.deepspeed.stock_files import expert_optimizer_file, read_file, zero_file
+from moe.integrations.deepspeed.stock_files import expert_optimizer_file, read_file, zero_files
 from moe.integrations.deepspeed.stock_layout import Ranks, Slot, StockLayout
+from moe.integrations.deepspeed.stock_zero3 import Runs, parts_of, read_runs
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.state.model import ModelState, Source
@@ -36,8 +35,8 @@ class StockOptimizer:
     def __init__(self, folder: Path, fields: _State, layout: StockLayout, weights: Source) -> None:
         """`fields` are those of the checkpoint's dense file."""
         self._folder, self._layout, self._weights = folder, layout, weights
-        self._pieces: dict[tuple[str, str], dict[int, Tensor]] = defaultdict(dict)
-        """For a tensor and field: runs of its elements, by their first."""
+        self._pieces: dict[tuple[str, str], Runs] = defaultdict(dict)
+        """By tensor and field."""
         self._moments: Sequence[str] = ()
         self.steps: dict[str, set[int]] = defaultdict(set)
         """By tensor, the updates that its parts have had, if the optimizer counts them."""
@@ -76,16 +75,7 @@ class StockOptimizer:
             return self._weights.read(tensor, field, units)
         if field != WEIGHT and field not in self._moments:
             return None
-        size = tensor.unit_size
-        rows, row = torch.zeros(len(units) * size, dtype=tensor.state_dtype), 0
-        for run in np.split(units, np.flatnonzero(np.diff(units) != 1) + 1):
-            first, end = int(run[0]) * size, (int(run[-1]) + 1) * size
-            for start, piece in self._pieces.get((tensor.name, field), {}).items():
-                low, high = max(first, start), min(end, start + len(piece))
-                if low < high:
-                    rows[row + low - first : row + high - first] = piece[low - start : high - start]
-            row += end - first
-        return rows.view(len(units), *tensor.unit_shape)
+        return read_runs(self._pieces.get((tensor.name, field), {}), tensor, units)
 
     def _has(self, tensor: ShardedTensor, field: str) -> bool:
         return sum(map(len, self._pieces.get((tensor.name, field), {}).values())) == tensor.count * tensor.unit_size
@@ -93,14 +83,12 @@ class StockOptimizer:
     def _read_zero(self, fields: _State) -> None:
         """Each group is one flat tensor, cut among the ranks that have the same parameters."""
         ranks = Ranks.of(fields["dp_world_size"], fields.get("ds_config") or {})
-        kinds = [[zero_file(rank, bf16) for rank in range(ranks.world)] for bf16 in (False, True)]
-        found = [names for names in kinds if any((self._folder / name).exists() for name in names)]
-        if not found:
+        if not (names := zero_files(self._folder, ranks.world)):
             raise NoOptimizerState
-        if len(found) > 1:
-            raise InputError(f"{self._folder} has ZeRO files with and without bf16_, of two saves; remove the older")
-        files = [self._load(name)["optimizer_state_dict"] for name in found[0]]
+        files = [self._load(name)["optimizer_state_dict"] for name in names]
         self.wrapper = files[0]
+        if "fp32_flat_groups" in self.wrapper:
+            return self._read_zero3(fields["param_shapes"], ranks, files)
         if isinstance(base := self.wrapper["base_optimizer_state"], Mapping):
             self.settings = base["param_groups"]
         known = self._layout.named({name: shape for group in fields["param_shapes"] for name, shape in group.items()})
@@ -116,6 +104,18 @@ class StockOptimizer:
                 partitions = [_zero_partition(files[rank], index) for rank in ranks.sharing(ep_rank, ep_size)]
                 starts = [slot.start(ep_rank) for slot in slots]
                 self._add(index, slots, starts, partitions, paddings[index] if paddings else None)
+
+    def _read_zero3(self, groups: Sequence[_State], ranks: Ranks, files: Sequence[_State]) -> None:
+        """The weights are `Zero3Weights`' to read. Each of the `groups` is one parameter to stock's optimizer."""
+        states = [file["optimizer_state_dict"]["state"] for file in files]
+        self.settings = self.wrapper["optimizer_state_dict"]["param_groups"]
+        listed = [(index, number) for index, group in enumerate(self.settings) for number in group["params"]]
+        for shapes, (index, number) in zip(groups, listed, strict=True):
+            slots, first = self._layout.slots(shapes), states[0].get(number, {})
+            for field in _tensors(first):
+                for tensor, start, values in parts_of(slots, ranks, [state[number][field] for state in states]):
+                    self._pieces[tensor, field][start] = values
+            self._note_group(index, slots, first)
 
     def _read_unsharded(self, fields: _State) -> None:
         """Each rank of an expert group has a file. They give no names, so parameters are known by their order."""
@@ -174,9 +174,12 @@ class StockOptimizer:
                 begin += len(flat)
             if begin < offsets[-1]:
                 raise self.misfit(f"it has too few elements of {field} in group {group}")
+        self._note_group(group, slots, partitions[0])
+
+    def _note_group(self, group: int, slots: Sequence[Slot], state: _State) -> None:
         for slot in slots:
             self.group_of.setdefault(slot.tensor, group)
-            if (step := partitions[0].get("step")) is not None and slot.tensor:
+            if (step := state.get("step")) is not None and slot.tensor:
                 self.steps[slot.tensor].add(int(step))
 
     def _load(self, name: str) -> _State:

@@ -5,7 +5,7 @@ import os
 import pickle
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -45,6 +45,15 @@ def zero_file(rank: int, bf16: bool) -> str:
     return f"{'bf16_' if bf16 else ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
 
+def zero_files(folder: Path, world: int) -> list[str]:
+    """The names of all ranks' optimizer files under ZeRO. None if `folder` has no such file."""
+    kinds = [[zero_file(rank, bf16) for rank in range(world)] for bf16 in (False, True)]
+    found = [names for names in kinds if any((folder / name).exists() for name in names)]
+    if len(found) > 1:
+        raise InputError(f"{folder} has ZeRO files with and without bf16_, of two saves; remove the older")
+    return found[0] if found else []
+
+
 def expert_optimizer_file(ep_rank: int | str) -> str:
     return f"expp_rank_{ep_rank}_mp_rank_00_optim_states.pt"
 
@@ -70,8 +79,7 @@ def read_file(path: Path) -> Mapping[str, Any]:
 
 def remove_files(folder: Path) -> None:
     """Remove what an earlier save left for stock in `folder`, so that it is never loaded mixed with a later one."""
-    (folder / DENSE_FILE).unlink(missing_ok=True)
-    for path in (*folder.glob(f"layer_*_expert_*_{DENSE_FILE}"), *folder.glob("*_mp_rank_00_optim_states.pt")):
+    for path in (*folder.glob(f"*{DENSE_FILE}"), *folder.glob("*_mp_rank_00_optim_states.pt")):
         path.unlink(missing_ok=True)
 
 
@@ -150,6 +158,14 @@ def weight_files(
     }
 
 
+def check_keys(path: Path, ours: Set[str], theirs: Set[str]) -> None:
+    if odd := sorted(ours ^ theirs):
+        raise InputError(
+            f"{path} and the model do not have the same weights: {', '.join(odd[:5])}; "
+            "pass load_module_strict=False to load the rest"
+        )
+
+
 class StockWeights:
     """A `Source`. It checks the whole checkpoint first, so that a bad one changes nothing."""
 
@@ -162,11 +178,8 @@ class StockWeights:
         if self.fields.get("mp_world_size", 1) > 1:
             raise InputError(f"{folder} was saved with tensor or pipeline parallelism, which is not supported")
         entries = dense_entries(model, state)
-        if strict and (odd := sorted(entries.keys() ^ module.keys())):
-            raise InputError(
-                f"{folder / DENSE_FILE} and the model do not have the same weights: {', '.join(odd[:5])}; "
-                "pass load_module_strict=False to load the rest"
-            )
+        if strict:
+            check_keys(folder / DENSE_FILE, entries.keys(), module.keys())
         self._rows: dict[ShardedTensor, Tensor | list[Tensor]] = {
             entry: self._checked(module, key, entry.parameter.shape).reshape(entry.count, *entry.unit_shape)
             for key, entry in entries.items()

@@ -69,11 +69,12 @@ class StockLayout:
             path: layer.count // len(next(iter(layer.built.values()))) for path, layer in self._layers.items()
         }
         """By layer, as the script built it."""
-        self._dense = {
+        self.dense = {
             name: Slot(name, name, tuple(parameter.shape), parameter.requires_grad and parameter.numel() > 0)
             for name, parameter in model.named_parameters()
         }
-        slots: dict[Tensor, Slot] = {parameter: self._dense[name] for name, parameter in model.named_parameters()}
+        """The slots of the ordinary parameters, by name."""
+        slots: dict[Tensor, Slot] = {parameter: self.dense[name] for name, parameter in model.named_parameters()}
         for path, layer in self._layers.items():
             for name, originals in layer.originals.items():
                 slots |= zip(originals, self._expert_slots(path, name, self.ep_sizes[path]), strict=True)
@@ -92,7 +93,7 @@ class StockLayout:
 
     def named(self, shapes: Mapping[str, Sequence[int]]) -> dict[str, Slot]:
         """By name, the slots of a run whose ranks had parameters of these `shapes`."""
-        slots = dict(self._dense)
+        slots = dict(self.dense)
         for path, layer in self._layers.items():
             if isinstance(layer, ModuleExperts):
                 numbered = re.compile(rf"{re.escape(path)}\.deepspeed_experts\.(\d+)\.")
@@ -102,6 +103,11 @@ class StockLayout:
             for name in layer.tensors if counts else ():
                 slots |= {slot.name: slot for slot in self._expert_slots(path, name, layer.count // max(counts))}
         return slots
+
+    def slots(self, shapes: Mapping[str, Sequence[int]]) -> list[Slot]:
+        """Those of a saved group. A parameter that the model lacks is of no tensor."""
+        known = self.named(shapes)
+        return [known.get(name, Slot(name, "", tuple(shape), True)) for name, shape in shapes.items()]
 
     def regrouped(self, ep_size: int) -> list[list[Slot]]:
         """The groups that the script would have with another `ep_size` in every layer; none if that is not evident."""

@@ -11,6 +11,7 @@ from moe.integrations.deepspeed.position import COUNTERS, capture
 from moe.integrations.deepspeed.stepper import Stepper
 from moe.integrations.deepspeed.stock_files import UNSCALED_IN_STOCK, StockWeights, some
 from moe.integrations.deepspeed.stock_layout import StockLayout
+from moe.integrations.deepspeed.stock_zero3 import Zero3Weights
 from moe.integrations.deepspeed.wrapper import SCALER_STATE
 from moe.integrations.saved import STOCK_ONLY
 from nonuniform.errors import InputError
@@ -26,7 +27,12 @@ class StockCheckpoint:
     """Making it checks the whole checkpoint, and changes nothing in the job."""
 
     def __init__(
-        self, folder: Path, weights: StockWeights, engine: DeepSpeedEngine, stepper: Stepper, parts: set[str]
+        self,
+        folder: Path,
+        weights: StockWeights | Zero3Weights,
+        engine: DeepSpeedEngine,
+        stepper: Stepper,
+        parts: set[str],
     ) -> None:
         """`parts` are those that the script asked for. As in stock, master weights come with any of them."""
         self._engine, self._stepper, self._fields = engine, stepper, weights.fields

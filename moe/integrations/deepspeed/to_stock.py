@@ -8,6 +8,7 @@ import tempfile
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,21 +17,27 @@ import numpy as np
 import torch
 from deepspeed import DeepSpeedEngine
 from deepspeed.ops.adam import FusedAdam
+from deepspeed.runtime.fp16.loss_scaler import LossScaler
+from deepspeed.runtime.torch_autocast import sort_dtypes
 from deepspeed.runtime.zero.config import ZeroStageEnum
 from torch import Tensor
 
 from moe.integrations.deepspeed.stock_files import (
     UNSCALED_IN_STOCK,
+    Files,
+    dense_entries,
     expert_optimizer_file,
     some,
     zero_file,
 )
 from moe.integrations.deepspeed.stock_layout import Ranks, Slot, StockLayout
+from moe.integrations.deepspeed.stock_zero3 import part_size
 from moe.integrations.deepspeed.wrapper import SCALER_STATE
+from moe.integrations.saved import OURS_ONLY, STOCK_ONLY, zero3_model_file
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.state.model import ModelState
 from nonuniform.state.plain import from_plain
-from nonuniform.state.sharded import WEIGHT
+from nonuniform.state.sharded import WEIGHT, ShardedTensor
 
 MOST_BYTES_IN_MEMORY = 1 << 30
 """The tensors of a larger file collect on disk until it is written."""
@@ -61,7 +68,7 @@ class OptimizerFiles:
         folder: Path,
     ) -> None:
         self._engine, self._layout, self._saved, self._position, self._folder = engine, layout, saved, position, folder
-        self._moments = state.moments
+        self._state, self._moments = state, state.moments
         self._tensors = {tensor.name: tensor for _, tensor in state.tensors()}
         self._trainable = {name for name, tensor in self._tensors.items() if tensor.trainable}
         self._half = engine.fp16_enabled() or engine.bfloat16_enabled()
@@ -75,6 +82,11 @@ class OptimizerFiles:
     @property
     def obstacle(self) -> str | None:
         """Why stock could not run this optimizer, so that there are no such files."""
+        if self._stage == 3 and self._layout.ep_sizes:
+            return (
+                "ZeRO-3's files are not written for a model with expert layers; load them under a lower stage with "
+                "load_module_only=True, or load and save them with the plug-in under stage 2 first"
+            )
         for group, slots in zip(self._engine.optimizer.param_groups, self._layout.groups, strict=False):
             kinds = {(slot.layer is not None, slot.ep_size) for slot in slots if slot.trained}
             if self._stage and (len(kinds) > 1 or any(expert != bool(group.get("moe")) for expert, _ in kinds)):
@@ -83,6 +95,11 @@ class OptimizerFiles:
                     "split_params_into_different_moe_groups_for_optimizer makes them"
                 )
         return None
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the trained weights are in the optimizer's files alone, as under ZeRO-3."""
+        return self._stage == 3 and not self.obstacle
 
     def warnings(self) -> list[str]:
         """Of what stock will not get."""
@@ -102,7 +119,9 @@ class OptimizerFiles:
         """What the dense file says of the optimizer. Without ZeRO and experts, that is its whole state."""
         fields = {"dp_world_size": self._ranks.world, "ds_config": self._engine.config}
         if self._stage and not self.obstacle:
-            groups = map(self._flat_order, self._layout.groups)
+            groups: Iterator[list[Slot]] = map(self._flat_order, self._layout.groups)
+            if self._stage == 3:
+                groups = chain.from_iterable(map(self._sub_groups, self._layout.groups))
             fields["param_shapes"] = [OrderedDict((s.name, torch.Size(s.shape)) for s in group) for group in groups]
         elif not self._stage and not self._layout.ep_sizes:
             fields["optimizer"] = self._unsharded(0)
@@ -113,8 +132,8 @@ class OptimizerFiles:
         if self.obstacle:
             return {}
         if self._stage:
-            bf16 = self._engine.bfloat16_enabled()
-            return {zero_file(rank, bf16): functools.partial(self._zero, rank) for rank in range(self._ranks.world)}
+            bf16, contents = self._engine.bfloat16_enabled(), self._zero3 if self._stage == 3 else self._zero
+            return {zero_file(rank, bf16): functools.partial(contents, rank) for rank in range(self._ranks.world)}
         largest = max(self._layout.ep_sizes.values(), default=0)
         return {
             expert_optimizer_file(ep_rank): functools.partial(
@@ -122,6 +141,31 @@ class OptimizerFiles:
             )
             for ep_rank in range(largest)
         }
+
+    def zero3_model_files(self, exclude_frozen: bool, fields: Callable[[], Mapping[str, Any]]) -> Files:
+        """Each rank's has the buffers, its part of the frozen weights, and the `fields`."""
+        entries = dense_entries(self._engine.module, self._state, exclude_frozen)
+        tensors = {key: entry for key, entry in entries.items() if isinstance(entry, ShardedTensor)}
+        buffers = {key: tensor for key, tensor in tensors.items() if tensor.is_buffer}
+        frozen = [slot for slot in self._layout.dense.values() if not slot.trained and slot.name in tensors]
+
+        def contents(rank: int) -> _State:
+            module = entries | {key: torch.empty(0, dtype=tensor.dtype) for key, tensor in tensors.items()}
+            module |= {key: self._saved.units(t.name).view(t.parameter.shape) for key, t in buffers.items()}
+            fragments = {slot.name: torch.cat([*self._read(self._part(slot, rank), WEIGHT)]) for slot in frozen}
+            return {
+                **fields(),
+                "module": module,
+                STOCK_ONLY: list(buffers),
+                "shared_params": {key: t.name for key, t in tensors.items() if key != t.name and not t.is_buffer},
+                "frozen_param_shapes": {slot.name: torch.Size(slot.shape) for slot in frozen} or None,
+                "frozen_param_fragments": {name: part.to(tensors[name].dtype) for name, part in fragments.items()}
+                or None,
+                "mp_world_size": 1,
+                "ds_version": deepspeed.__version__,
+            }
+
+        return {zero3_model_file(rank): functools.partial(contents, rank) for rank in range(self._ranks.world)}
 
     def _expert_file(self, rank: int) -> _State:
         return {"optimizer": self._unsharded(rank)}
@@ -185,6 +229,43 @@ class OptimizerFiles:
         if (scaler := self._scaler()) is not None:
             wrapper |= {"loss_scaler": scaler, "dynamic_loss_scale": scaler.dynamic}
         return {"optimizer_state_dict": wrapper, "ds_version": deepspeed.__version__}
+
+    def _zero3(self, rank: int) -> _State:
+        groups = [self._sub_groups(group) for group in self._layout.groups]
+        flats = [[run for slot in slots for run in self._part(slot, rank)] for group in groups for slots in group]
+        made = iter(self._make(flats, [*self._moments, WEIGHT]))
+        states = [[next(made) | {"step": self._step(slots)} for slots in group] for group in groups]
+        masters = [state.pop(WEIGHT) for group in states for state in group]
+        scaler = self._scaler() or LossScaler(1.0)
+        wrapper = {
+            "optimizer_state_dict": self._torch_state(states),
+            "fp32_flat_groups": masters,
+            "partition_count": self._ranks.world,
+            "zero_stage": ZeroStageEnum.weights,
+            "loss_scaler": scaler,
+            "dynamic_loss_scale": scaler.dynamic,
+            "overflow": False,
+        }
+        return {"optimizer_state_dict": wrapper, "ds_version": deepspeed.__version__, OURS_ONLY: True}
+
+    def _sub_groups(self, group: Sequence[Slot]) -> list[list[Slot]]:
+        """ZeRO-3 splits a group by type, and wherever a rank's part has reached `sub_group_size`."""
+        made: list[list[Slot]] = []
+        trained = [slot for slot in group if slot.trained]
+        for dtype in sort_dtypes({self._tensors[slot.tensor].dtype for slot in trained}):
+            room = 0
+            for slot in (slot for slot in trained if self._tensors[slot.tensor].dtype == dtype):
+                if room <= 0:
+                    made.append([])
+                    room = self._engine.zero_sub_group_size()
+                made[-1].append(slot)
+                room -= part_size(slot, self._ranks.world)
+        return made
+
+    def _part(self, slot: Slot, rank: int) -> list[_Run]:
+        """What `rank` has of an ordinary parameter under ZeRO-3."""
+        size = part_size(slot, self._ranks.world)
+        return _cut([self._run(slot, rank), _Run(None, 0, size * self._ranks.world - slot.size)], rank * size, size)
 
     def _flat_order(self, group: Sequence[Slot]) -> list[Slot]:
         slots = [slot for slot in group if slot.trained]
