@@ -18,7 +18,7 @@ from nonuniform.comm.group import Group
 from nonuniform.comm.reuse import CatchUp, Kept, agree
 from nonuniform.errors import Interrupted
 from nonuniform.metrics.timers import Meter
-from nonuniform.partition.layout import Ints, Layout, Scope
+from nonuniform.partition.layout import PARTS, Ints, Layout, Scope
 from nonuniform.partition.topology import Topology
 
 _WATCH_SECONDS = 0.1
@@ -48,12 +48,16 @@ class Mesh:
     """The live ranks of this rank's TP group."""
     ep: Group
     """Those of its EP group. These three carry what the step waits for: tokens and small messages."""
+    token_groups: dict[Scope, Group]
+    """For each scope that shares tokens: `tp`, `ep`, and the narrower groups of `parallel.degrees`."""
     dp: dict[Scope, Group]
-    """For each scope, the DP group: the ranks in the same slot of each TP group, or of each EP group."""
+    """For each scope, the DP group: the ranks in the same slot of each of the scope's groups."""
     fold: Group
     """It and `dp` carry gradients, behind backward."""
     migration: Group
     """It and `fold` have all ranks as members, but a fold or a move involves only its two ends."""
+    pipeline: Group
+    """All stages of this rank's team, if there are several. It carries the hidden states between them, pair by pair."""
 
     def __init__(
         self,
@@ -73,7 +77,8 @@ class Mesh:
         """[world]: the live ranks."""
         self.counts: Counter[str] = Counter()
         """Of the communicators in which this rank is the first member: how many were `kept`, and how many `built`."""
-        everyone = np.arange(layout.world)
+        everyone, team = np.arange(layout.world), layout.replica // layout.team_size
+        self._narrower = [scope for scope in layout.scopes if scope in PARTS]
         # Narrowest first: a wider group with the same ranks is the same group, and needs fewer connections.
         self._wanted = [
             self._want("tokens", layout.group(Scope.REPLICA, rank), for_tokens=True),
@@ -81,7 +86,9 @@ class Mesh:
             self._want("tokens", everyone),
             self._want("gradients", everyone),
             self._want("migration", everyone),
-            *(self._want("gradients", layout.dp_group(scope, rank)) for scope in Scope),
+            self._want("stages", everyone[team == team[rank]] if layout.pp > 1 else everyone[[rank]]),
+            *(self._want("gradients", layout.dp_group(scope, rank)) for scope in layout.scopes),
+            *(self._want("tokens", layout.group(scope, rank), for_tokens=True) for scope in self._narrower),
         ]
         self._groups: dict[str, Group] = {}
         self._kept: dict[str, Kept] = {}
@@ -108,8 +115,10 @@ class Mesh:
         groups = (self._connect(wanted, inherited) for wanted in self._wanted)
         self.tp, self.ep, self.world = islice(groups, 3)
         self.reach("recovery")
-        self.fold, self.migration, *dp_groups = groups
-        self.dp = dict(zip(Scope, dp_groups, strict=True))
+        self.fold, self.migration, self.pipeline = islice(groups, 3)
+        self.dp = {scope: next(groups) for scope in self.layout.scopes}
+        narrower = dict(zip(self._narrower, groups, strict=True))
+        self.token_groups = {Scope.REPLICA: self.tp, Scope.GROUP: self.ep, **narrower}
 
     def probe(self, partner: int) -> None:
         """Instead of `connect`: exchange data with one rank. Raises `Interrupted` if that fails."""
@@ -125,6 +134,19 @@ class Mesh:
         """Call it as a pass begins, so that a failure that comes with certain samples can be traced to them."""
         self.meter.ticks += 1
         self._generation.announce_work(step, samples)
+
+    @contextmanager
+    def using_pipeline(self) -> Iterator[None]:
+        """Put all of a step's transfers between stages in this block.
+
+        Its communicator is then kept only if every member has come to the block's end. An idle one is not enough: on
+        NCCL a send can end before its receive is posted, and the next generation would get its data.
+        """
+        self.pipeline.in_doubt = True
+        self.pipeline.check()
+        yield
+        self.pipeline.launches += 1
+        self.pipeline.in_doubt = False
 
     def synchronize(self) -> None:
         """Wait until the device has ended all collectives. Raises `Interrupted` if this rank's abort ended any."""
