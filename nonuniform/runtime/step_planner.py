@@ -165,12 +165,13 @@ class StepPlanner:
         model.clear_gradients()
         model.clear_tallies()
         self._buffer_copies = model.copy_buffers()
-        if not (self._published and transfer is self._steady):
+        is_published = self._published and transfer is self._steady
+        if not is_published:
             transfer.start()
         self._published = False
         if self._budget is None:
             transfer.finish()
-        model.fetcher.begin(plan, mesh, training, sketching=not overlap)
+        model.fetcher.begin(plan, mesh, training, sketching=not overlap, unchanged=is_published)
 
         progress, batching = manager.progress, self._batching
         if training:

@@ -54,8 +54,21 @@ class FetchedWeight:
         self.free()
         self._cover()
 
+    def keep(self, units: Ints, move: bool) -> None:
+        """Like `arrange`, but values that are shown for the same units stay so, in new storage only if they `move`."""
+        shown = self.tensor.fields[WEIGHT]
+        is_same = self.is_ordinary or np.array_equal(shown.row_of, row_lookup(units, self.tensor.count))
+        if not (self.is_shown and is_same):
+            self.arrange(units)
+        elif move:
+            self.arrange(units)
+            self.allocate()
+            self.values.copy_(shown.values)
+            self.show()
+
     def allocate(self) -> None:
-        self.values.untyped_storage().resize_(self.values.nbytes)
+        if self.values.untyped_storage().nbytes() != self.values.nbytes:
+            self.values.untyped_storage().resize_(self.values.nbytes)
 
     def free(self) -> None:
         self.values.untyped_storage().resize_(0)
@@ -69,6 +82,7 @@ class FetchedWeight:
         parameter.data = self._shaped if other_values is None else other_values.view(parameter.shape)
         self.tensor.fields[WEIGHT] = self._rows if other_values is None else self._rows._replace(values=other_values)
         shift_version(parameter, -1)
+        self.tensor.on_rows()
 
     def hide(self) -> None:
         if self.is_shown:
@@ -82,6 +96,7 @@ class FetchedWeight:
         if self.is_ordinary:
             _HIDDEN[id(parameter)] = self
             parameter.__class__ = _hidden_class(self._class)
+        self.tensor.on_rows()
 
 
 @cache

@@ -7,7 +7,7 @@ a chunk launch alike, each inside the same action of a pipeline. See docs/fsdp.m
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cached_property, partial, wraps
 from typing import Any
 
 import numpy as np
@@ -85,12 +85,17 @@ class Fetcher:
         }
         self.weights: dict[ShardedTensor, FetchedWeight] = {}
         self._add_layers(model, shards)
+        self._layers = [layer for chunk in self._chunks.values() for layer in chunk.layers]
         self.on_gradient: Callable[[ShardedTensor], None] = lambda tensor: None
         self._anchor = torch.empty(0, device=device, requires_grad=True) if pieces else None
         self._arranged: Plan | None = None
         self._trusted: Mesh | None = None
         """The generation in which the ranks have been seen to launch alike for a whole step."""
         self._is_open = False
+        self.reduces_itself = True
+        """If not, the caller must `reduce` the layers. Only where the weights stay; any layers may then run."""
+        self.is_outdated = False
+        """Set it on all ranks after writing to the pieces, so that weights which stay are fetched again."""
         self._reduction: Reduction | None = None
         self._comparisons: list[Callable[[], Tensor]] = []
         self._sketches: dict[ShardedTensor, Tensor] | None = None
@@ -102,18 +107,34 @@ class Fetcher:
         """Whether the model has weights between steps, which only the next attempt brings up to date."""
         return self._keeps_weights and bool(self.weights)
 
-    def begin(self, plan: Plan, mesh: Mesh, training: bool, sketching: bool) -> None:
-        """Start an attempt, once the pieces that it serves are here. With `sketching`, it keeps `sketches`."""
+    @property
+    def is_open(self) -> bool:
+        """Whether an attempt's passes are under way, so that a use of a weight fetches it."""
+        return self._is_open
+
+    @cached_property
+    def layers(self) -> list[list[FetchedWeight]]:
+        """The weights that are fetched together, in the model's order."""
+        return [layer.weights for layer in self._layers]
+
+    def begin(self, plan: Plan, mesh: Mesh, training: bool, sketching: bool, unchanged: bool = False) -> None:
+        """Start an attempt, once the pieces that it serves are here.
+
+        With `sketching`, it keeps `sketches`. `unchanged` says that no update has followed the last attempt.
+        """
         if not self.weights:
             return
+        is_current = self._keeps_weights and unchanged and plan is self._arranged and not self.is_outdated
+        self.is_outdated = False
         if plan is not self._arranged:
             self._arrange(plan, mesh)
         self._mesh, self._training, self._is_open = mesh, training, True
         self._sketches, self.own_norms = {} if sketching else None, []
         for chunk in self._chunks.values():
             chunk.history = 0
-            chunk.here.clear()
-        if self._keeps_weights:
+            if not is_current:
+                chunk.here.clear()
+        if self._keeps_weights and not is_current:
             for act in (self._fetch, self._show):
                 for layer in (layer for chunk in self._own for layer in chunk.layers):
                     act(layer)
@@ -135,6 +156,10 @@ class Fetcher:
         self._finish_reduction()
         self._is_open = False
 
+    def reduce(self, index: int) -> None:
+        """Send the gradient of `layers[index]` to its owners. All ranks call it for the same layers in one order."""
+        self._reduce(self._layers[index])
+
     def resume(self) -> None:
         """More passes follow `end`."""
         self._is_open = bool(self.weights)
@@ -150,7 +175,7 @@ class Fetcher:
         """Forget an aborted attempt, once its communicators are aborted."""
         self._arranged, self._trusted, self._reduction, self._is_open = None, None, None, False
         self._comparisons = []
-        for layer in self._layers():
+        for layer in self._layers:
             layer.is_pinned, layer.running = False, 0
             for weight in layer.weights:
                 weight.tensor.gradient = None
@@ -185,9 +210,6 @@ class Fetcher:
             if self._keeps_weights:
                 self._arranged = None  # They stay, until the next attempt puts its own in their place.
 
-    def _layers(self) -> Iterator[_Layer]:
-        return (layer for chunk in self._chunks.values() for layer in chunk.layers)
-
     def _add_layers(self, model: nn.Module, shards: Mapping[Shard, UnitSet]) -> None:
         modules = find_layers(model) if self._chunks else []
         found: dict[tuple[int, int | str], list[FetchedWeight]] = {}
@@ -213,6 +235,7 @@ class Fetcher:
 
     def _arrange(self, plan: Plan, mesh: Mesh) -> None:
         """Give each weight the rows that this rank computes with in `plan`, and find its spans."""
+        is_fresh = self._arranged is None
         self._arranged, rank = plan, mesh.rank
         self._own = [chunk for index, chunk in self._chunks.items() if index in plan.chunks_of(rank)]
         for chunk in self._chunks.values():
@@ -227,12 +250,15 @@ class Fetcher:
                     sizes = weight.tensor.unit_size, weight.pieces.unit_size
                     spans = chunk.pieces.router.spans
                     layer.spans[weight] = spans(takers, *sizes, either_copy=True), spans(users, *sizes)
-                    weight.arrange(weight.shard.ids)
+                    if self._keeps_weights:
+                        weight.keep(weight.shard.ids, move=is_fresh)
+                    else:
+                        weight.arrange(weight.shard.ids)
 
     def _wrapped(self, layer: _Layer, method: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(method)
         def run(*arguments: Any, **options: Any) -> Any:
-            if not self._is_open or layer.running or layer.is_pinned:
+            if not (self._is_open and self.reduces_itself) or layer.running or layer.is_pinned:
                 return method(*arguments, **options)
             is_recomputed = is_in_backward()
             self._enter(layer, layer.before if is_recomputed else layer.after)
@@ -298,7 +324,8 @@ class Fetcher:
 
     def _use(self, layer: _Layer) -> None:
         """One of its weights is about to be read."""
-        if layer.running or (not self._is_open and all(weight.is_shown for weight in layer.weights)):
+        may_pin = self._is_open and self.reduces_itself
+        if layer.running or (not may_pin and all(weight.is_shown for weight in layer.weights)):
             return
         if not self._is_open:
             raise InputError(
@@ -310,7 +337,7 @@ class Fetcher:
         self._show(layer)
 
     def _note_gradient(self, layer: _Layer, tensor: ShardedTensor) -> None:
-        layer.is_pinned |= not layer.running
+        layer.is_pinned |= self.reduces_itself and not layer.running
         self.on_gradient(tensor)
 
     def _fetch(self, layer: _Layer) -> None:

@@ -30,7 +30,7 @@ def number_layers(model: nn.Module, shards: Sequence[Shard]) -> None:
     for shard in shards:
         ordinary = shard.tensors.get("")
         if not isinstance(ordinary, ReplicatedTensor):
-            shard.layer = numbers.get(id(shard), UNLAYERED) if shard.tensors else None
+            shard.layer = numbers.get(id(shard), UNLAYERED) if shard.tensors and not shard.is_resident else None
         elif ordinary.parameter.dim() > 1 and not ordinary.is_buffer:
             shard.layer = numbers.get(id(ordinary.parameter), UNLAYERED)
 

@@ -84,6 +84,8 @@ class ShardedTensor:
         """Under FSDP, what keeps its state. It then has rows only while its layer runs."""
         self.before_use: Callable[[], None] = lambda: None
         """Under FSDP, it fetches a weight that is used outside its layer."""
+        self.on_rows: Callable[[], None] = lambda: None
+        """Under FSDP, it is called when the weight's rows have been shown or hidden."""
         self.last_turn = 0
         """Under FSDP, the last place in backward for its gradient, which is then sent; see `reserve_turn`."""
         self._hook: RemovableHandle | None = None
@@ -262,6 +264,8 @@ class Shard(nn.Module):
         self.tensors: dict[str, ShardedTensor] = {}
         self.ids = self.held = self.owned = np.empty(0, np.int64)
         """The units that this rank computes with, holds (the former first), and updates."""
+        self.is_resident = False
+        """Set it before there is a job, to keep the state with the ranks that compute with it even under FSDP."""
         self.await_arrival: Callable[[], None] = lambda: None
         self._handle_keys: dict[str, str] = {}
         self.register_state_dict_post_hook(_leave_out_handles)
