@@ -72,7 +72,9 @@ def test_refusals_name_what_is_wrong(script):
             with pytest.raises(InputError, match=words):
                 start(*args, **kwargs)
 
-        refused("ZeRO-3", config={"zero_optimization": {"stage": 3}})
+        refused("use 0, 1, 2 or 3", config={"zero_optimization": {"stage": 4}})
+        refused("zero_hpz_partition_size", config={"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})
+        refused("parallel.fsdp is True", config={"nonuniform": {"parallel": {"fsdp": True}}})
         refused("offload_optimizer", config={"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
         refused("torch_autocast.enabled", config={"torch_autocast": {"enabled": True}})
         refused("autotp_size", config={"tensor_parallel": {"autotp_size": 2}})

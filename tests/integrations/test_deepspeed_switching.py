@@ -169,7 +169,7 @@ def test_a_load_that_does_not_fit_is_refused_and_changes_nothing(ds, quick, tmp_
     refused = {
         "tensor or pipeline": {"load_dir": altered(tmp_path / "torn", tmp_path / "sliced", mp_world_size=2)},
         "zero_pp_rank_2_mp_rank_00_optim_states.pt: No such file": {"load_dir": tmp_path / "torn"},
-        "saved under ZeRO-3": {"load_dir": tmp_path / "zero3", "tag": "global_step3"},
+        f"zero_pp_rank_0_{DENSE_FILE}: ": {"load_dir": tmp_path / "zero3", "tag": "global_step3"},
         "other parameter groups than this script's; pass load_opt": {"load_dir": quick.root / "zero0" / "stock"},
     }
     leg = quick.start("zero2") | {"ep_sizes": [4, 4], "refused": list(refused.values())}

@@ -13,6 +13,7 @@ from torch import nn
 
 from moe.integrations.deepspeed.autoep import repack
 from moe.integrations.deepspeed.config import Config
+from moe.integrations.deepspeed.zero_init import take_parts
 
 
 class LocalEngine(DeepSpeedEngine):
@@ -69,6 +70,7 @@ class LocalEngine(DeepSpeedEngine):
 
     def _configure_distributed_model(self, model: nn.Module) -> None:
         self._set_client_model(model)
+        self.zero_init_parts = take_parts(model)
         if self.bfloat16_enabled() or self.fp16_enabled():
             dtype, buffer_dtype = self._mixed_precision_dtypes()
             kept = stock.keep_in_fp32_pattern(model, self._config.keep_in_fp32_modules, dtype)
@@ -79,6 +81,11 @@ class LocalEngine(DeepSpeedEngine):
         self.dp_world_size = self.seq_dp_world_size = self.world_size
         self.mp_world_size = self.sequence_parallel_size = 1
         self.seq_data_parallel_group, self.checkpoint_mp_rank = None, 0
+
+    def _forward_prologue(self, *args: Any, **kwargs: Any) -> Any:
+        """Without ZeRO-3's search for weights that are used outside their modules, which the job notices itself."""
+        with mock.patch.object(self, "zero_optimization_partition_weights", lambda: False):
+            return super()._forward_prologue(*args, **kwargs)
 
     def _do_optimizer_sanity_check(self, basic_optimizer: Any) -> None:
         """No wrapper: the job keeps the master weights and shards the state."""

@@ -31,7 +31,7 @@ from nonuniform.partition.layout import Ints
 from nonuniform.runtime.step import Step
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.plain import from_plain, to_plain
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
+from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
 
 # A script may pass on the client state of an earlier checkpoint, in which stock has described that one with these.
 _DESCRIPTIVE = (
@@ -145,11 +145,13 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
     driver, job = stepper.driver, stepper.driver.job
     own = _open_own(folder, job.state, strict, checksums="optimizer" not in parts)
     source: Source
+    lacking: list[ShardedTensor] = []
     if own is None:
         weights = _open_stock(folder, engine, job.state, strict)
         client = {key: value for key, value in weights.fields.items() if key != "optimizer"}
         if driver.arriving:
             return client
+        lacking = [tensor for _, tensor in job.state.model_tensors() if not weights.has(tensor)]
         stock = StockCheckpoint(folder, weights, engine, stepper, parts)
         source, position, warnings = stock.source, stock.position, stock.warnings
     else:
@@ -166,8 +168,13 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
 
     def fill(step: Step) -> None:
         step.transfer.finish()
+        # A source gives the model's own values for a weight that it lacks, but those are not in the model.
+        kept = {t.pieces: t.pieces.fields[WEIGHT].values.clone() for t in lacking if t.pieces is not None}
         with step.mesh.meter.doing("storage"):
             job.state.load(source)
+        for pieces, values in kept.items():
+            for field in {WEIGHT, MASTER} & pieces.fields.keys():
+                pieces.fields[field].values.copy_(values)
 
     if 0 < stepper.first_step == job.completed and driver.job.is_leader:
         driver.warn(f"the job had resumed at step {engine.global_steps}, and now loads {folder} in place of that")
@@ -178,6 +185,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
         job.extra.pop("client", None)
     else:
         driver.interlude("load_checkpoint", fill)
+    stepper.refresh()
     # As in stock, the loader stays where it is: the script may have its own way to skip ahead.
     wanted = parts | ({"updates", "missed", "groups", "scaler"} if "optimizer" in parts else set())
     taken = {part: value for part, value in position.items() if part in wanted}

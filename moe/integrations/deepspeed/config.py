@@ -65,6 +65,23 @@ REPLACED_KEYS: list[tuple[str, str, tuple[Any, ...]]] = [
     ("use_data_before_expert_parallelism", "the job places the experts itself", _OFF),
     ("memory_breakdown", _NO_TIMERS, _OFF),
 ]
+_BY_LAYER = "it fetches whole layers, one ahead, and keeps vectors and buffers on every rank"
+REFUSED_UNDER_ZERO3: list[tuple[str, str, tuple[Any, ...]]] = [
+    ("zero_optimization.zero_hpz_partition_size", "ZeRO++", (None, 1)),
+    ("zero_optimization.zero_quantized_nontrainable_weights", "ZeRO++", _OFF),
+]
+ZERO3_TUNING = [
+    "prefetch_bucket_size",
+    "param_persistence_threshold",
+    "model_persistence_threshold",
+    "max_live_parameters",
+    "max_reuse_distance",
+    "module_granularity_threshold",
+    "use_all_reduce_for_fetch_params",
+    "allgather_sequential",
+    "leaf_module",
+]
+"""Keys of `zero_optimization`, with or without `stage3_` in front, for when and how stock fetches weights."""
 # A key of our `parallel` section, the values that are served, and why the others are not.
 REFUSED_PARALLEL: list[tuple[str, tuple[Any, ...], str]] = [
     ("tp", (1,), "tensor parallelism is not supported under DeepSpeed"),
@@ -91,7 +108,7 @@ def read_config(args: Any, config: Any) -> dict[str, Any]:
         raise InputError(f"cannot read the DeepSpeed config {config!s:.200}: {error!s:.200}") from None
     if (stage := _lookup(values, "zero_optimization.stage")) not in (None, 0, 1, 2, 3):
         raise InputError(f"zero_optimization.stage is {stage!r}; use 0, 1, 2 or 3")
-    for key, feature, off in REFUSED_KEYS:
+    for key, feature, off in REFUSED_KEYS + REFUSED_UNDER_ZERO3 * (stage == 3):
         if (value := _lookup(values, key)) not in off:
             raise InputError(f"{key} is {value!r}, but nonuniform does not support {feature}; remove the key")
     return values
@@ -105,7 +122,11 @@ def replaced_keys(values: Mapping[str, Any]) -> list[str]:
     """A sentence for each key that asks for something that the job does in another way."""
     values = {"bf16": values.get("bfloat16"), **values}  # Its older name.
     asked = ((key, instead) for key, instead, off in REPLACED_KEYS if _lookup(values, key) not in off)
-    return [f"{key} is not followed: {instead}" for key, instead in asked]
+    sentences = [f"{key} is not followed: {instead}" for key, instead in asked]
+    if zero_stage(values) == 3:
+        tuning = [key for key in values["zero_optimization"] if key.removeprefix("stage3_") in ZERO3_TUNING]
+        sentences += [f"in zero_optimization, the job does not follow {', '.join(tuning)}: {_BY_LAYER}"] * bool(tuning)
+    return sentences
 
 
 def _lookup(values: Any, key: str) -> Any:
@@ -155,8 +176,30 @@ def read_settings(section: Any, world: int, ep_size: int, zero_stage: int) -> Pl
             if key in given and given[key] not in served:
                 raise InputError(f"{SECTION}.parallel.{key} is {given[key]!r}, but {reason}; remove the key")
         defaults = {"dp": world, "ep": ep, "shard_optimizer": zero_stage > 0}
-        section = {**section, "parallel": defaults | given | {"lend_tokens": False}}
+        parallel = defaults | given | {"lend_tokens": False}
+        section = {**section, "parallel": parallel | _sharding(given, world, zero_stage)}
     try:
         return parse(PluginSettings, section)
     except InputError as error:
         raise InputError(f'in the "{SECTION}" section of the DeepSpeed config: {error}') from None
+
+
+def _sharding(given: Mapping[str, Any], world: int, zero_stage: int) -> dict[str, Any]:
+    """The keys of `parallel` that follow from the ZeRO stage and the `given` ones."""
+    served: tuple[Any, ...] = {2: ("gradients", False), 3: (True,)}.get(zero_stage, (False,))
+    if given.get("fsdp", served[0]) not in served:
+        raise InputError(
+            f"{SECTION}.parallel.fsdp is {given['fsdp']!r}, but zero_optimization.stage is {zero_stage}; "
+            "remove the key, since the stage says what is sharded"
+        )
+    copies = given.get("state_copies", 2)
+    keys: dict[str, Any] = {"fsdp": served[0]}
+    if zero_stage == 2 and (
+        given.get("max_dp", world) == copies or world == 1 or given.get("shard_optimizer") is False
+    ):
+        keys["fsdp"] = False  # Every rank would own every piece, or the script has asked for whole state.
+    if zero_stage == 3:
+        keys["shard_optimizer"] = False  # The vectors that stay whole then need no exchange after an update.
+    if copies == 1:
+        keys["expert_copies"] = 1
+    return {key: value for key, value in keys.items() if key not in given}

@@ -4,6 +4,7 @@ import atexit
 import math
 import os
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from moe.integrations.deepspeed.autoep import adopt_blocks
 from moe.integrations.deepspeed.base import LocalEngine
 from moe.integrations.deepspeed.batches import GlobalBatch
 from moe.integrations.deepspeed.config import SECTION, read_config, read_settings, replaced_keys, zero_stage
-from moe.integrations.deepspeed.experts import AdoptedExperts
+from moe.integrations.deepspeed.experts import AdoptedExperts, prepare_for_sharding
+from moe.integrations.deepspeed.gathering import Gathering
 from moe.integrations.deepspeed.initial import BuiltWeights
 from moe.integrations.deepspeed.layers import adopt_layers
 from moe.integrations.deepspeed.leader import LeaderMonitor, as_rank_0, let_save_pretrained
@@ -28,6 +30,7 @@ from moe.integrations.deepspeed.notices import (
     KEPT_GRADIENTS,
     LOADED_IN_PLACE,
     NO_OPTIMIZER_STATE,
+    NOT_GATHERED,
     NOT_TRAINED,
     UNSAVED_VALUES,
     precision_notice,
@@ -36,6 +39,7 @@ from moe.integrations.deepspeed.notices import (
 )
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.own_names import export_metadata
+from moe.integrations.deepspeed.partitioned import mark_as_partitioned
 from moe.integrations.deepspeed.position import capture, settings_of
 from moe.integrations.deepspeed.relaunch import relaunch_if_unsupervised
 from moe.integrations.deepspeed.samplers import watch_samplers
@@ -45,6 +49,8 @@ from moe.integrations.deepspeed.surface import with_refusals
 from moe.integrations.deepspeed.trainable import as_trained
 from moe.integrations.deepspeed.usual_loop import UsualLoop
 from moe.integrations.deepspeed.wrapper import is_wrapped, loss_scale, skips_overflow, wrap
+from moe.integrations.deepspeed.zero3 import Forwards
+from moe.integrations.deepspeed.zero_init import check_zero_init, end_zero_init
 from moe.placement import ExpertPolicy
 from moe.placement.describe import describe_experts
 from nonuniform.coordinator.client import Client
@@ -55,6 +61,7 @@ from nonuniform.runtime.job import Job
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.runtime.step_planner import Batching
+from nonuniform.state.sharded import ReplicatedTensor
 
 
 def initialize(
@@ -83,8 +90,6 @@ def initialize(
         raise InputError("the pipeline engine (PipelineModule) is not supported; pass an ordinary module")
     if mpu is not None or mesh_param:
         raise InputError("model and sequence parallelism (mpu, mesh_param) are not supported; leave them out")
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise InputError("the model was built under zero.Init, but ZeRO-3 is not supported; build it as usual")
     if optimizer is None and "optimizer" not in values:
         raise InputError('initialize needs an optimizer: pass one, or give the config an "optimizer" section')
     if script_group.ScriptGroup.driver is not None:
@@ -94,6 +99,8 @@ def initialize(
         script_group.install()
     deepspeed.init_distributed()
     client = Client.current()
+    check_zero_init(model, zero_stage(values), client.world)
+    end_zero_init()
     settings = read_settings(values.get(SECTION), client.world, ep_size=1, zero_stage=zero_stage(values))
     device = claim_device(client, settings.parallel)
     engine = Engine(args, model, optimizer, model_parameters, lr_scheduler, collate_fn, values, device)
@@ -134,9 +141,10 @@ class Engine(LocalEngine):
         adopt_layers(model, policy, self._round_trip)
         adopt_blocks(model, policy, self._round_trip)
         layers = [module for module in model.modules() if isinstance(module, AdoptedExperts)]
+        prepare_for_sharding(model, settings.parallel)
         self.stock_layout = StockLayout(model, self.optimizer)
         rule = self._take_optimizer()
-        built = BuiltWeights(layers)
+        built = BuiltWeights(layers, self.zero_init_parts, client.world)
         skips = skips_overflow(self, config.bfloat16_config.check_grad_overflow)
         total, micro = self.train_batch_size(), self.train_micro_batch_size_per_gpu()
         batching = Batching(total, micro, nonfinite="skip" if skips else "stop")
@@ -153,10 +161,14 @@ class Engine(LocalEngine):
             )
         driver = LoopDriver(job)
         if not job.extra:  # Neither resumed nor joined late.
-            driver.interlude("initialize", built.deal)
+            driver.interlude("initialize", partial(built.deal, job.state))
         built.release()
         asked = settings_of(capture(self, rule))
-        self._stepper = Stepper(self, driver, rule, settings.parallel.shard_optimizer)
+        self._stepper = Stepper(self, driver, rule, settings.parallel.shard_optimizer or job.state.fetcher.goes_stale)
+        if driver.arriving:
+            _show_built_weights(job)
+        else:
+            self._stepper.refresh()
         self._stepper.record()
         self._connect_script(driver)
         notices = [
@@ -195,6 +207,10 @@ class Engine(LocalEngine):
             experts.on_new_parameters.append(lambda: setattr(Client.current(), "hint", EXPERTS_MOVED))
         watch_samplers()
         script_group.follow(driver)
+        if self.zero_optimization_partition_weights():
+            mark_as_partitioned(model, self.job.state)
+            Forwards(model, driver, self._loop)
+            Gathering(driver, self._loop).install()
         atexit.register(driver.end)
 
     @property
@@ -295,7 +311,14 @@ class Engine(LocalEngine):
         exclude_frozen_parameters: bool = False,
     ) -> bool:
         """Write the whole model's state dict, with every expert. The arguments are those of the stock method."""
+        if self.zero_optimization_partition_weights() and not self.zero_gather_16bit_weights_on_model_save():
+            self._stepper.driver.warn_once(NOT_GATHERED, leader_only=True)
+            return False
         return whole_weights.save_model(self, self._stepper, save_dir, save_filename, exclude_frozen_parameters)
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """accelerate and transformers call it."""
+        return whole_weights.consolidated(self, self._stepper, exclude_frozen_parameters)
 
     def module_state_dict(
         self,
@@ -381,3 +404,11 @@ class Engine(LocalEngine):
     def _monitor_loss(self, loss: float, samples_before: int) -> None:
         if self.monitor.enabled:
             self.monitor.write_events([("Train/Samples/train_loss", loss, samples_before)])
+
+
+def _show_built_weights(job: Job) -> None:
+    """Under ZeRO-2, a newcomer's script may read its model before the first step brings it the job's weights."""
+    fetcher = job.state.fetcher
+    for tensor, weight in fetcher.weights.items() if fetcher.goes_stale else ():
+        if isinstance(tensor, ReplicatedTensor) and tensor.as_built is not None and not weight.is_shown:
+            weight.show(tensor.as_built.to(job.device).reshape(tensor.count, -1))

@@ -1,20 +1,24 @@
 """The experts that DeepSpeed built, as units that a job can place."""
 
 import copy
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from moe.architecture import ExpertParallel
 from moe.layers.experts import ExpertSet
 from moe.placement import ExpertPolicy
 from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.placement import Placement
+from nonuniform.state.layers import find_layers
 from nonuniform.state.sharded import WEIGHT, Init, ShardedTensor
 
 Marker = Callable[[ShardedTensor, Ints, Tensor], Mapping[str, Any]]
@@ -53,11 +57,12 @@ class AdoptedExperts(ExpertSet):
         for name, (first, *_) in built.items():
             shape = first.shape or (1,)
             self.tensors[name] = ShardedTensor(count, shape, first.dtype, Init(), False, first.requires_grad)
+            self.tensors[name].on_rows = partial(self._follow_rows, name)
         self.work_per_row = sum(tensor.unit_size for tensor in self.tensors.values())
         self.live: dict[str, list[Tensor]] = {name: [] for name in built}
         """The parameters that stand for each weight now. They are made anew when experts move."""
         self._frozen = {name for name, tensor in self.tensors.items() if not tensor.trainable}
-        self._marker: Marker = lambda *_: {}
+        self._markers: list[Marker] = []
         self._bound: list[Any] = []
         self.on_new_parameters: list[Callable[[], None]] = []
 
@@ -85,24 +90,12 @@ class AdoptedExperts(ExpertSet):
 
     def mark_parameters(self, marker: Marker) -> None:
         """Set attributes on the `live` parameters, now and whenever they are made anew."""
-        self._marker = marker
-        for name, parameters in self.live.items():
-            for parameter, units in zip(parameters, self._units(), strict=False):
-                vars(parameter).update(marker(self.tensors[name], units, parameter))
+        self._markers.append(marker)
+        self._mark(marker)
 
     def rearrange(self, computing: Placement, holders: Placement, owners: Placement, rank: int) -> None:
-        frozen = self.frozen()
         super().rearrange(computing, holders, owners, rank)
-        bound = [self.ids.tolist(), self.held.tolist(), *(t.parameter.data_ptr() for t in self.tensors.values())]
-        if bound != self._bound:
-            old = {parameter for parameters in self.live.values() for parameter in parameters}
-            self._bound, self.live = bound, self._make_parameters()
-            for parameter in old.difference(*self.live.values()):
-                parameter.__class__ = _Replaced
-            self.freeze(frozen)
-            self.mark_parameters(self._marker)
-            for notify in self.on_new_parameters:
-                notify()
+        self._renew_parameters()
 
     def release(self) -> None:
         """Free DeepSpeed's own experts, to which the script may still refer."""
@@ -138,6 +131,36 @@ class AdoptedExperts(ExpertSet):
                 "engine.save_checkpoint and load_checkpoint"
             )
         super()._load_from_state_dict(state_dict, prefix, *more)
+
+    def _renew_parameters(self) -> None:
+        """Make the `live` parameters anew, unless they stand for the same rows as before."""
+        if (
+            bound := [self.ids.tolist(), self.held.tolist(), *map(self._identity, self.tensors.values())]
+        ) == self._bound:
+            return
+        frozen, old = self.frozen(), {parameter for parameters in self.live.values() for parameter in parameters}
+        self._bound, self.live = bound, self._make_parameters()
+        for parameter in old.difference(*self.live.values()):
+            parameter.__class__ = _Replaced
+        self.freeze(frozen)
+        for marker in self._markers:
+            self._mark(marker)
+        for notify in self.on_new_parameters:
+            notify()
+
+    def _mark(self, marker: Marker) -> None:
+        for name, parameters in self.live.items():
+            for parameter, units in zip(parameters, self._units(), strict=False):
+                vars(parameter).update(marker(self.tensors[name], units, parameter))
+
+    def _identity(self, tensor: ShardedTensor) -> int:
+        """It changes when the `live` parameters of `tensor` are outdated."""
+        return tensor.parameter.data_ptr() if tensor.pieces is None else id(tensor.parameter)
+
+    def _follow_rows(self, name: str) -> None:
+        """The job has fetched or dropped the rows of a weight that it keeps in pieces."""
+        if self._bound:
+            self._renew_parameters()
 
     def _units(self) -> list[Ints]:
         """The experts that each `live` parameter of a weight stands for."""
@@ -186,6 +209,22 @@ class ModuleExperts(AdoptedExperts):
     def _units(self) -> list[Ints]:
         return list(self.ids[:, np.newaxis])
 
+    def _identity(self, tensor: ShardedTensor) -> int:
+        return tensor.parameter.data_ptr() if tensor.pieces is None else 0
+
+    def _follow_rows(self, name: str) -> None:
+        for row, module in enumerate(self.deepspeed_experts):
+            attrgetter(name)(module).data = self._view(name, row)
+
+    def _view(self, name: str, row: int) -> Tensor:
+        """NaN, and without memory, until the job has fetched that expert."""
+        rows = self.tensors[name].fields[WEIGHT]
+        if rows.row_of[self.ids[row]] != row:
+            return rows.values.new_full((), math.nan if rows.values.is_floating_point() else 0).expand(
+                self.shapes[name]
+            )
+        return rows.values.data[row].view(self.shapes[name])
+
     def _make_parameters(self) -> dict[str, list[Tensor]]:
         modules = OrderedDict((str(expert), self._module(row)) for row, expert in enumerate(self.ids))
         self.deepspeed_experts = nn.Sequential(modules)
@@ -196,7 +235,7 @@ class ModuleExperts(AdoptedExperts):
         substitutes: dict[int, Any] = {}
         for name, tensor in self.tensors.items():
             original = self.originals[name][0]
-            view = tensor.fields[WEIGHT].values.data[row].view(self.shapes[name])
+            view = self._view(name, row)
             if isinstance(original, nn.Parameter):
                 view = nn.Parameter(view, tensor.trainable)
                 vars(view).update(allreduce=False, group_name=self._group_name)  # For DeepSpeed's `is_moe_param`.
@@ -217,3 +256,16 @@ class ModuleExperts(AdoptedExperts):
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
     return {key: value for key, value in module.state_dict(keep_vars=True).items() if isinstance(value, Tensor)}
+
+
+def prepare_for_sharding(model: nn.Module, parallel: ExpertParallel) -> None:
+    """Tell FSDP which experts to leave alone, and that the others are fetched with their gates."""
+    # With no more EP groups than owners, sharding would save nothing, and only add traffic.
+    groups, copies = parallel.capacity // (parallel.ep or 1), parallel.state_copies
+    is_resident = groups <= copies or (parallel.expert_copies or 0) > copies
+    layered = {inner for layer in find_layers(model) for inner in layer.modules()}
+    for parent in model.modules():
+        for experts in (child for child in parent.children() if isinstance(child, AdoptedExperts)):
+            experts.is_resident = is_resident
+            if experts not in layered:
+                vars(parent)["fsdp_layer"] = True

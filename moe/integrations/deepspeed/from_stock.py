@@ -67,7 +67,7 @@ class StockOptimizer:
         if saved and saved != set(state.moments):
             raise self.misfit(f"its optimizer kept {sorted(saved)}, and this one keeps {sorted(state.moments)}")
         self._moments = state.moments
-        tensors = [tensor for _, tensor in state.tensors() if tensor.trainable]
+        tensors = [tensor for _, tensor in state.model_tensors() if tensor.trainable]
         return [tensor.name for tensor in tensors if not all(self._has(tensor, field) for field in saved)]
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:

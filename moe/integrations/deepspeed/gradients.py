@@ -9,11 +9,12 @@ from torch import Tensor
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
+from moe.integrations.deepspeed.zero2 import Reductions
 from nonuniform.errors import InputError
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.state.checksums import checksums
-from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor
+from nonuniform.state.sharded import WEIGHT, ReplicatedTensor, Shard, ShardedTensor
 
 _DIVERGED = (
     "the ranks changed the summed gradients in different ways, as clip_grad_norm_ does where ranks have different "
@@ -34,8 +35,8 @@ class _Shown(NamedTuple):
 class Gradients:
     """Those of the usual loop's open step."""
 
-    def __init__(self, driver: LoopDriver, rule: ClientOptimizer) -> None:
-        self._driver, self._state, self._rule = driver, driver.job.state, rule
+    def __init__(self, driver: LoopDriver, rule: ClientOptimizer, reductions: Reductions) -> None:
+        self._driver, self._state, self._rule, self._reductions = driver, driver.job.state, rule, reductions
         self._shown: list[_Shown] = []
         self.to_mean: float | None = None
         """Once they are summed over the ranks: the factor that makes them stock's, those of the scaled mean loss."""
@@ -51,6 +52,7 @@ class Gradients:
     def sum(self, step: Step, scale: float) -> None:
         """Sum them over the ranks. Stock's would be `scale` times the gradient of the summed loss."""
         self._driver.together("the last backward of a step", lambda _: None)
+        self._reductions.send_late(step)
         step.sum_gradients()
         self.to_mean = scale / step.gradient_scale
 
@@ -88,6 +90,8 @@ class Gradients:
         cleared, tensors = self._take_back(), [tensor for _, tensor in self._trained()]
         changed, *absent = step.mesh.world.stack_flags([self.changed, *(tensor in cleared for tensor in tensors)]).T
         is_summed = self.to_mean is not None
+        if not is_summed:
+            self._reductions.send_late(step)
         self._rule.cleared = {t for t, ranks in zip(tensors, absent, strict=True) if is_summed and ranks.any()}
         if is_summed and changed.any():
             self._refuse_divergence(step)
@@ -116,7 +120,7 @@ class Gradients:
 
     def _refuse_divergence(self, step: Step) -> None:
         world = step.mesh.world
-        dense = [t.gradient_rows().values for shard, t in self._trained() if not isinstance(shard, AdoptedExperts)]
+        dense = [t.gradient_rows().values for _, t in self._trained() if isinstance(t, ReplicatedTensor)]
         own = zlib.crc32(world.to_host(torch.cat([_checksum(values) for values in dense])).tobytes()) if dense else 0
         told = zip(world.stack_bytes(own.to_bytes(4)), step.plan.speeds[world.ranks], strict=True)
         if len({checksum for checksum, speed in told if speed}) > 1 and step.mesh.results_are_real():

@@ -11,6 +11,7 @@ from moe.integrations.deepspeed.experts import AdoptedExperts
 from nonuniform.errors import InputError
 from nonuniform.state.model import Needs
 from nonuniform.state.optimizer import Owned
+from nonuniform.state.pieces import PieceTensor
 from nonuniform.state.sharded import WEIGHT, ShardedTensor
 from nonuniform.state.torch_optimizer import TorchOptimizer
 
@@ -88,6 +89,9 @@ class ClientOptimizer(TorchOptimizer):
                 if index is not None:
                     group_of[experts.tensors[name]] = index
         return group_of
+
+    def _group(self, tensor: ShardedTensor) -> int | None:
+        return super()._group(tensor.whole if isinstance(tensor, PieceTensor) else tensor)
 
     def _list_parameters(self) -> None:
         """Make the optimizer's groups show the experts that this rank has now."""

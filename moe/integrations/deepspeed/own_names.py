@@ -35,7 +35,8 @@ def export_metadata(model: nn.Module) -> dict[str, Any]:
 def describe_block(model: nn.Module, spec: Any) -> Description:
     """How the keys of a MoE block follow from the AutoEP layer that is about to replace it."""
     path = spec.moe_module_name
-    shapes = {key: list(value.shape) for key, value in model.get_submodule(path).state_dict().items()}
+    tensors = model.get_submodule(path).state_dict(keep_vars=True)
+    shapes = {key: list(getattr(value, "ds_shape", value.shape)) for key, value in tensors.items()}
     owner = spec.router_name if spec.e_score_correction_bias_path is None else spec.e_score_correction_bias_path
     renamed = {
         f"{spec.router_name}.weight": "router.gate.weight",

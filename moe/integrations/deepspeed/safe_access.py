@@ -10,14 +10,18 @@ from torch import Tensor
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.gradients import Gradients
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
+from moe.integrations.deepspeed.stock_files import expert_layers
 from nonuniform.comm.group import Group
+from nonuniform.comm.mesh import Mesh
 from nonuniform.copies import to_device
 from nonuniform.errors import InputError, JobError
 from nonuniform.partition.layout import Ints
 from nonuniform.partition.moves import Moves
+from nonuniform.partition.plan import Plan
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
 from nonuniform.state.exchange import Exchange, Parcel, Route
+from nonuniform.state.pieces import PieceTensor
 from nonuniform.state.rows import Rows, row_lookup
 from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor
 
@@ -35,6 +39,14 @@ class SafeAccess:
         """The job's step and its number of ranks when the first of those values was set."""
         self._fetched: dict[tuple[_Key, int], Rows] = {}
         self._gradients_are_real: bool | None = None
+        self._expert_gradients: dict[ShardedTensor, Rows] = {}
+        """This rank's copy of its experts' summed gradients, where the job keeps those in pieces."""
+        self._changed_gradients: set[ShardedTensor] = set()
+        self._cut_experts = [
+            (shard, tensor)
+            for shard, tensor in self._job.state.model_tensors()
+            if isinstance(shard, AdoptedExperts) and tensor.pieces is not None and tensor.trainable
+        ]
         self._is_attached = False
 
     @property
@@ -47,15 +59,29 @@ class SafeAccess:
     def forget(self) -> None:
         """Drop what has been asked of other ranks. All ranks call it at the same point, so that all ask again."""
         self._fetched, self._gradients_are_real = {}, None
+        self._expert_gradients, self._changed_gradients = {}, set()
 
     def attach(self) -> None:
         """Give every trained parameter the methods, also those of experts that come to this rank later."""
         self._is_attached = True
-        for shard, tensor in self._job.state.tensors():
-            if isinstance(shard, AdoptedExperts):
-                shard.mark_parameters(partial(self._methods, shard))
-            else:
+        for shard, tensor in self._job.state.model_tensors():
+            if not isinstance(shard, AdoptedExperts):
                 vars(tensor.parameter).update(self._methods(shard, tensor, np.arange(shard.count), tensor.parameter))
+        for experts in expert_layers(self._job.state):
+            experts.mark_parameters(partial(self._methods, experts))
+
+    def return_gradients(self, step: Step) -> None:
+        """Bring what the script has set in its copy of the experts' gradients to their pieces. All ranks call it."""
+        if not self._cut_experts or self._gradients.to_mean is None:
+            return
+        world = step.mesh.world
+        told = world.stack_flags(tensor in self._changed_gradients for _, tensor in self._cut_experts)
+        for shard, tensor in (self._cut_experts[index] for index in np.flatnonzero(told.any(axis=0))):
+            assert tensor.pieces is not None
+            offered = shard.ids[: len(shard.ids) * (tensor in self._changed_gradients)]
+            arrived = _fetch(world, tensor, self._expert_gradients[tensor], offered, np.arange(tensor.count))
+            gradient = tensor.pieces.gradient_rows()
+            tensor.pieces.assign(gradient, _merged(world, step.plan, tensor.pieces, gradient, arrived))
 
     def before_update(self, step: Step) -> None:
         """Bring the pending values to their owners, for the update. All ranks call it together."""
@@ -64,7 +90,7 @@ class SafeAccess:
         world, fields = step.mesh.world, (WEIGHT, *self._rule.moments)
         if not world.stack_flags([self.pending]).any():
             return
-        places = [(shard, tensor, field) for shard, tensor in self._job.state.tensors() for field in fields]
+        places = [(shard, tensor, field) for shard, tensor in self._job.state.model_tensors() for field in fields]
         has_shrunk = bool(self.pending) and world.size < self._set_at[1]
         told = world.stack_flags((tensor, field) in self.pending for _, tensor, field in places)
         for shard, tensor, field in (places[index] for index in np.flatnonzero(told.any(axis=0))):
@@ -73,12 +99,23 @@ class SafeAccess:
             rows = _empty_rows(tensor, offered, world.device)
             for row, value in zip(rows.values, values.values(), strict=True):
                 row.copy_(value)
-            arrived = _fetch(world, tensor, rows, offered, shard.owned)
-            positions = np.flatnonzero(arrived.row_of[shard.owned] >= 0)
-            new_values = arrived.read(shard.owned[positions])
-            if world.stack_flags([len(positions) < len(shard.owned) and has_shrunk]).any():
+            wanted = shard.owned if tensor.pieces is None else np.arange(tensor.count)
+            arrived = _fetch(world, tensor, rows, offered, wanted)
+            positions = np.flatnonzero(arrived.row_of[wanted] >= 0)
+            if world.stack_flags([len(positions) < len(wanted) and has_shrunk]).any():
                 raise JobError(f"a rank has left with the values that safe_set_* had set for its part of {tensor.name}")
-            self._rule.overwrites[tensor, field] = to_device(positions, world.device), new_values
+            if (pieces := tensor.pieces) is None:
+                self._rule.overwrites[tensor, field] = (
+                    to_device(positions, world.device),
+                    arrived.read(wanted[positions]),
+                )
+                continue
+            step.transfer.finish()
+            stored = pieces.exact if field == WEIGHT else pieces.fields[field]
+            whole = _merged(world, step.plan, pieces, stored, arrived)
+            if len(owned := np.flatnonzero(stored.row_of >= 0)):
+                everything = torch.arange(len(owned), device=world.device)
+                self._rule.overwrites[pieces, field] = everything, pieces.part_of(whole, owned)
 
     def after_step(self) -> None:
         self._rule.overwrites.clear()
@@ -98,7 +135,8 @@ class SafeAccess:
     def _get(self, shard: Shard, tensor: ShardedTensor, units: Ints, shape: Any, key: str | None = None) -> Tensor:
         field = self._field(key)
         stored = MASTER if field == WEIGHT and MASTER in tensor.fields else field
-        is_here = stored == WEIGHT or self._driver.arriving
+        stays = tensor.pieces is None or self._job.state.fetcher.goes_stale
+        is_here = (stored == WEIGHT and stays) or self._driver.arriving
         rows = tensor.fields[WEIGHT] if is_here else self._fetch_state(shard, tensor, stored)
         values = rows.read(units).to(tensor.state_dtype, copy=True)
         for row, unit in zip(values, units.tolist(), strict=True):
@@ -114,25 +152,55 @@ class SafeAccess:
             self.pending.setdefault((tensor, field), {}).update(zip(units.tolist(), rows, strict=True))
 
     def _get_gradient(self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any) -> Tensor:
-        if (factor := self._to_mean()) is None:
+        if (factor := self._to_mean()) is None or (rows := self._gradient_rows(tensor)) is None:
             return torch.zeros(shape, dtype=tensor.state_dtype, device=self._job.device)
-        return (tensor.gradient_rows().read(units) * factor).view(shape)
+        return (rows.read(units) * factor).view(shape)
 
     def _set_gradient(self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any, value: Tensor) -> None:
-        if (factor := self._to_mean()) is not None:
-            rows = value.detach().to(tensor.state_dtype).reshape(len(units), *tensor.unit_shape)
-            tensor.gradient_rows().write(units, rows / factor)
-            self._gradients.changed = True
+        if (factor := self._to_mean()) is None or self._driver.step is None:
+            return
+        rows = value.detach().to(self._job.device, tensor.state_dtype).reshape(len(units), *tensor.unit_shape) / factor
+        if tensor in self._expert_gradients:
+            self._expert_gradients[tensor].write(units, rows)
+            self._changed_gradients.add(tensor)
+        elif tensor.pieces is not None:
+            tensor.pieces.assign(tensor.pieces.gradient_rows(), rows)
+        else:
+            tensor.gradient_rows().write(units, rows)
+        self._gradients.changed = True
 
     def _to_mean(self) -> float | None:
         """None in a step that is interrupted."""
         if self._driver.is_open and self._gradients_are_real is None:
             self._gradients_are_real = self._driver.stands("safe_get_full_grad")
+            # All at once, as ranks may have different numbers of experts to ask for.
+            for shard, tensor in self._cut_experts if self._gradients.to_mean is not None else ():
+                if self._gradients_are_real and (rows := self._gradient_rows(tensor)) is not None:
+                    own = rows.read(shard.ids).clone()
+                    self._expert_gradients[tensor] = Rows(own, row_lookup(shard.ids, tensor.count))
         if self._gradients_are_real is False:
             return None
         if not self._driver.is_open or self._gradients.to_mean is None:
             raise InputError(_NO_GRADIENT)
         return self._gradients.to_mean
+
+    def _gradient_rows(self, tensor: ShardedTensor) -> Rows | None:
+        """The summed gradient, which all ranks gather if it is in pieces. None if that finds the step interrupted."""
+        if (pieces := tensor.pieces) is None:
+            return tensor.gradient_rows()
+        if tensor in self._expert_gradients:
+            return self._expert_gradients[tensor]
+        step = self._driver.step
+
+        def gather(mesh: Mesh) -> Rows | None:
+            if step is None or step.mesh is not mesh:
+                return None
+            whole = pieces.gather(pieces.gradient_rows(), step.plan.owners[pieces.shard_name], mesh.world)
+            return Rows(whole, np.arange(tensor.count))
+
+        rows = self._driver.together(f"safe_get of the gradient {tensor.name[-32:]}", gather)
+        self._gradients_are_real = rows is not None
+        return rows
 
     def _field(self, key: str | None) -> str:
         if key is not None and key not in self._rule.moments:
@@ -144,9 +212,12 @@ class SafeAccess:
         job = self._job
         if (rows := self._fetched.get(((tensor, field), job.completed))) is None:
 
-            def fetch(mesh: Any) -> Rows:
-                owned = np.flatnonzero(job.plan.owners[shard.name][:, job.rank])
+            def fetch(mesh: Mesh) -> Rows:
                 wanted = shard.held if isinstance(shard, AdoptedExperts) else np.arange(shard.count)
+                if (pieces := tensor.pieces) is not None:
+                    whole = pieces.gather(pieces.fields[field], job.plan.owners[pieces.shard_name], mesh.world)
+                    return Rows(whole[wanted], row_lookup(wanted, tensor.count))
+                owned = np.flatnonzero(job.plan.owners[shard.name][:, job.rank])
                 return _fetch(mesh.world, tensor, tensor.fields[field], owned, wanted)
 
             rows = self._driver.together(f"safe_get of {tensor.name[-48:]}", fetch)
@@ -165,6 +236,14 @@ def _fetch(world: Group, tensor: ShardedTensor, rows: Rows, offered: Ints, wante
     arriving = _empty_rows(tensor, sent[takers == world.index], world.device)
     Exchange(world, [Parcel(Route.of(moves, world.rank), rows, arriving)]).finish()
     return arriving
+
+
+def _merged(world: Group, plan: Plan, pieces: PieceTensor, stored: Rows, new: Rows) -> Tensor:
+    """[count, *unit_shape]: the whole of `stored`, with the `new` units in it. All ranks call it together."""
+    whole = pieces.gather(stored, plan.owners[pieces.shard_name], world)
+    units = np.flatnonzero(new.row_of >= 0)
+    Rows(whole, np.arange(len(whole))).write(units, new.read(units))
+    return whole
 
 
 def _empty_rows(tensor: ShardedTensor, units: Ints, device: torch.device) -> Rows:

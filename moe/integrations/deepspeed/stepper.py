@@ -14,6 +14,7 @@ from moe.integrations.deepspeed.notices import layout_notice
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.position import capture, fingerprints, restore
 from moe.integrations.deepspeed.wrapper import loss_scale
+from moe.integrations.deepspeed.zero2 import Reductions
 from nonuniform.errors import InputError
 from nonuniform.runtime.loop_driver import LoopDriver
 from nonuniform.runtime.step import Step
@@ -37,6 +38,7 @@ class Stepper:
         has_experts = any(isinstance(module, AdoptedExperts) for module in engine.module.modules())
         self.is_local = not has_experts or self._job.mesh.layout.ep == 1
         """Whether a forward needs no other rank."""
+        self.reductions = Reductions(driver, self.is_local)
         self.follow_job()
 
     def follow_job(self) -> bool:
@@ -107,6 +109,13 @@ class Stepper:
         self.driver.discard()
         self.idle = False
 
+    def refresh(self) -> None:
+        """After a load under ZeRO-2, which has reached only the pieces: bring the model the weights too."""
+        fetcher = self._job.state.fetcher
+        if fetcher.goes_stale:
+            fetcher.is_outdated = True
+            self.publish()
+
     def publish(self) -> None:
         """Recover if need be, and bring every rank the current weights."""
         self.driver.interlude("the end of a step", lambda _: None)
@@ -120,8 +129,10 @@ class Stepper:
             step.gradient_scale = loss_scale(self._engine) * self._engine.world_size / terms
             step.may_overflow = True
         while loss is not None:
-            step.backward(loss, count)
+            with self.reductions.in_backward():
+                step.backward(loss, count)
             loss, count, _ = next(losses, (None, 0, 0))
+        self.reductions.send_late(step)
 
     def _losses(
         self, step: Step, batch: GlobalBatch, loss_fn: LossFunction

@@ -101,7 +101,7 @@ def _expert_file(layer: int, expert: int) -> str:
 
 
 def expert_layers(state: ModelState) -> list[AdoptedExperts]:
-    return [shard for shard in state.shards if isinstance(shard, AdoptedExperts)]
+    return [shard for shard in state.model_shards if isinstance(shard, AdoptedExperts)]
 
 
 def frozen_keys(model: nn.Module) -> set[str]:
@@ -110,7 +110,9 @@ def frozen_keys(model: nn.Module) -> set[str]:
 
 def dense_entries(model: nn.Module, state: ModelState, exclude_frozen: bool = False) -> dict[str, Any]:
     """The state dict without the experts, with the job's own record in place of each tensor that has one."""
-    records = {id(tensor.parameter): tensor for _, tensor in state.tensors() if isinstance(tensor, ReplicatedTensor)}
+    records = {
+        id(tensor.parameter): tensor for _, tensor in state.model_tensors() if isinstance(tensor, ReplicatedTensor)
+    }
     experts = tuple(f"{layer.name}." for layer in expert_layers(state))
     excluded = frozen_keys(model) if exclude_frozen else set()
     return {
@@ -194,6 +196,9 @@ class StockWeights:
                 for key, name in layer.stock_keys(number).items():
                     rows[name][number] = self._checked(file, key, layer.shapes[name])
             self._rows |= {layer.tensors[name]: list(found.values()) for name, found in rows.items()}
+
+    def has(self, tensor: ShardedTensor) -> bool:
+        return tensor in self._rows
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         if field != WEIGHT:

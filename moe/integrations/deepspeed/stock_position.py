@@ -46,7 +46,7 @@ class StockCheckpoint:
                 self._take_optimizer(StockOptimizer(folder, self._fields, engine.stock_layout, weights))
             except NoOptimizerState:
                 self.warnings.append("it has no optimizer state, so the optimizer starts afresh")
-        elif parts and any(MASTER in tensor.fields for _, tensor in stepper.driver.job.state.tensors()):
+        elif parts and any(MASTER in tensor.fields for _, tensor in stepper.driver.job.state.model_tensors()):
             try:
                 self.source = StockOptimizer(folder, self._fields, engine.stock_layout, weights)
             except (NoOptimizerState, InputError):

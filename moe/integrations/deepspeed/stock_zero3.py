@@ -75,10 +75,13 @@ class Zero3Weights:
             self._read(self.fields.pop("module"), dense_entries(model, state), strict)
         except (KeyError, IndexError, TypeError, AttributeError) as error:
             raise InputError(f"{folder} is in a format of ZeRO-3 that is not known here ({error!r})") from None
-        for _, tensor in state.tensors():
+        for _, tensor in state.model_tensors():
             size, found = tensor.count * tensor.unit_size, sum(map(len, self._runs[tensor.name].values()))
             if found != size and (found or strict):
                 raise InputError(f"{folder} has {found} of the {size} elements of the model's {tensor.name}")
+
+    def has(self, tensor: ShardedTensor) -> bool:
+        return bool(self._runs[tensor.name])
 
     def read(self, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:
         if field != WEIGHT:

@@ -69,7 +69,7 @@ class OptimizerFiles:
     ) -> None:
         self._engine, self._layout, self._saved, self._position, self._folder = engine, layout, saved, position, folder
         self._state, self._moments = state, state.moments
-        self._tensors = {tensor.name: tensor for _, tensor in state.tensors()}
+        self._tensors = {tensor.name: tensor for _, tensor in state.model_tensors()}
         self._trainable = {name for name, tensor in self._tensors.items() if tensor.trainable}
         self._half = engine.fp16_enabled() or engine.bfloat16_enabled()
         self._stage = engine.zero_optimization_stage()

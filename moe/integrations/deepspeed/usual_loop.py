@@ -1,5 +1,6 @@
 """DeepSpeed's usual loop: `engine(x)`, `engine.backward(loss)` and `engine.step()`, and the experts' part in it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class UsualLoop:
     def __init__(self, engine: DeepSpeedEngine, stepper: Stepper) -> None:
         self._engine, self._stepper = engine, stepper
         self._driver, self._job = stepper.driver, stepper.driver.job
-        self.gradients = Gradients(self._driver, stepper.rule)
+        self.gradients = Gradients(self._driver, stepper.rule, stepper.reductions)
         self.access = SafeAccess(self._driver, stepper.rule, self.gradients)
         self.weights: list[float] = []
         """This rank's samples in each backward pass of the open step."""
@@ -39,9 +40,17 @@ class UsualLoop:
         self._forwards = 0
         """How many have got to their end."""
         self._redoing = False
+        self._fetches = engine.zero_optimization_partition_weights()
+        """Whether every forward needs other ranks for its weights, and so goes through `fetching_forward`."""
+        self._ran_in: Step | None = None
         layers = sum(isinstance(module, AdoptedExperts) for module in engine.module.modules())
         dense = (m for m in engine.module.modules() if isinstance(m, nn.Linear))
         self._dense_work = sum(module.weight.numel() for module in dense) // max(layers, 1)
+
+    @property
+    def has_run(self) -> bool:
+        """Whether the open step has fetched weights for a forward."""
+        return self._ran_in is not None and self._ran_in is self._driver.step
 
     def open(self) -> bool:
         """Make sure that a step is open. Returns False if the job was rolled back on the way."""
@@ -64,7 +73,7 @@ class UsualLoop:
         """Drop what is known of the last step's passes."""
         self.gradients.forget()
         self.access.forget()
-        self.weights, self._arrivals = [], 0
+        self.weights, self._arrivals, self._ran_in = [], 0, None
 
     def speeds(self) -> Floats:
         """[world], in the open step. Any will do in one that is interrupted."""
@@ -94,9 +103,31 @@ class UsualLoop:
         self._forwards += 1
         if not self._waits_for_peers() or self._driver.stands("a forward"):
             return output
+        return self._redo(lambda: module.forward(*args, **kwargs))
+
+    def fetching_forward(self, run: Callable[[], Any]) -> Any:
+        """Under ZeRO-3: the script's call of the model or of any of its modules, which a failure may cut short."""
+        driver = self._driver
+        if self._trains():
+            self.open()
+        if driver.is_open:
+            if (step := driver.step) is not None:
+                self._ran_in = step
+                self._job.state.fetcher.resume()  # The gradients may have been summed already.
+                try:
+                    output = run()
+                except Exception as error:
+                    if not driver.excuses(error):
+                        raise
+            if driver.stands("a forward"):
+                return output
+        with torch.no_grad():  # No backward will follow, and a graph would keep all layers' weights.
+            return self._redo(run)
+
+    def _redo(self, run: Callable[[], Any]) -> Any:
         self._redoing = True
         try:
-            return module.forward(*args, **kwargs)
+            return run()
         finally:
             self._redoing = False
 
@@ -111,8 +142,9 @@ class UsualLoop:
         return self.after_forward(module, args, kwargs, None)
 
     def _waits_for_peers(self) -> bool:
-        """Whether this is a forward of the open step that needs other ranks."""
-        return self._driver.is_open and not self._driver.unwinding and not self._stepper.is_local
+        """Whether this is a forward of the open step that needs other ranks for their experts alone."""
+        driver = self._driver
+        return driver.is_open and not (driver.unwinding or self._stepper.is_local or self._fetches)
 
     def round_trip(self, experts: AdoptedExperts, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """[tokens, hidden] -> [tokens, hidden], by `choices` and `weights` [tokens, k]."""
@@ -129,10 +161,12 @@ class UsualLoop:
             try:
                 if (step := driver.step) is not None:
                     with step.mesh.excusing_junk():
-                        return through(step)
+                        output = through(step)
+                    self._stepper.reductions.watch(experts, output)
+                    return output
             except Interrupted:
                 pass
-            if driver.unwinding:
+            if driver.unwinding or (self._fetches and not self._redoing):
                 raise Interrupted
         if local and len(experts.ids) == experts.count:
             return through_own_experts(experts, tokens, choices, weights)
@@ -152,13 +186,17 @@ class UsualLoop:
         if engine.training_dataloader is not None:
             engine.training_dataloader.settle()
         with driver.attempt():
+            if step is not None:
+                self._stepper.reductions.compare_passes()
+                self.access.return_gradients(step)
             self.gradients.before_backward()
             self.access.forget()
             if step is not None:
                 total = weighted(loss, weight)
                 step.sums.nan_to_num_(0, 0, 0)  # If the script has not discarded that batch, the gradient tells.
                 step.backward(total.detach(), 0)
-                (total * step.gradient_scale).backward(retain_graph=retain_graph)
+                with self._stepper.reductions.in_backward():
+                    (total * step.gradient_scale).backward(retain_graph=retain_graph)
                 self._arrivals = step.arrivals
                 if boundary:
                     self.gradients.sum(step, loss_scale(engine) / self._samples(step))
@@ -178,6 +216,7 @@ class UsualLoop:
             if (step := self._driver.step) is not None:
                 step.backward(torch.zeros((), device=self._job.device), count)
                 self.gradients.before_update(step)
+                self.access.return_gradients(step)
                 self.access.before_update(step)
                 if self.gradients.changed:
                     step.sums.nan_to_num_(0, 0, 0)
@@ -193,7 +232,8 @@ class UsualLoop:
 
     def _trains(self) -> bool:
         """Whether this forward opens a step. One rank may validate alone without `no_grad`, where it needs no other."""
-        alone = self._stepper.is_local and not self._engine.module.training and not self._driver.arriving
+        needs_none = self._stepper.is_local and not self._fetches
+        alone = needs_none and not self._engine.module.training and not self._driver.arriving
         return torch.is_grad_enabled() and not alone
 
     def _refuse_bare_backward(self) -> None:

@@ -19,7 +19,7 @@ from nonuniform.partition.moves import Moves
 from nonuniform.partition.plan import Plan
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.rows import Rows
-from nonuniform.state.sharded import WEIGHT, Shard, ShardedTensor
+from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor
 
 
 def save_model(
@@ -32,17 +32,11 @@ def save_model(
         return False
 
     def write(mesh: Mesh) -> None:
-        rows = gather(mesh.world, job.plan, job.state.shards, int(mesh.world.ranks[0]))
-        if mesh.world.index != 0:
+        weights = _whole_state_dict(engine, mesh.world, int(mesh.world.ranks[0]), exclude_frozen)
+        if weights is None:
             return
         if not mesh.results_are_real():
             raise Interrupted
-        weights = {
-            key: rows[entry].view(entry.parameter.shape) if isinstance(entry, ShardedTensor) else entry
-            for key, entry in dense_entries(engine.module, job.state, exclude_frozen).items()
-        }
-        for layer in expert_layers(job.state):
-            weights |= _expert_entries(layer, rows, exclude_frozen)
         with mesh.meter.doing("storage"):
             path.parent.mkdir(parents=True, exist_ok=True)
             write_file(weights, path, job.rank)
@@ -54,10 +48,44 @@ def save_model(
     return not stepper.follow_job()
 
 
+def consolidated(engine: DeepSpeedEngine, stepper: Stepper, exclude_frozen: bool) -> dict[str, Any] | None:
+    """All ranks call it. The leader and the first live rank get the whole state dict, and the others None."""
+
+    def collect(mesh: Mesh) -> dict[str, Any] | None:
+        world = mesh.world
+        receivers = world.ranks[world.stack_flags([engine.is_leader or world.index == 0])[:, 0]].tolist()
+        found = {rank: _whole_state_dict(engine, world, rank, exclude_frozen) for rank in receivers}
+        return found.get(world.rank)
+
+    return None if stepper.driver.arriving else stepper.driver.together("consolidating the weights", collect)
+
+
+def _whole_state_dict(
+    engine: DeepSpeedEngine, world: Group, receiver: int, exclude_frozen: bool
+) -> dict[str, Any] | None:
+    """None on all ranks but the `receiver`."""
+    state = engine.job.state
+    entries = dense_entries(engine.module, state, exclude_frozen)
+    listed = {entry for entry in entries.values() if isinstance(entry, ShardedTensor)}
+    wanted = [(s, t) for s, t in state.model_tensors() if t in listed or isinstance(s, AdoptedExperts)]
+    rows = gather(world, engine.job.plan, wanted, receiver)
+    if world.rank != receiver:
+        return None
+    weights = {
+        key: rows[entry].view(entry.parameter.shape) if isinstance(entry, ShardedTensor) else entry
+        for key, entry in entries.items()
+    }
+    for layer in expert_layers(state):
+        weights |= _expert_entries(layer, rows, exclude_frozen)
+    return weights
+
+
 def state_dict(
     engine: DeepSpeedEngine, destination: dict[str, Any] | None, prefix: str, keep_vars: bool, exclude_frozen: bool
 ) -> dict[str, Any]:
     """It involves no other rank, as in stock, so it needs every expert here."""
+    if engine.zero_optimization_partition_weights():
+        raise InputError("module_state_dict has no weights under ZeRO-3; call engine.save_16bit_model on every rank")
     layers = expert_layers(engine.job.state)
     if any(size > 1 for size in engine.stock_layout.ep_sizes.values()) or any(len(e.ids) < e.count for e in layers):
         raise InputError(
@@ -76,22 +104,37 @@ def state_dict(
     return weights
 
 
-def gather(world: Group, plan: Plan, shards: Iterable[Shard], receiver: int) -> dict[ShardedTensor, Tensor]:
-    """Each weight of `shards` as [count, *unit_shape] in the host memory of `receiver`, and empty on the other ranks.
+def gather(
+    world: Group, plan: Plan, tensors: Iterable[tuple[Shard, ShardedTensor]], receiver: int
+) -> dict[ShardedTensor, Tensor]:
+    """Each of the model's `tensors` as [count, *unit_shape], in the host memory of `receiver`. The others get none.
 
     It comes from the owners, whose values are those of the last committed step at any moment, and one weight at a time,
     so that the receiver's device needs little room.
     """
     gathered = {}
-    for shard in shards:
-        units = np.arange(shard.count)
-        moves = Moves(units, plan.owners[shard.name].pick(units, units), np.full_like(units, receiver))
-        for tensor in shard.tensors.values():
-            weight = tensor.fields[WEIGHT]
-            whole = weight.values.new_empty(tensor.count * (world.rank == receiver), *tensor.unit_shape)
-            Exchange(world, [Parcel(Route.of(moves, world.rank), weight, Rows(whole, units))]).finish()
-            gathered[tensor] = whole.cpu()
+    for shard, tensor in tensors:
+        stored = tensor.pieces or tensor
+        owners = plan.owners[shard.name if tensor.pieces is None else tensor.pieces.shard_name]
+        units, weight = np.arange(stored.count), stored.fields[WEIGHT]
+        moves = Moves(units, owners.pick(units, units), np.full_like(units, receiver))
+        whole = weight.values.new_empty(stored.count * (world.rank == receiver), *stored.unit_shape)
+        Exchange(world, [Parcel(Route.of(moves, world.rank), weight, Rows(whole, units))]).finish()
+        if world.rank == receiver:
+            values = whole.flatten()[: tensor.count * tensor.unit_size].to("cpu", copy=stored is not tensor)
+            gathered[tensor] = values.view(tensor.count, *tensor.unit_shape)
     return gathered
+
+
+def overwrite(tensor: ShardedTensor, values: Tensor) -> None:
+    """Give an ordinary weight and its master weight the whole `values`, as far as this rank has them."""
+    stored = tensor.pieces or tensor
+    for rows in (stored.fields[field] for field in (WEIGHT, MASTER) if field in stored.fields):
+        if tensor.pieces is not None:
+            tensor.pieces.assign(rows, values)
+        else:
+            units = np.flatnonzero(rows.row_of >= 0)
+            rows.write(units, Rows(values.view(tensor.count, -1), np.arange(tensor.count)).read(units))
 
 
 def _expert_entries(

@@ -67,7 +67,7 @@ trained = [parameter for parameter in model.parameters() if parameter.requires_g
 engine, optimizer, _, _ = initialize(model=model, optimizer=torch.optim.AdamW(trained, 0.01, eps=1e-3), config=config)
 random = torch.Generator().manual_seed(rank)
 seen["read"] = read = {}
-seen["sizes"] = [(p.numel(), p.ds_numel, list(p.ds_shape)) for p in model.parameters()]
+seen["sizes"] = [(p.ds_numel, list(p.ds_shape)) for p in model.parameters()]
 
 
 def step(habit=lambda: None):
@@ -114,7 +114,10 @@ step(look_inside_a_step)
 utils.safe_set_full_fp32_param(model.layers[2].up.weight, torch.full((256, 16), 0.01))
 step()
 
-changed = [model.layers[1].up.weight, model.frozen.bias]
+# In 16 bits, stock's next step undoes a change to a trained weight.
+changed = [model.frozen.weight, model.frozen.bias, *model.layers[1].up.parameters()][
+    : 4 if dtype == torch.float32 else 2
+]
 with GatheredParameters(changed, modifier_rank=1), torch.no_grad():
     for parameter in changed if rank == 1 else ():
         parameter.mul_(0.5)
@@ -135,4 +138,4 @@ assert (whole is None) == (rank > 0)
 if rank == 0:
     for name, state in {"saved": torch.load("whole/pytorch_model.bin"), "consolidated": whole}.items():
         note(f"{name} {sorted(state)}", (state[key] for key in sorted(state)))
-assert not any(parameter.numel() for parameter in model.parameters())
+assert not any(value.numel() for value in model.state_dict().values() if value.dim() > 1)

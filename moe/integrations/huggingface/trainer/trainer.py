@@ -200,7 +200,7 @@ class Trainer(_Stock):
 
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         if self.deepspeed is None:
-            raise InputError("evaluate and predict need train first, as in stock without ZeRO-3; or set eval_on_start")
+            raise InputError("evaluate and predict need train first, also under ZeRO-3; or set eval_on_start")
         if self._team.driver.arriving:
             self._team.driver.leave("it evaluates before its first step")
         evaluation = Evaluation(self, self._team, self._rounds_of(dataloader))
@@ -247,7 +247,12 @@ class Trainer(_Stock):
             with mock.patch.object(self.accelerator, "get_state_dict", lambda _: weights):
                 save()
 
-        self._write(f"save_model({output_dir or self.args.output_dir})", save if self.deepspeed is None else save_whole)
+        # Without the key that gathers ZeRO-3's weights, stock saves a checkpoint in place of the model.
+        engine = self.deepspeed
+        as_stock = engine is None or (
+            engine.zero_optimization_partition_weights() and not engine.zero_gather_16bit_weights_on_model_save()
+        )
+        self._write(f"save_model({output_dir or self.args.output_dir})", save if as_stock else save_whole)
 
     def save_state(self) -> None:
         self._write("save_state", super().save_state)

@@ -8,6 +8,7 @@ from moe.integrations.deepspeed.whole_weights import gather
 from moe.integrations.huggingface.trainer.team import Team, exchange
 from nonuniform.checkpoint.state_dict import EXPORT, UNIT, Description
 from nonuniform.runtime.step import Step
+from nonuniform.state.sharded import ReplicatedTensor
 from nonuniform.state.transfer import to_all_members
 
 
@@ -17,6 +18,8 @@ class WholeModel:
         self._team, self._model = team, team.engine.module
         self._layers = [module for module in self._model.modules() if isinstance(module, AdoptedExperts)]
         self._description = Description.model_validate(export_metadata(self._model)[EXPORT])
+        self._fetches = team.engine.zero_optimization_partition_weights()
+        self._spread = [(s, t) for s, t in team.job.state.model_tensors() if s in self._layers or self._fetches]
         self._keys = list(built)
         self._unused = {key: built[key] for key in self._description.lacking}
         self.spread_weights = sum(t.count * t.unit_size for layer in self._layers for t in layer.tensors.values())
@@ -34,9 +37,9 @@ class WholeModel:
         self._team.with_weights("saving the model", spread)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Whole on the leader. If the experts are spread, all ranks call this together."""
+        """Whole on the leader. With AutoEP or ZeRO-3, all ranks call this together."""
         self._team.check_step()
-        if not self._layers:
+        if not self._spread:
             return self._model.state_dict()
         now = self._team.with_weights("save_model", self._gather)
         if not self._team.engine.is_leader:
@@ -55,4 +58,8 @@ class WholeModel:
         world = step.mesh.world
         step.transfer.finish()
         leader = next(rank for rank, says in exchange(world, self._team.engine.is_leader).items() if says)
-        return {tensor.name: rows for tensor, rows in gather(world, step.plan, self._layers, leader).items()}
+        gathered = {}
+        for tensor, rows in gather(world, step.plan, self._spread, leader).items():
+            whole = rows.view(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else rows
+            gathered |= dict.fromkeys([tensor.name, *tensor.aliases], whole)
+        return gathered
