@@ -2,7 +2,7 @@
 
 import pytest
 from forced_loans import lent
-from harness import fault, train
+from harness import fault, slow, train
 
 FORCED = "forced_loans:forced"
 # With a bucket for each weight, many are launched between the loans' exchanges.

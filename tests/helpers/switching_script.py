@@ -136,7 +136,9 @@ def adam_kernel(_chunk, _flag, tensors, rate, beta1, beta2, eps, step, _decouple
 def weights(engine, leg):
     """This rank's, with each expert under its global number."""
     found = {}
-    for key, value in engine.module.state_dict().items():
+    with deepspeed.zero.GatheredParameters(engine.module.parameters()):
+        state = {key: value.clone() for key, value in engine.module.state_dict().items()}
+    for key, value in state.items():
         layer, mark, rest = key.partition(".deepspeed_moe.experts.deepspeed_experts.")
         if mark and leg.stock:
             number, _, name = rest.partition(".")

@@ -21,6 +21,7 @@ VOCABULARY = 13
 DEFAULTS = {
     "stock": False,
     "subclass": None,
+    "pretrained": None,
     "stream": False,
     "noise": False,
     "resume": None,
@@ -158,8 +159,10 @@ def main(options):
     config.keys_to_ignore_at_inference = ["past_key_values", "aux_loss", "router_logits"]
     train, test = (samples(count, count, 7 * options.stream) for count in (27, 11))
     stopping = [transformers.EarlyStoppingCallback(options.patience, 100.0)] if options.patience else []
+    kind = transformers.MixtralForCausalLM
+    model = kind.from_pretrained(options.pretrained) if options.pretrained else kind(config)
     trainer = base(
-        model=transformers.MixtralForCausalLM(config),
+        model=model,
         args=args,
         data_collator=lambda rows: collate(rows, options.noise),
         train_dataset=Stream(train) if options.stream else train,

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from harness import distance, fault, unpack_release
 from safetensors.torch import load_file
 from switching import TOLERANCE, plugin, released, stock
@@ -116,6 +117,21 @@ def test_stock_then_the_plugin_then_stock_equals_an_unbroken_run(quick):
 @pytest.mark.slow
 def test_so_it_does_with_other_models_optimizers_and_layouts(ds, tmp_path):
     assert_round_trips(Trips(ds, tmp_path, SLOW))
+
+
+@pytest.mark.slow
+def test_so_it_does_under_zero3(ds, tmp_path):
+    """Stock's own tool reads the plug-in's files, and the plug-in reads stock's under another stage."""
+    zero = {"sub_group_size": 1000, "stage3_param_persistence_threshold": 0}
+    trips = Trips(ds, tmp_path, {"zero3": {"stage": 3, "ep_sizes": [], "frozen": FROZEN, "zero": zero}})
+    middle, unbroken = trips.middle["zero3"], trips.unbroken["zero3"]
+    assert not middle.warnings()
+    middle.assert_follows(unbroken, range(3, 6))
+    trips.back(6)["zero3"].assert_follows(unbroken, range(6, 9))
+    converted = get_fp32_state_dict_from_zero_checkpoint(str(tmp_path / "zero3" / "ours"))
+    torch.testing.assert_close(dict(converted), middle.weights(), rtol=0, atol=0)
+    plugin(ds, 3, trips.start("zero3") | {"stage": 2}).assert_follows(unbroken, range(3, 9))
+    plugin(ds, 2, trips.cases["zero3"] | load(tmp_path / "zero3" / "ours")).assert_follows(unbroken, range(6, 9))
 
 
 @pytest.mark.slow

@@ -38,6 +38,20 @@ def test_rank_0_is_killed(hf):
     assert not run.warnings("NOT protected") and not run.warnings("zeros") and not run.warnings("random numbers")
 
 
+@pytest.mark.slow
+def test_zero3_through_a_kill_and_a_rejoin_of_rank_0(hf):
+    """`from_pretrained` builds the model under `zero.Init`, and only rank 0 reads its weights."""
+    automatic = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
+    zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True} | dict.fromkeys(automatic, "auto")
+    options = {"config": {"zero_optimization": zero}, "pretrained": hf.stock(2).folder / "model"}
+    options["arguments"] = {"gradient_checkpointing": True, "load_best_model_at_end": True}
+    reference = hf.stock(3, **options)
+    run = hf.train(3, faults=[fault(2, 0, phase="backward"), fault(3, 0, "rejoin")], await_rejoin=4, **options)
+    assert_rejoined(run, 0, [3, 2, 3])
+    run.assert_matches(reference)
+    assert len(run.warnings("does not follow stage3_prefetch_bucket_size")) == 1
+
+
 def test_the_stock_trainer_is_told_that_it_is_not_protected(hf):
     assert len(hf.stock(2).warnings("NOT protected")) == 1
 

@@ -194,10 +194,9 @@ def _sharding(given: Mapping[str, Any], world: int, zero_stage: int) -> dict[str
         )
     copies = given.get("state_copies", 2)
     keys: dict[str, Any] = {"fsdp": served[0]}
-    if zero_stage == 2 and (
-        given.get("max_dp", world) == copies or world == 1 or given.get("shard_optimizer") is False
-    ):
-        keys["fsdp"] = False  # Every rank would own every piece, or the script has asked for whole state.
+    owns_everything = given.get("max_dp", world) in (1, copies)  # Each rank, so that sharding would save nothing.
+    if zero_stage == 2 and (owns_everything or given.get("shard_optimizer") is False):
+        keys["fsdp"] = False
     if zero_stage == 3:
         keys["shard_optimizer"] = False  # The vectors that stay whole then need no exchange after an update.
     if copies == 1:

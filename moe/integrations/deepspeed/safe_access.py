@@ -1,5 +1,6 @@
 """`deepspeed.utils.safe_*` under ZeRO. They call methods that stock's optimizer puts on each parameter, as we do."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.gradients import Gradients
 from moe.integrations.deepspeed.optimizer import ClientOptimizer
 from moe.integrations.deepspeed.stock_files import expert_layers
+from moe.integrations.deepspeed.whole_weights import overwrite
 from nonuniform.comm.group import Group
 from nonuniform.comm.mesh import Mesh
 from nonuniform.copies import to_device
@@ -23,7 +25,7 @@ from nonuniform.runtime.step import Step
 from nonuniform.state.exchange import Exchange, Parcel, Route
 from nonuniform.state.pieces import PieceTensor
 from nonuniform.state.rows import Rows, row_lookup
-from nonuniform.state.sharded import MASTER, WEIGHT, Shard, ShardedTensor
+from nonuniform.state.sharded import MASTER, WEIGHT, ReplicatedTensor, Shard, ShardedTensor
 
 _NO_GRADIENT = "a gradient is available only between the last engine.backward of a step and engine.step, as in stock"
 _Key = tuple[ShardedTensor, str]
@@ -48,6 +50,8 @@ class SafeAccess:
             if isinstance(shard, AdoptedExperts) and tensor.pieces is not None and tensor.trainable
         ]
         self._is_attached = False
+        self.sets_at_once: Callable[[], bool] = lambda: False
+        """Whether a new value of an ordinary float32 weight reaches the model before the update, as under ZeRO-3."""
 
     @property
     def pending(self) -> dict[_Key, dict[int, Tensor]]:
@@ -147,9 +151,25 @@ class SafeAccess:
         self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any, value: Tensor, key: str | None = None
     ) -> None:
         field = self._field(key)
-        if not self._driver.arriving:  # The job made this change when its scripts were at this line.
-            rows = value.detach().to(tensor.state_dtype, copy=True).reshape(len(units), *tensor.unit_shape)
+        if self._driver.arriving:  # The job made this change when its scripts were at this line.
+            return
+        rows = (
+            value.detach().to(self._job.device, tensor.state_dtype, copy=True).reshape(len(units), *tensor.unit_shape)
+        )
+        is_own_master = field == WEIGHT and isinstance(tensor, ReplicatedTensor) and MASTER not in tensor.fields
+        if not (is_own_master and self.sets_at_once()):
             self.pending.setdefault((tensor, field), {}).update(zip(units.tolist(), rows, strict=True))
+            return
+
+        def share(mesh: Mesh) -> Tensor:
+            if self._driver.step is not None:
+                self._driver.step.transfer.finish()
+            return mesh.world.copy_from(int(mesh.world.ranks[0]), rows)
+
+        shared = self._driver.together(f"safe_set of {tensor.name[-48:]}", share)
+        self._job.state.await_copy()
+        self.pending.pop((tensor, field), None)
+        overwrite(tensor, shared)
 
     def _get_gradient(self, _: Shard, tensor: ShardedTensor, units: Ints, shape: Any) -> Tensor:
         if (factor := self._to_mean()) is None or (rows := self._gradient_rows(tensor)) is None:

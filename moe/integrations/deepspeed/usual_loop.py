@@ -43,6 +43,7 @@ class UsualLoop:
         self._fetches = engine.zero_optimization_partition_weights()
         """Whether every forward needs other ranks for its weights, and so goes through `fetching_forward`."""
         self._ran_in: Step | None = None
+        self.access.sets_at_once = lambda: self._fetches and not self.has_run
         layers = sum(isinstance(module, AdoptedExperts) for module in engine.module.modules())
         dense = (m for m in engine.module.modules() if isinstance(m, nn.Linear))
         self._dense_work = sum(module.weight.numel() for module in dense) // max(layers, 1)
