@@ -91,6 +91,7 @@ class Manager:
             limit and limit * 1e9,
             fsdp=settings.parallel.fsdp,
             state_copies=settings.parallel.state_copies,
+            share_heads=bool(settings.parallel.lend_tokens),
         )
         self.rebalancer = Rebalancer(self.planner, settings, client.send)
         self._state = State.BROKEN

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nonuniform.partition.layout import Floats, Layout, Scope
+from nonuniform.partition.cutting import Keys
+from nonuniform.partition.layout import Floats, Layout, Mask, Scope
+from nonuniform.partition.leftovers import ShareLeftovers, shared_heads
 from nonuniform.partition.planner import Planner
-from nonuniform.partition.units import UnitSet
+from nonuniform.partition.units import UnitSet, spread
+from nonuniform.partition.workload import head_work
 
 
 class Units(NamedTuple):
@@ -24,6 +27,20 @@ class Units(NamedTuple):
 NOTHING = Units(1, 0, 0, 0)
 
 
+class Spread(NamedTuple):
+    """One layer of a part on the survivors of its group. The arrays are [live]."""
+
+    parameters: Floats
+    multiply_adds: Floats
+    saved: Floats
+    sets: int = 0
+    """Of ranks that share heads."""
+    shared_parameters: float = 0
+    """Of the heads that one such set shares."""
+    shared_keys: float = 0
+    """The share of all keys and values that those have."""
+
+
 class Part(NamedTuple):
     """A block between a gather and a reduce-scatter of tokens, which the model has `layers` times."""
 
@@ -34,12 +51,23 @@ class Part(NamedTuple):
     """Key/value heads, each of which is wherever one of its query heads is."""
     gathered: int | None = None
     """The values of each token that the block gathers, if it gathers latents instead of the hidden state."""
+    scope: Scope = Scope.MLP
+    """Which of `parallel.degrees` applies to it."""
+    keys: Keys = Keys()
 
-    def spread(self, tp: int, live: int) -> tuple[Floats, Floats, Floats]:
-        """Each [live]: one layer's parameters, multiply-adds and saved values on the survivors of `tp`."""
-        own, following = _counts(self.units.number, self.followers.number, tp, live)
-        parameters, multiply_adds, saved = np.outer(self.units[1:], own) + np.outer(self.followers[1:], following)
-        return parameters, multiply_adds, saved
+    def spread(self, width: int, live: int, share_heads: bool = False) -> Spread:
+        """Over the `live` survivors of `width` ranks."""
+        sharing = share_heads and self.scope is Scope.ATTENTION and live < width
+        computing = _computing(self.units.number, self.followers.number, width, live, sharing)
+        by_follower = computing.reshape(self.followers.number, -1, live)
+        held = np.array([computing.sum(axis=0), by_follower.any(axis=1).sum(axis=0)], float)
+        figures = np.array([self.units[1:], self.followers[1:]]).T
+        if not (sets := shared_heads(computing)):
+            return Spread(*(figures @ held))
+        work = head_work(computing, np.ones(live), self.followers.number)
+        shared = np.array([len(sets[0]), len(np.unique(sets[0] // by_follower.shape[1]))])
+        keys = shared[0] / self.units.number if self.followers == NOTHING else shared[1] / self.followers.number
+        return Spread(figures[0] @ held, figures[1] @ work, figures[2] @ work, len(sets), figures[0] @ shared, keys)
 
 
 class Description(NamedTuple):
@@ -86,8 +114,9 @@ def survivors(width: int, live: int) -> Floats:
 
 
 @cache
-def _counts(units: int, followers: int, tp: int, live: int) -> tuple[Floats, Floats]:
-    sets = [UnitSet("own", units, Scope.REPLICA), UnitSet("following", followers, Scope.REPLICA, follows="own")]
-    speeds = survivors(tp, live)
-    own, following = Planner(Layout.build(1, tp), sets).target(speeds).placements.values()
-    return 1.0 * own.sum(axis=0)[speeds > 0], 1.0 * following.sum(axis=0)[speeds > 0]
+def _computing(units: int, followers: int, width: int, live: int, sharing: bool) -> Mask:
+    """[units, live]"""
+    policy = ShareLeftovers(units // followers) if sharing else spread
+    speeds = survivors(width, live)
+    target = Planner(Layout.build(1, width), [UnitSet("own", units, Scope.REPLICA, policy=policy)]).target(speeds)
+    return np.asarray(target.placements["own"])[:, speeds > 0]

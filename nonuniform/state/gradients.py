@@ -1,8 +1,8 @@
 """Gradient sync: every holder of a unit ends with the same bits of the sum over its holders."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -17,7 +17,7 @@ from nonuniform.partition.moves import one_holder
 from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
-from nonuniform.state.pieces import PieceTensor
+from nonuniform.state.pieces import Pieces, PieceTensor
 from nonuniform.state.sharded import Shard, ShardedTensor
 
 
@@ -25,7 +25,8 @@ class GradientSync:
     """The buckets of one plan. They launch in a fixed order, last chunk first, as the last backward pass fills them.
 
     That keeps the ranks' collectives in one order only if the ranks of a replica, and of an EP group, fill each
-    bucket between the same two collectives of theirs. They do if they use the same weights; `fill_order` tells.
+    bucket between the same two collectives of theirs, and lenders and helpers between the same two exchanges. They do
+    if they use the same weights; `fill_order` tells.
     """
 
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
@@ -41,9 +42,10 @@ class GradientSync:
         for index, shard in reversed(list(enumerate(state.shards))):
             holders = plan.holders[shard.name]
             placed = shard.scope, shard.count, holders.key, plan.computing[shard.name].key
-            if placed not in known:
+            in_buckets = not isinstance(shard, Pieces)  # The fetcher sums those.
+            if in_buckets and placed not in known:
                 known[placed] = Homes.find(shard, plan, mesh)
-            if (homes := known[placed]) is not None:
+            if in_buckets and (homes := known[placed]) is not None:
                 by_chunk[min(state.sets[index].chunks)].append((shard, homes))
             for tensor in _trained(shard):
                 tensor.on_gradient = self._arrived if shard in local else _refuse_gradient
@@ -77,6 +79,9 @@ class GradientSync:
         self._is_summed = False
         self._filled_at: list[list[int]] = []
         """For each full bucket, how many collectives each of the mesh's `token_groups` had started by then."""
+        self._lent_by: list[Counter[Scope]] = []
+        """Likewise, the exchanges of loans."""
+        self._mesh.loan_exchanges.clear()
 
     def expect_last_backward(self, chunk: int = 0) -> None:
         """Call it before a chunk's last backward, whose hooks then launch its buckets."""
@@ -87,7 +92,7 @@ class GradientSync:
         """Launch what is left of the buckets of `chunk` and of the later chunks, unless there is no overlap.
 
         Every rank calls it where that chunk's last backward has its place in the global order, whether it runs the
-        chunk or not.
+        chunk or not, and before it starts the transfer that follows.
         """
         while len(self._filled_at) < self._positions[chunk].stop:
             self._note_filled()
@@ -107,12 +112,13 @@ class GradientSync:
                 self._advance()
         self._mesh.reach("sync")
 
-    def fill_order(self) -> list[int]:
-        """For each of the mesh's `token_groups`, a digest of when the buckets filled among its collectives."""
+    def fill_order(self, loans: Collection[Scope]) -> list[int]:
+        """Digests of when the buckets filled, among the launches of each of the `token_groups`, and of `loans`."""
         groups = len(self._mesh.token_groups)
         if self._differed:
-            return [-1 - self._mesh.rank] * groups  # Unlike any peer's, which tells newcomers too.
-        return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, groups).T]
+            return [-1 - self._mesh.rank] * (groups + len(loans))  # Unlike any peer's, which tells newcomers too.
+        lent = (np.array([counts[scope] for counts in self._lent_by]) for scope in loans)
+        return [zlib.crc32(counts.tobytes()) for counts in (*np.array(self._filled_at).reshape(-1, groups).T, *lent)]
 
     def wait(self) -> None:
         """Wait for all sums."""
@@ -174,6 +180,7 @@ class GradientSync:
 
     def _note_filled(self) -> None:
         self._filled_at.append([group.launches for group in self._mesh.token_groups.values()])
+        self._lent_by.append(self._mesh.loan_exchanges.copy())
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""

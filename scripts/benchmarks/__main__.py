@@ -3,9 +3,22 @@ import os
 import tempfile
 from pathlib import Path
 
-from benchmarks import coordinator, degraded, goodput, healthy, large, layer, passes, recovery, slow_link, vocabulary
+from benchmarks import (
+    coordinator,
+    degraded,
+    goodput,
+    healthy,
+    large,
+    layer,
+    passes,
+    pipeline,
+    recovery,
+    slow_link,
+    vocabulary,
+)
 from benchmarks.bench import Bench
 from benchmarks.fsdp import fsdp_memory, fsdp_planning, fully_shard
+from benchmarks.heads import shared_heads
 from benchmarks.lending import lending
 from benchmarks.packing import packing
 from benchmarks.preparation import preparation
@@ -18,6 +31,8 @@ BENCHMARKS = {
         healthy.supervision,
         healthy.verification,
         healthy.scaling,
+        pipeline.bubble,
+        pipeline.pipelining,
         preparation,
         packing,
         coordinator.coordinator,
@@ -29,6 +44,7 @@ BENCHMARKS = {
         passes.clocked,
         degraded.lost_rank,
         lending,
+        shared_heads,
         degraded.straggler,
         degraded.balance,
         recovery.stall,
