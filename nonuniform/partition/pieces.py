@@ -46,7 +46,9 @@ class Sharding:
 
     def __init__(self, layout: Layout, sets: Sequence[UnitSet], mode: Mode, copies: int) -> None:
         self._layout, self._sets, self._mode, self._copies = layout, sets, mode, copies
-        self.fetched = {units.name: units for units in sets if mode and is_cut(units)}
+        # A frozen weight that stays has nothing to shard.
+        cut = (units for units in sets if mode and is_cut(units) and (mode is True or units.gradient_bytes))
+        self.fetched = {units.name: units for units in cut}
         """The model's sets whose state is in pieces. Their ranks only compute with them."""
 
     @cached_property
