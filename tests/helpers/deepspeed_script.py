@@ -24,6 +24,7 @@ EXACT_GATE = {"k": 2, "drop_tokens": False, "top2_2nd_expert_sampling": False}
 DEFAULTS = {
     "stock": False,
     "experts": 8,
+    "expert_buffers": True,  # Experts that have one are never cut into pieces.
     "ep_size": 2,
     "gates": [EXACT_GATE, {"k": 1, "drop_tokens": False, "use_rts": False}],
     "dense_layers": 0,
@@ -46,11 +47,11 @@ DEFAULTS = {
 
 
 class Expert(nn.Module):
-    def __init__(self):
+    def __init__(self, has_buffer):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH, bias=False)
         self.gain = nn.Parameter(torch.ones(1))
-        self.register_buffer("shift", torch.zeros(WIDTH))
+        self.register_buffer("shift", torch.zeros(WIDTH), persistent=has_buffer)
 
     def forward(self, hidden):
         flat = hidden.reshape(hidden.shape[:-1].numel(), -1)  # Fails if it is empty.
@@ -72,7 +73,7 @@ class Model(nn.Module):
         layer = plugin.MoE if options.experts % options.ep_size else MoE
         self.options, self.embed = options, nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.ModuleList(
-            layer(WIDTH, Expert(), options.experts, options.ep_size, **g) for g in options.gates
+            layer(WIDTH, Expert(options.expert_buffers), options.experts, options.ep_size, **g) for g in options.gates
         )
         self.layers = nn.ModuleList(DenseLayer() for _ in range(options.dense_layers))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
@@ -85,7 +86,7 @@ class Model(nn.Module):
                 built = block.deepspeed_moe.experts.deepspeed_experts
                 for number, expert in enumerate(built, rank * len(built) % options.experts):
                     random = torch.Generator().manual_seed(1000 * options.seeds * rank + 100 * index + number)
-                    expert.shift.fill_(0.01 * number)
+                    expert.shift.fill_(0.01 * number * options.expert_buffers)
                     for tensor in expert.parameters():
                         tensor.add_(0.1 * torch.randn(tensor.shape, generator=random))
 
@@ -261,6 +262,7 @@ def main(options):
             engine.save_checkpoint(options.save["folder"], client_state={"note": (engine.global_steps, {1: "a"})})
     result |= {"weights": weights(engine, options.stock), "skipped_steps": engine.skipped_steps}
     result["listed"] = {id(p) for g in returned.param_groups for p in g["params"]} >= set(map(id, model.parameters()))
+    result["cut"] = [] if options.stock else [tensor.name for tensor in engine.job.state.fetcher.weights]
     result["scale"] = getattr(returned, "loss_scale", None)
     result["last_lr"] = returned.param_groups[0]["lr"]
     result["scheduler_lr"] = scheduler and scheduler.get_last_lr()[0]

@@ -80,6 +80,7 @@ def test_small_mixtures(ds, case):
         {"stage": 1, "passes": 2, "ep_size": 1},
         {"stage": 2, "passes": 1, "ep_size": 2, "world": 4},
         *slow({"stage": 1, "passes": 1, "ep_size": 2}, {"stage": 2, "passes": 2, "ep_size": 1}),
+        *slow({"stage": 2, "passes": 2, "ep_size": 1, "world": 3}),
         *slow({"stage": 0, "passes": 2, "ep_size": 2, "dtype": "bfloat16"}),
         *slow({"stage": 2, "passes": 2, "ep_size": 2, "dtype": "bfloat16"}),
     ],

@@ -14,6 +14,10 @@ DENSE = {"gates": [], "dense_layers": 3}
 AUTOEP = {"expert_parallel": {"enabled": True, "autoep_size": 2, "preset_model": "mixtral", "use_grouped_mm": False}}
 
 
+def has_cut_experts(run):
+    return any(".experts." in name for name in run.first["cut"])
+
+
 def test_zero3_matches_stock_on_the_same_ranks(ds):
     options = DENSE | {"stage": 3, "zero_init": True, "seeds": True, "config": {"gradient_accumulation_steps": 3}}
     run = ds.train(4, **options)
@@ -56,12 +60,13 @@ def test_habits_under_zero3(ds, options):
     ids=["3-dense", "2-experts", "3-experts", "3-resident-experts"],
 )
 def test_a_kill_and_a_rejoin_change_nothing(ds, stage, model):
-    options = {"steps": 8, "evaluate": True} | model
+    options = {"steps": 8, "evaluate": True, "expert_buffers": False} | model
     faults = [fault(2, 0, phase="backward"), fault(3, 0, "rejoin"), fault(7, 2, phase="commit")]
     run = ds.train(4, stage=stage, faults=faults, await_rejoin=3, **options)
     reference = ds.one_process(**{k: v for k, v in options.items() if k not in ("ep_size", "zero_init", "recompute")})
     assert run.sizes() == [4, 3, 4, 3] and sorted(run.results) == [0, 1, 3]
     assert [event["step"] for event in run.events("step")] == list(range(1, 9))
+    assert run.first["cut"] and has_cut_experts(run) == (model.get("ep_size") == 1)
     run.assert_matches(reference)
     for result in run.results.values():
         for step, loss in result["evaluated"].items():
@@ -73,10 +78,10 @@ def test_a_kill_and_a_rejoin_change_nothing(ds, stage, model):
 def test_sharded_experts_of_several_groups_in_the_usual_loop(ds, stage):
     """An interrupted step is skipped, and the loader keeps the batch whole."""
     config = {"gradient_accumulation_steps": 2}
-    options = {"loop": "loader", "steps": 8, "dense_layers": 1, "evaluate": True}
+    options = {"loop": "loader", "steps": 8, "dense_layers": 1, "evaluate": True, "expert_buffers": False}
     faults = [fault(2, 1, phase="dispatch"), fault(3, 1, "rejoin"), fault(5, 4, phase="backward")]
     run = ds.train(6, config, stage=stage, faults=faults, await_rejoin=3, **options)
-    assert run.sizes() == [6, 5, 6, 5] and run.first["skipped"] == [1, 5]
+    assert run.sizes() == [6, 5, 6, 5] and run.first["skipped"] == [1, 5] and has_cut_experts(run)
     run.assert_matches(ds.one_process(config=config, omit=[1, 5], **options), losses=False)
 
 
@@ -85,7 +90,7 @@ def test_sharded_experts_of_several_groups_in_the_usual_loop(ds, stage):
 def test_autoep_with_sharded_experts(ds, stage):
     options = {"family": "mixtral", "steps": 4}
     run = ds.train(6, AUTOEP, stage=stage, faults=[fault(2, 3, phase="backward")], **options)
-    assert run.sizes() == [6, 5]
+    assert run.sizes() == [6, 5] and has_cut_experts(run)
     run.assert_matches(
         ds.one_process(config={"expert_parallel": AUTOEP["expert_parallel"] | {"autoep_size": 1}}, **options)
     )
@@ -120,10 +125,11 @@ config = {"train_batch_size": 4 * world, "gradient_accumulation_steps": 2, "grad
 
 
 def test_ranks_run_different_modules_under_zero2(script):  # noqa: F811
-    """The modules are not declared in the order of their use either. The reference is a plain torch loop."""
+    """It also declares them out of order, and writes to weights in place. The reference is a plain torch loop."""
     text = """
         from deepspeed import utils
         model = Stack(8, 5)
+        model.first.weight.requires_grad_(False)
         plain = copy.deepcopy(model)
         optimizer = sgd(plain.parameters())
         engine = start(sgd, config | {"zero_optimization": {"stage": 2}}, model=model)
@@ -142,6 +148,9 @@ def test_ranks_run_different_modules_under_zero2(script):  # noqa: F811
                         torch.testing.assert_close(engine(batch(9)), plain(batch(9)))
                 engine.step()
             optimizer.step()
+            for each in (model, plain):
+                each.layers[0].weight.data.mul_(0.5)
+                each.first.weight.data.mul_(0.9)
             torch.testing.assert_close(aliases, plain.state_dict())
         for _ in range(1 + (rank == 0)):
             engine.backward(engine(batch(0)))

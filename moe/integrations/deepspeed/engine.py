@@ -159,6 +159,7 @@ class Engine(LocalEngine):
                 annotate=describe_experts,
                 by_invitation=True,
             )
+        rule.follows_model = job.state.fetcher.goes_stale
         driver = LoopDriver(job)
         if not job.extra:  # Neither resumed nor joined late.
             driver.interlude("initialize", partial(built.deal, job.state))
@@ -209,8 +210,7 @@ class Engine(LocalEngine):
         script_group.follow(driver)
         if self.zero_optimization_partition_weights():
             mark_as_partitioned(model, self.job.state)
-            Forwards(model, driver, self._loop)
-            Gathering(driver, self._loop).install()
+            Gathering(driver, self._loop, Forwards(model, driver, self._loop)).install()
         atexit.register(driver.end)
 
     @property

@@ -266,6 +266,8 @@ def prepare_for_sharding(model: nn.Module, parallel: ExpertParallel) -> None:
     layered = {inner for layer in find_layers(model) for inner in layer.modules()}
     for parent in model.modules():
         for experts in (child for child in parent.children() if isinstance(child, AdoptedExperts)):
-            experts.is_resident = is_resident
+            # A forward may change a buffer, which the next fetch would undo.
+            has_buffers = not all(isinstance(first, nn.Parameter) for first, *_ in experts.originals.values())
+            experts.is_resident = is_resident or has_buffers
             if experts not in layered:
                 vars(parent)["fsdp_layer"] = True

@@ -12,7 +12,7 @@ from torch import Tensor
 from moe.integrations.deepspeed.partitioned import TENSOR
 from moe.integrations.deepspeed.usual_loop import UsualLoop
 from moe.integrations.deepspeed.whole_weights import overwrite
-from moe.integrations.deepspeed.zero3 import gathered
+from moe.integrations.deepspeed.zero3 import Forwards, gathered
 from nonuniform.comm.mesh import Mesh
 from nonuniform.errors import InputError, JobError
 from nonuniform.runtime.loop_driver import LoopDriver
@@ -35,9 +35,10 @@ _IN_A_STEP = "GatheredParameters cannot change {} between a step's first forward
 class Gathering:
     """It takes over the methods of stock's class, which the script may have imported already."""
 
-    def __init__(self, driver: LoopDriver, loop: UsualLoop) -> None:
+    def __init__(self, driver: LoopDriver, loop: UsualLoop, forwards: Forwards) -> None:
+        self._forwards = forwards
         self._driver, self._loop, self._state = driver, loop, driver.job.state
-        self._places = [(shard, tensor) for shard, tensor in self._state.model_tensors()]
+        self._places = list(self._state.model_tensors())
 
     def install(self) -> None:
         stock_enter, stock_exit = GatheredParameters.__enter__, GatheredParameters.__exit__
@@ -70,7 +71,7 @@ class Gathering:
     def _block(self, parameters: Sequence[Any], modifier: int | None) -> Iterator[None]:
         """As in stock, only what `modifier` changes outlasts it."""
         driver, fetched = self._driver, self._state.fetcher.weights
-        if driver.unwinding:  # In a pass of `train_batch` or a backward, where a use fetches the weight.
+        if driver.unwinding or self._forwards.is_inside:  # In a forward or a backward, a use fetches the weight.
             yield
             return
         places = self._wanted({getattr(parameter, TENSOR) for parameter in parameters})
@@ -78,6 +79,7 @@ class Gathering:
             values = {tensor: tensor.fields[WEIGHT].values for _, tensor in places}
             kept = {tensor: own.clone() for tensor, own in values.items() if tensor not in fetched}
             before = [_checksum(own) for own in values.values()] if modifier is not None else []
+            completed = driver.job.completed
             statuses = [parameter.ds_status for parameter in parameters]
             for parameter in parameters:
                 parameter.ds_status = ZeroParamStatus.AVAILABLE
@@ -86,6 +88,10 @@ class Gathering:
             finally:
                 for parameter, status in zip(parameters, statuses, strict=True):
                     parameter.ds_status = status
+            if driver.job.completed > completed and modifier is not None:
+                raise InputError("a step cannot be taken inside GatheredParameters with a modifier_rank")
+            if driver.job.completed != completed:
+                return  # An update or a rollback has replaced the values.
             left = {tensor: _now(tensor, own) for tensor, own in values.items()}
             for tensor, own in kept.items():
                 left[tensor] = left[tensor].clone()

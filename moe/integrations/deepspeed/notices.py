@@ -29,7 +29,7 @@ EXPERTS_MOVED = (
 )
 LOADED_IN_PLACE = (
     "load_state_dict after initialize misses the optimizer's float32 weights: stock's next step undoes it, and so does "
-    "the job's for 16-bit weights, but not for float32 ones. To train from such weights, load them before initialize"
+    "the job's for 16-bit weights and sharded experts. To train from such weights, load them before initialize"
 )
 NOT_GATHERED = "as in stock, save_16bit_model writes nothing unless stage3_gather_16bit_weights_on_model_save is true"
 KEPT_GRADIENTS = "as in stock, zero_grad does not discard the gradients that ZeRO has already summed over the ranks"

@@ -12,7 +12,7 @@ from nonuniform.errors import InputError
 from nonuniform.state.model import Needs
 from nonuniform.state.optimizer import Owned
 from nonuniform.state.pieces import PieceTensor
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
+from nonuniform.state.sharded import MASTER, WEIGHT, ReplicatedTensor, ShardedTensor
 from nonuniform.state.torch_optimizer import TorchOptimizer
 
 
@@ -35,6 +35,8 @@ class ClientOptimizer(TorchOptimizer):
         """By tensor: the updates that passed it over."""
         self.skips_absent = False
         """Whether an update passes over a weight that is frozen or has no gradient, as a bare torch optimizer does."""
+        self.follows_model = False
+        """Whether an update of pieces starts from the model's float32 weights, which the script may have changed."""
         self.cleared: set[ShardedTensor] = set()
         """The tensors whose gradient the script has set to None for the next update."""
         self.overwrites: dict[tuple[ShardedTensor, str], tuple[Tensor, Tensor]] = {}
@@ -52,6 +54,8 @@ class ClientOptimizer(TorchOptimizer):
     def update(self, rows: Sequence[Owned], step: int, divisor: float) -> None:
         absent = {tensor.name for tensor in self.cleared} | set(self.frozen()) if self.skips_absent else set()
         rows = [owned for owned in rows if owned.tensor.name not in absent]
+        for owned in rows if self.follows_model else ():
+            _take_model_values(owned)
         for owned in rows if self.overwrites else ():
             for field, values in zip((WEIGHT, *self.moments), (owned.weight, *owned.moments), strict=True):
                 if (overwrite := self.overwrites.get((owned.tensor, field))) is not None:
@@ -104,6 +108,13 @@ class ClientOptimizer(TorchOptimizer):
                     listed[self._group_of[tensor]] += experts.live[name]
         for group, parameters in zip(self.optimizer.param_groups, listed, strict=True):
             group["params"] = parameters
+
+
+def _take_model_values(owned: Owned) -> None:
+    pieces = owned.tensor
+    if isinstance(pieces, PieceTensor) and isinstance(pieces.whole, ReplicatedTensor) and MASTER not in pieces.fields:
+        own = (pieces.fields[WEIGHT].row_of >= 0).nonzero()[0]
+        owned.weight.copy_(pieces.part_of(pieces.whole.fields[WEIGHT].values, own))
 
 
 def _settings(optimizer: torch.optim.Optimizer, index: int | None) -> dict[str, Any] | None:

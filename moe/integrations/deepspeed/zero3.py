@@ -5,7 +5,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
@@ -61,7 +60,8 @@ class Forwards:
 
     def __init__(self, model: nn.Module, driver: LoopDriver, loop: UsualLoop) -> None:
         self._driver, self._loop, self._fetcher = driver, loop, driver.job.state.fetcher
-        self._is_inside = False
+        self.is_inside = False
+        """Whether the script's own call of a module is under way."""
         self._gathered = ExitStack()
         for layer in self._fetcher.layers:
             self._watch([weight for weight in layer if weight.is_ordinary])
@@ -79,18 +79,18 @@ class Forwards:
 
     def _use(self, weights: list[FetchedWeight], in_step: Callable[[], None]) -> None:
         name = weights[0].tensor.name
-        if self._fetcher.is_open and (self._is_inside or self._driver.unwinding):
+        if self._fetcher.is_open and (self.is_inside or self._driver.unwinding):
             in_step()
         elif not all(weight.is_shown for weight in weights):
-            if not self._is_inside:
+            if not self.is_inside:
                 raise InputError(_NOT_HERE.format(f"the layer of {name}"))
             self._gathered.enter_context(gathered(self._driver, weights, f"a forward of {name[-48:]}"))
 
     def _wrapped(self, forward: Callable[..., Any], is_layer: bool) -> Callable[..., Any]:
         @wraps(forward)
         def run(*args: Any, **kwargs: Any) -> Any:
-            is_outermost = not (self._is_inside or self._driver.unwinding)
-            self._is_inside |= is_outermost
+            is_outermost = not (self.is_inside or self._driver.unwinding)
+            self.is_inside |= is_outermost
             try:
                 if is_outermost:
                     return self._loop.fetching_forward(partial(forward, *args, **kwargs))
@@ -98,9 +98,9 @@ class Forwards:
             finally:
                 if is_outermost or is_layer:
                     self._gathered.close()
-                self._is_inside &= not is_outermost
+                self.is_inside &= not is_outermost
 
-        return torch.compiler.disable(run, recursive=False)
+        return run
 
 
 def _outside_experts(module: nn.Module) -> Iterator[nn.Module]:
