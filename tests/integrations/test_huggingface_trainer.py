@@ -39,15 +39,23 @@ def test_rank_0_is_killed(hf):
 
 
 @pytest.mark.slow
-def test_zero3_through_a_kill_and_a_rejoin_of_rank_0(hf):
+def test_zero3_through_a_kill_and_a_rejoin_of_rank_0(hf, tmp_path):
     """`from_pretrained` builds the model under `zero.Init`, and only rank 0 reads its weights."""
     automatic = ("reduce_bucket_size", "stage3_prefetch_bucket_size", "stage3_param_persistence_threshold")
     zero = {"stage": 3, "stage3_gather_16bit_weights_on_model_save": True} | dict.fromkeys(automatic, "auto")
-    options = {"config": {"zero_optimization": zero}, "pretrained": hf.stock(2).folder / "model"}
+    options = {"config": {"zero_optimization": zero}, "pretrained": tmp_path}
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=13, num_hidden_layers=2, initializer_range=0.2, **sizes)
+    torch.manual_seed(0)
+    transformers.MixtralForCausalLM(config).save_pretrained(tmp_path)
     options["arguments"] = {"gradient_checkpointing": True, "load_best_model_at_end": True}
     reference = hf.stock(3, **options)
     run = hf.train(3, faults=[fault(2, 0, phase="backward"), fault(3, 0, "rejoin")], await_rejoin=4, **options)
     assert_rejoined(run, 0, [3, 2, 3])
+    # Stock counts no operations for a weight that is partitioned.
+    ours, theirs = (each.results[0]["history"][-1] for each in (run, reference))
+    assert ours["total_flos"] > theirs["total_flos"]
+    theirs["total_flos"] = ours["total_flos"]
     run.assert_matches(reference)
     assert len(run.warnings("does not follow stage3_prefetch_bucket_size")) == 1
 
