@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 from harness import distance, fault, unpack_release
 from safetensors.torch import load_file
 from switching import TOLERANCE, plugin, released, stock
@@ -119,6 +120,21 @@ def test_so_it_does_with_other_models_optimizers_and_layouts(ds, tmp_path):
 
 
 @pytest.mark.slow
+def test_so_it_does_under_zero3(ds, tmp_path):
+    """Stock's own tool reads the plug-in's files, and the plug-in reads stock's under another stage."""
+    zero = {"sub_group_size": 1000, "stage3_param_persistence_threshold": 0}
+    trips = Trips(ds, tmp_path, {"zero3": {"stage": 3, "ep_sizes": [], "frozen": FROZEN, "zero": zero}})
+    middle, unbroken = trips.middle["zero3"], trips.unbroken["zero3"]
+    assert not middle.warnings()
+    middle.assert_follows(unbroken, range(3, 6))
+    trips.back(6)["zero3"].assert_follows(unbroken, range(6, 9))
+    converted = get_fp32_state_dict_from_zero_checkpoint(str(tmp_path / "zero3" / "ours"))
+    torch.testing.assert_close(dict(converted), middle.weights(), rtol=0, atol=0)
+    plugin(ds, 3, trips.start("zero3") | {"stage": 2}).assert_follows(unbroken, range(3, 9))
+    plugin(ds, 2, trips.cases["zero3"] | load(tmp_path / "zero3" / "ours")).assert_follows(unbroken, range(6, 9))
+
+
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_half_precision_state_passes_through_bit_for_bit(ds, tmp_path):
     """The plug-in sums gradients in float32, so its own steps round differently from stock's."""
@@ -169,7 +185,7 @@ def test_a_load_that_does_not_fit_is_refused_and_changes_nothing(ds, quick, tmp_
     refused = {
         "tensor or pipeline": {"load_dir": altered(tmp_path / "torn", tmp_path / "sliced", mp_world_size=2)},
         "zero_pp_rank_2_mp_rank_00_optim_states.pt: No such file": {"load_dir": tmp_path / "torn"},
-        "saved under ZeRO-3": {"load_dir": tmp_path / "zero3", "tag": "global_step3"},
+        f"zero_pp_rank_0_{DENSE_FILE}: ": {"load_dir": tmp_path / "zero3", "tag": "global_step3"},
         "other parameter groups than this script's; pass load_opt": {"load_dir": quick.root / "zero0" / "stock"},
     }
     leg = quick.start("zero2") | {"ep_sizes": [4, 4], "refused": list(refused.values())}
