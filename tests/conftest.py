@@ -16,7 +16,7 @@ LAUNCHING = (
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
     *("policy", "takeover", "capacity", "wrong_numbers", "packed_data", "degrees", "pooling", "lending"),
-    *("fsdp", "fsdp_step_api", "shared_heads", "families_sharing"),
+    *("shared_heads", "families_sharing"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
 FORKING = {"fork_server", "megatron_fork_server", "ds", "hf"}

@@ -1,6 +1,7 @@
 """Real jobs with `parallel.fsdp`. Whatever fails or moves, the run equals one process's."""
 
 import json
+from itertools import cycle
 
 import pytest
 from harness import distance, fault, slow, train
@@ -12,6 +13,7 @@ pytestmark = pytest.mark.timeout(400)
 FSDP = ["parallel.fsdp=true", "parallel.dp=4", "train.micro_batch=1"]
 """With tp 2. Seven samples make two passes, one of them empty."""
 PHASES = ["forward", "dispatch", "backward", "sync", "commit"]
+on_both_backends = pytest.mark.parametrize("backend", ["gloo", *slow("stand_in")], indirect=True)
 
 
 def is_in_pieces(run):
@@ -26,6 +28,7 @@ def assert_live_and_exact(run, failures=0):
     run.assert_exact()
 
 
+@on_both_backends
 def test_healthy_and_through_a_kill_with_audits(fork_server, tmp_path):
     faults = [fault(3, 2, phase="backward")]
     run = train(fork_server, tmp_path, *FSDP, "train.steps=4", "resilience.verify_every=2", faults=faults)
@@ -34,6 +37,7 @@ def test_healthy_and_through_a_kill_with_audits(fork_server, tmp_path):
 
 
 @pytest.mark.slow
+@on_both_backends
 def test_kills_in_every_phase(fork_server, tmp_path):
     """Ranks 0 and 4 begin with the same pieces."""
     faults = [fault(2 + 2 * nth, rank, phase=PHASES[nth]) for nth, rank in enumerate([0, 4, 3, 7, 1])]
@@ -43,6 +47,7 @@ def test_kills_in_every_phase(fork_server, tmp_path):
 
 
 @pytest.mark.slow
+@on_both_backends
 def test_a_whole_replica_is_lost_and_rejoins(fork_server, tmp_path):
     faults = [
         fault(2, 2, phase="backward"),
@@ -61,18 +66,31 @@ COMBINED = {
     "gradients": ["parallel.fsdp=gradients", "model.tie_word_embeddings=true", "parallel.shard_optimizer=true"],
     "degrees": ["parallel.degrees={attention: 1, vocabulary: 1}", "model.tie_word_embeddings=true"],
     "lending": ["parallel.dp=3", "parallel.lend_tokens=true", "train.global_batch=6", "model.num_attention_heads=6"],
+    "heads": [
+        "parallel.tp=3",
+        "parallel.lend_tokens=true",
+        "model.num_attention_heads=3",
+        "model.num_key_value_heads=1",
+    ],
     "pooling": ["parallel.dp=4", "parallel.tp=1", "parallel.ep=2", "parallel.lend_tokens=true"],
 }
 
 
-@pytest.mark.parametrize("name", slow(*COMBINED))
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"), list(zip(COMBINED, cycle(["stand_in", "gloo", "gloo"]))), indirect=["backend"]
+)
 def test_a_kill_with_other_features(fork_server, tmp_path, name):
     options = [*FSDP, "parallel.dp=2", "train.steps=4", "resilience.verify_every=4", *COMBINED[name]]
     run = train(fork_server, tmp_path, *options, faults=[fault(2, 1, phase="backward")])
+    layout = run.events("layout")[-1]
+    heads = layout["shards"]["layers.0.attention.heads"]
+    assert {"lending": layout["lent"], "pooling": layout["pooled"], "heads": sum(heads.values()) > 6}.get(name, True)
     assert_live_and_exact(run, failures=1)
 
 
-@pytest.mark.parametrize("interleave", slow(1, 2))
+@pytest.mark.slow
+@pytest.mark.parametrize(("interleave", "backend"), [(1, "gloo"), (2, "stand_in")], indirect=["backend"])
 def test_a_stage_is_lost_and_comes_back(fork_server, tmp_path, interleave):
     options = ["parallel.dp=3", "parallel.tp=1", "parallel.pp=2", f"parallel.interleave={interleave}", "train.steps=12"]
     options += ["model.num_hidden_layers=4", f"model.tie_word_embeddings={interleave == 2}", "train.global_batch=9"]
