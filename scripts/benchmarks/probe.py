@@ -18,7 +18,7 @@ from benchmarks.turns import Turns
 from moe.training import trainer
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
-from nonuniform import Job, Step
+from nonuniform import Job, Step, cpu
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Generation
 from nonuniform.partition.layout import Mask
@@ -109,6 +109,12 @@ def weighed(setup: Setup) -> Recipe:
 
     threading.Thread(target=sample, args=(in_use(),), daemon=True).start()
     return probed(setup)
+
+
+def weighed_tensors(setup: Setup) -> Recipe:
+    """Without oneDNN, whose compiled kernels take up to 100 MB of the heap and have no like in a GPU's memory."""
+    cpu.prefers_onednn = lambda dtype: False
+    return weighed(setup)
 
 
 def taking_turns(setup: Setup) -> Recipe:

@@ -1,5 +1,6 @@
 """A DeepSpeed user's script. The same one runs on stock DeepSpeed and on the plug-in, as its JSON argument says."""
 
+import contextlib
 import json
 import os
 import sys
@@ -23,8 +24,11 @@ EXACT_GATE = {"k": 2, "drop_tokens": False, "top2_2nd_expert_sampling": False}
 DEFAULTS = {
     "stock": False,
     "experts": 8,
+    "expert_buffers": True,  # Experts that have one are never cut into pieces.
     "ep_size": 2,
     "gates": [EXACT_GATE, {"k": 1, "drop_tokens": False, "use_rts": False}],
+    "dense_layers": 0,
+    "zero_init": False,
     "family": None,
     "balance": 0.0,
     "seeds": False,  # Another on each rank.
@@ -43,15 +47,24 @@ DEFAULTS = {
 
 
 class Expert(nn.Module):
-    def __init__(self):
+    def __init__(self, has_buffer):
         super().__init__()
         self.up, self.down = nn.Linear(WIDTH, 24), nn.Linear(24, WIDTH, bias=False)
         self.gain = nn.Parameter(torch.ones(1))
-        self.register_buffer("shift", torch.zeros(WIDTH))
+        self.register_buffer("shift", torch.zeros(WIDTH), persistent=has_buffer)
 
     def forward(self, hidden):
         flat = hidden.reshape(hidden.shape[:-1].numel(), -1)  # Fails if it is empty.
         return (self.down(F.gelu(self.up(flat))) * self.gain + self.shift.to(hidden.dtype)).view_as(hidden), None
+
+
+class DenseLayer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 256), nn.Linear(256, WIDTH)
+
+    def forward(self, hidden):
+        return hidden + self.down(F.gelu(self.up(self.norm(hidden))))
 
 
 class Model(nn.Module):
@@ -60,23 +73,30 @@ class Model(nn.Module):
         layer = plugin.MoE if options.experts % options.ep_size else MoE
         self.options, self.embed = options, nn.Embedding(VOCABULARY, WIDTH)
         self.blocks = nn.ModuleList(
-            layer(WIDTH, Expert(), options.experts, options.ep_size, **g) for g in options.gates
+            layer(WIDTH, Expert(options.expert_buffers), options.experts, options.ep_size, **g) for g in options.gates
         )
+        self.layers = nn.ModuleList(DenseLayer() for _ in range(options.dense_layers))
         self.norm, self.head = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, VOCABULARY)
         self.head.weight = self.embed.weight
         with torch.no_grad():
-            self.embed.weight.mul_(0.3)
+            with deepspeed.zero.GatheredParameters(self.embed.weight, modifier_rank=0):
+                self.embed.weight.mul_(0.3)
             for index, block in enumerate(self.blocks):
                 # The copies would be identical, which would hide a mix-up.
                 built = block.deepspeed_moe.experts.deepspeed_experts
                 for number, expert in enumerate(built, rank * len(built) % options.experts):
                     random = torch.Generator().manual_seed(1000 * options.seeds * rank + 100 * index + number)
-                    expert.shift.fill_(0.01 * number)
+                    expert.shift.fill_(0.01 * number * options.expert_buffers)
                     for tensor in expert.parameters():
                         tensor.add_(0.1 * torch.randn(tensor.shape, generator=random))
 
     def forward(self, ids):
         hidden, balance = self.embed(ids), 0
+        for layer in self.layers:
+            if self.options.recompute:
+                hidden = checkpoint(layer, hidden, use_reentrant=self.options.recompute == "reentrant")
+            else:
+                hidden = layer(hidden)
         for block in self.blocks:
             if self.options.recompute:
                 output, auxiliary, _ = checkpoint(block, hidden, use_reentrant=False)
@@ -107,7 +127,8 @@ def samples(count, seed, masked=False):
 def make_optimizer(options, model):
     if options.optimizer is None:
         return None, None
-    vectors, matrices = ([p for p in model.parameters() if (p.dim() > 1) == wanted] for wanted in (False, True))
+    dimensions = {p: len(getattr(p, "ds_shape", p.shape)) for p in model.parameters()}
+    vectors, matrices = ([p for p in dimensions if (dimensions[p] > 1) == wanted] for wanted in (False, True))
     groups = [{"params": matrices, "name": "matrices", "weight_decay": 0.1}]
     groups += [{"params": vectors, "name": "vectors", "weight_decay": 0.0, "lr": 0.02}]
     # A large eps, so that Adam shows a wrongly scaled gradient rather than rounding noise.
@@ -130,7 +151,9 @@ def weights(engine, stock):
         layer = next(m for path, m in engine.module.named_modules() if key.startswith(path) and "ep_size" in vars(m))
         return rank % layer.ep_size * layer.num_local_experts
 
-    for key, value in engine.module.state_dict().items():
+    with deepspeed.zero.GatheredParameters(engine.module.parameters()):
+        state = {key: value.clone() for key, value in engine.module.state_dict().items()}
+    for key, value in state.items():
         layer, mark, rest = key.partition("deepspeed_experts.")
         if mark:
             number, _, name = rest.partition(".")
@@ -155,7 +178,8 @@ def main(options):
     rank, world = dist.get_rank(), dist.get_world_size()
     dist.barrier()
     torch.manual_seed(rank * options.seeds)
-    model = pretrained(options) if options.family else Model(options, rank)
+    with deepspeed.zero.Init(dtype=torch.float32) if options.zero_init else contextlib.nullcontext():
+        model = pretrained(options) if options.family else Model(options, rank)
     optimizer, scheduler = make_optimizer(options, model)
     data = samples(options.config["train_batch_size"] * 4 - 4, seed=99)
     dataset = [{"number": i} | {key: rows[i] for key, rows in data.items()} for i in range(len(data["ids"]))]
@@ -238,6 +262,7 @@ def main(options):
             engine.save_checkpoint(options.save["folder"], client_state={"note": (engine.global_steps, {1: "a"})})
     result |= {"weights": weights(engine, options.stock), "skipped_steps": engine.skipped_steps}
     result["listed"] = {id(p) for g in returned.param_groups for p in g["params"]} >= set(map(id, model.parameters()))
+    result["cut"] = [] if options.stock else [tensor.name for tensor in engine.job.state.fetcher.weights]
     result["scale"] = getattr(returned, "loss_scale", None)
     result["last_lr"] = returned.param_groups[0]["lr"]
     result["scheduler_lr"] = scheduler and scheduler.get_last_lr()[0]
