@@ -21,6 +21,7 @@ from benchmarks.fsdp import fsdp_memory, fsdp_planning, fully_shard
 from benchmarks.heads import shared_heads
 from benchmarks.lending import lending
 from benchmarks.packing import packing
+from benchmarks.peaks import peaks
 from benchmarks.preparation import preparation
 from nonuniform.launcher.fork_server import ForkServer
 
@@ -55,6 +56,7 @@ BENCHMARKS = {
         slow_link.migration_device,
         slow_link.trade_device,
         recovery.memory,
+        peaks,
         fully_shard,
         fsdp_memory,
         fsdp_planning,
