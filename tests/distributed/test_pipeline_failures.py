@@ -138,7 +138,7 @@ FEATURES = {
 def test_a_stage_is_lost_and_another_drained_with_other_features(fork_server, tmp_path, backend, feature):
     faults = [fault(2, 2, phase="backward"), fault(3, 3, phase="sync"), fault(4, 4, "drain"), fault(4, 5, "drain")]
     run = train(fork_server, tmp_path, *STAGED, TIED, *FEATURES[feature], "train.steps=8", faults=faults)
-    assert stages(run)[-1][0] == [[0, 1], []] or stages(run)[-1][1] == [[], [6, 7]]
+    assert stages(run)[-1][0] == [[0, 1], []] and not stages(run)[-1][1][0]
     assert len(run.events("left")) == 2
     assert_live(run)
 
