@@ -210,17 +210,14 @@ def ranking(capsys, *words):
     return json.loads(capsys.readouterr().out)
 
 
-def test_plan_ranks_layouts_and_marks_what_the_trainer_cannot_run(capsys):
-    result = ranking(capsys, PAPER)
-    layouts = result["layouts"]
+def test_plan_ranks_layouts_by_the_tokens_that_they_keep(capsys):
+    layouts = ranking(capsys, PAPER)["layouts"]
     kept = [layout["tokens_per_second"] * layout["goodput"] for layout in layouts]
     assert len(kept) > 5 and kept == sorted(kept, reverse=True)
     for layout in layouts:
         degrees = layout["parallel"]
         assert degrees["dp"] * degrees["pp"] * degrees["tp"] == 32768 and layout["memory"] <= 192e9
-        assert ("pipeline" in layout["beyond_trainer"]) == (degrees["pp"] > 1)
-        assert ("FSDP" in layout["beyond_trainer"]) == degrees["fsdp"]
-    assert any(not layout["beyond_trainer"] for layout in layouts)
+        assert not degrees["overlap"] and not layout["beyond_trainer"]
 
 
 def test_the_best_degree_differs_by_part(capsys):
