@@ -11,9 +11,7 @@ from nonuniform.launcher.agent import Agent
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("run_dir", type=Path, metavar="RUN_DIR")
-    parser.add_argument(
-        "ranks", type=int, nargs="*", metavar="RANK", help="empty ranks, or new ones up to max_dp replicas"
-    )
+    parser.add_argument("ranks", type=int, nargs="*", metavar="RANK", help="empty ranks, or new ones within max_dp")
     parser.add_argument("--spare", action="store_true", help="wait here, and take over the next host that is lost")
 
 

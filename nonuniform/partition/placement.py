@@ -274,7 +274,7 @@ def _union(one: Ints, other: Ints) -> Ints:
     return np.array(sorted({*one.tolist(), *other.tolist()})) if len(one) else other
 
 
-def _side_by_side(tables: Mask) -> Mask:
+def _side_by_side(tables: np.ndarray) -> np.ndarray:
     """[groups, units, width] -> [units, groups * width]"""
     groups, units, width = tables.shape
     return tables.swapaxes(0, 1).reshape(units, groups * width)

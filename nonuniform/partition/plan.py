@@ -188,13 +188,14 @@ def _can_go_on(planner: Planner, plan: Plan) -> Mask:
         for units in planner.sets
         if units.follows is None and units.scope is not Scope.RANK
     )
-    damaged = layout.by_team(ranks_in(gaps, layout.world)).any(axis=(1, 2))
-    return ~damaged & (whole_replicas(layout, plan.speeds).any(axis=1) | ~layout.by_team(plan.speeds).any(axis=(1, 2)))
+    damaged = np.any(layout.by_team(ranks_in(gaps, layout.world)), axis=(1, 2))
+    idle = ~np.any(layout.by_team(plan.speeds), axis=(1, 2))
+    return ~damaged & (np.any(whole_replicas(layout, plan.speeds), axis=1) | idle)
 
 
 def _has_gaps(computing: Mask, working: Mask) -> Mask:
     """[groups, 1, width]: the `working` ranks of the groups that lack a unit."""
-    return working & ~computing.any(axis=2, keepdims=True).all(axis=1, keepdims=True)
+    return working & ~np.all(np.any(computing, axis=2), axis=1)[:, None, None]
 
 
 def _computing(planner: Planner, committed: Plan, target: Target, speeds: Floats, unchanged: Mask) -> Placements:

@@ -122,9 +122,10 @@ class Planner:
                 continue
             else:
                 section = section_of(units.chunks)
-                tables = section.cut(previous[name], scope), section.cut_home(home[name], scope) if home else None
-                facts = speeds[section.ranks], burden[section.ranks], loads.get(name), thorough
-                placed = section.embed(ask(units.policy, section.layout, scope, *tables, *facts), scope)
+                before = section.cut(previous[name], scope)
+                healthy = section.cut_home(home[name], scope) if home else None
+                facts = before, healthy, speeds[section.ranks], burden[section.ranks], loads.get(name), thorough
+                placed = section.embed(ask(units.policy, section.layout, scope, *facts), scope)
             placements[name] = placed
             burden = burden + placed.sum(axis=0) * max(units.bytes, 1)
         return placements

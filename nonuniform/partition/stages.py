@@ -49,8 +49,8 @@ def working_ranks(
 def whole_replicas(layout: Layout, speeds: Floats) -> Mask:
     """[teams, team_size]: the replicas that can take samples, as they have a working rank wherever their team has."""
     working = _working(layout, speeds)
-    needed = working.any(axis=2, keepdims=True)
-    return (working | ~needed).all(axis=1) & needed.any(axis=1)
+    needed = np.any(working, axis=2, keepdims=True)
+    return np.all(working | ~needed, axis=1) & np.any(working, axis=(1, 2))[:, None]
 
 
 def with_whole_replicas(layout: Layout, speeds: Floats) -> Floats:
@@ -58,7 +58,7 @@ def with_whole_replicas(layout: Layout, speeds: Floats) -> Floats:
 
     If all replicas of a team have lost a stage, the team gives up the stages that its fastest replica has lost.
     """
-    lacking = ~whole_replicas(layout, speeds).any(axis=1)
+    lacking = ~np.any(whole_replicas(layout, speeds), axis=1)
     fastest = layout.by_replica(speeds).sum(axis=1).reshape(layout.teams, -1).argmax(axis=1)
     kept = _working(layout, speeds)[np.arange(layout.teams), :, fastest] | ~lacking[:, None]
     return speeds * kept[layout.team, layout.stage]
@@ -124,4 +124,4 @@ def _running_stages(layout: Layout, stages: Ints, chunks: Sequence[int]) -> Mask
 
 def _working(layout: Layout, speeds: Floats) -> Mask:
     """[teams, pp, team_size]: the TP groups that have a working rank."""
-    return layout.by_team(speeds > 0).reshape(layout.teams, layout.pp, layout.team_size, -1).any(axis=3)
+    return np.any(layout.by_team(speeds > 0).reshape(layout.teams, layout.pp, layout.team_size, -1), axis=3)

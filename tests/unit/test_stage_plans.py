@@ -176,7 +176,7 @@ def test_every_plan_follows_the_stages_and_settles(seed, budget):
         for _ in range(rng.integers(3)):
             plan = step(plan)
 
-    placements, arrays = decode(planner, encode(planner, [plan.computing, plan.holders, plan.owners], {"s": speeds}))
+    placements, _ = decode(planner, encode(planner, [plan.computing, plan.holders, plan.owners], {}))
     assert Plan(layout, plan.speeds, *placements).digest == plan.digest
     for _ in range(200):
         if plan.digest == Plan.settled(planner, target).digest:
