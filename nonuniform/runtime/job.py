@@ -44,7 +44,7 @@ from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
 from nonuniform.runtime.inspector import Inspector
-from nonuniform.runtime.lending import Lending, check_lending, share_planner
+from nonuniform.runtime.lending import Lending, check_lending, keep_extended_heads_whole, share_planner
 from nonuniform.runtime.manager import Manager, State
 from nonuniform.runtime.pipeline import Chunks, Pipeline, cut_for
 from nonuniform.runtime.rates import Rates, Scheduler
@@ -123,6 +123,7 @@ class Job:
         meter_class = SlowedMeter if settings.faults or settings.random_faults else Meter
         self._meter = meter = meter_class(self.device, client.local_world > usable_cores())
         apply_degrees(model, settings.parallel.layout())
+        keep_extended_heads_whole(model)
         self._optimizer = rule_for(optimizer, model, self.device, clip, schedulers)
         fsdp = Fsdp(settings.parallel.fsdp, settings.parallel.state_copies, settings.parallel.grown(client.hosts))
         self._state = state = ModelState(model, self._optimizer.needs, client.rank, self.device, chunks, fsdp)

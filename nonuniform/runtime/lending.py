@@ -1,5 +1,6 @@
 """What a job tells the planner of its shares: its model's work, and its hardware."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,13 @@ from nonuniform.errors import InputError
 from nonuniform.layers import Attention, GatedMLP, LatentAttention, Vocabulary
 from nonuniform.partition.cutting import Keys
 from nonuniform.partition.layout import Scope
+from nonuniform.partition.leftovers import ShareLeftovers
 from nonuniform.partition.planner import Planner
+from nonuniform.partition.units import spread
 from nonuniform.partition.workload import SharePlanner, Work, Workload
 from nonuniform.state.sharded import ReplicatedTensor, Shard
+
+_HEAD_WEIGHTS = {"query", "key", "value", "key_value", "output", "query_bias", "key_bias", "value_bias", "norm", "sink"}
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,27 @@ def check_lending(settings: Settings, lending: Lending | None) -> None:
             "parallel.lend_tokens is true, but this loop or model does not lend tokens; set it to auto, or with the "
             "step API pass Job(lending=Lending(seq_len))"
         )
+
+
+def keep_extended_heads_whole(model: nn.Module) -> None:
+    """Code that takes each of a rank's heads for its own would count a shared head once for each of its ranks."""
+    for layer in _extended_attentions(model):
+        if isinstance(layer.heads.policy, ShareLeftovers):
+            layer.heads.policy = spread
+
+
+def _extended_attentions(model: nn.Module) -> list[Attention | LatentAttention]:
+    """Those that the user has given a method, a weight for each head, or a set that follows the heads."""
+    modules, extended = list(model.modules()), []
+    followers = [module for module in modules if isinstance(module, Shard) and module.followed]
+    for layer in (module for module in modules if isinstance(module, Attention | LatentAttention)):
+        own = [layer.heads, layer.kv_heads] if isinstance(layer, Attention) else [layer.heads]
+        has_method = any(inspect.isfunction(getattr(type(layer), name, None)) for name in vars(layer))
+        has_weight = any(shard.tensors.keys() - _HEAD_WEIGHTS for shard in own)
+        has_follower = any(shard.followed[0] in own and shard not in own for shard in followers)
+        if has_method or has_weight or has_follower:
+            extended.append(layer)
+    return extended
 
 
 def share_planner(
@@ -81,6 +107,8 @@ def _may_pool(model: nn.Module, shards: Sequence[Shard]) -> bool:
     """Any other attention would take a part of a sequence for a whole one, and a TP shard would sum over the team."""
     heads = {module.heads for module in model.modules() if isinstance(module, Attention | LatentAttention)}
     if any(shard.part is Scope.ATTENTION and shard not in heads for shard in shards):
+        return False
+    if _extended_attentions(model):
         return False
     kinds = {type(module) for module in model.modules() if isinstance(module, Attention | LatentAttention)}
     split = (shard for shard in shards if shard.scope not in (Scope.RANK, Scope.GROUP) and not shard.followed)

@@ -44,7 +44,7 @@ class SelfAttention(Attention):
         )
         self.rotated, self.interleaved = rotated, config.rotary_interleaved
         self.dropout = dropout
-        if not dropout.rate:  # A mask is drawn for a whole head.
+        if type(self) is SelfAttention and not dropout.rate:  # A mask is drawn for a whole head.
             self.heads.policy = ShareLeftovers(heads // groups)
         for shard, name in ((self.heads, "query"), (self.kv_heads, "key"), (self.kv_heads, "value")):
             shard.tensors[name].init = init_of(config.init_method)

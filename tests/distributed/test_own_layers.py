@@ -1,0 +1,64 @@
+"""Shared heads, loans and pooling in models that have parts of the user's own."""
+
+import numpy as np
+import torch
+from harness import EXACT, distance, fault, of_kind, run_ranks
+from torch import nn
+
+from nonuniform import AdamW, Batching, Init, Job, Shard
+from nonuniform.layers import Attention
+
+HIDDEN, STEPS, BATCH = 6, 4, 2
+
+
+def fit(model, seq_len_of, settings, lending=None):
+    """Each step's loss and gradient norm, with one sample in a pass."""
+    job, steps = Job(model, AdamW(lr=0.02, eps=1e-6), Batching(BATCH, 1), settings, lending=lending), []
+    for step in job.steps(STEPS):
+        with step:
+            for batch in step.micro_batches():
+                tokens = batch.tokens(seq_len_of(batch.samples.start))
+                shape = len(batch.samples) * tokens.seq_len, HIDDEN
+                hidden = torch.from_numpy(np.random.default_rng(batch.samples.start).normal(size=shape))[tokens.mine]
+                for layer in model:
+                    hidden = hidden + layer(hidden, tokens)
+                step.backward(hidden.square().sum(), len(hidden))
+        if step.committed:
+            steps.append([step.loss, step.grad_norm])
+    return job, torch.tensor(steps, dtype=torch.float64)
+
+
+def assert_like_one_process(path, model, seq_len_of):
+    job, right = fit(model, seq_len_of, {})
+    job.close()
+    assert distance(torch.load(path), right) < EXACT
+
+
+class WithAdapter(nn.Module):
+    """Each head adds a term of its own, whose weight is in a following set or with the heads' weights."""
+
+    def __init__(self, follows):
+        super().__init__()
+        self.attention = Attention(HIDDEN, 4, 2, 4, dtype=torch.float64, init_std=0.3)
+        self.adapter = Shard(4, follows=self.attention.heads) if follows else self.attention.heads
+        self.adapter.add("adapter", (HIDDEN,), torch.float64, Init(0.3))
+
+    def forward(self, hidden, tokens):
+        partial = tokens.gather(hidden) * self.adapter["adapter"].sum(0)
+        return self.attention(hidden, tokens) + tokens.reduce_scatter(partial)
+
+
+def adapted():
+    return nn.ModuleList([WithAdapter(True), WithAdapter(False), Attention(HIDDEN, 4, 2, 4, dtype=torch.float64)])
+
+
+def fit_adapted(folder):
+    job, steps = fit(adapted(), lambda _: 7, {"parallel": {"dp": 1, "tp": 4}, "faults": [fault(1, 1, "drain")]})
+    if job.rank == 0:
+        torch.save(steps, f"{folder}/steps.pt")
+
+
+def test_heads_with_weights_of_the_users_stay_whole(fork_server, tmp_path):
+    _, events = run_ranks(fork_server, fit_adapted, 4, str(tmp_path))
+    assert_like_one_process(tmp_path / "steps.pt", adapted(), lambda _: 7)
+    assert list(of_kind(events, "layout")[-1]["shared_heads"]) == ["2.heads"]
