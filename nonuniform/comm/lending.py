@@ -1,11 +1,13 @@
 """Lending: a group has some of its tokens computed by other groups, which have the same weights."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
@@ -58,7 +60,7 @@ class Loan:
         self._tokens, self._group = tokens, tokens.mesh.token_groups[scope]
         if rows.lends:
             self.kept_tokens = tokens.loose(rows.kept, self._group)
-        self._link = link = _Link(tokens.mesh, scope, rows)
+        self._link = link = _Link(tokens.mesh, scope, rows, len(values[0]))
         *self.kept, self._ticket = _Exchanging.apply(link.split, link.join, None, *values)
 
     def serve(self, compute: Callable[..., Tensor], like: Tensor) -> None:
@@ -112,15 +114,20 @@ class _Link:
     An empty ticket stands for the rows in flight. Autograd holds this object, so it holds no part of the graph.
     """
 
-    def __init__(self, mesh: Mesh, scope: Scope, rows: LentRows) -> None:
+    def __init__(self, mesh: Mesh, scope: Scope, rows: LentRows, tokens: int) -> None:
         self._mesh, self._scope = mesh, scope
         self._lent, self._borrowed = (rows.peers, {}) if rows.lends else ({}, rows.peers)
+        due = sum(self._lent.values())
+        self._given = min(due, tokens)
+        self._missing = due - self._given
+        """If this rank has fewer `tokens` than its helpers expect, rows of zeros make up the rest."""
         self._in_flight: list[Callable[[], Sequence[Tensor]]] = []
 
     def split(self, *values: Tensor) -> list[Tensor]:
         """Start sending the last rows to the helpers. Returns the others, and a ticket."""
-        kept = len(values[0]) - sum(self._lent.values())
-        ticket = self._start([each[kept:] for each in values], self._lent, self._borrowed)
+        kept = len(values[0]) - self._given
+        sent = [F.pad(each[kept:], (0, 0, 0, self._missing)) if self._missing else each[kept:] for each in values]
+        ticket = self._start(sent, self._lent, self._borrowed)
         return [*(each[:kept] for each in values), ticket]
 
     def receive(self, ticket: Tensor) -> Sequence[Tensor]:
@@ -133,7 +140,7 @@ class _Link:
     def join(self, *values_and_ticket: Tensor) -> list[Tensor]:
         *values, ticket = values_and_ticket
         pairs = zip(values, self.receive(ticket), strict=True)
-        return [torch.cat([kept, returned]) if len(returned) else kept for kept, returned in pairs]
+        return [torch.cat([kept, returned[: self._given]]) if self._given else kept for kept, returned in pairs]
 
     def _start(self, values: Sequence[Tensor], send: dict[int, int], receive: dict[int, int]) -> Tensor:
         world, columns = self._mesh.world, [_Column(each.shape[1], each.dtype) for each in values]
@@ -186,19 +193,26 @@ def _find_rows(tokens: TokenSlice, scope: Scope) -> LentRows | None:
     known = _known.setdefault(shares, {})
     key = mesh.world.name, mesh.rank, batch.plan.digest, scope, batch.index, tokens.seq_len
     if key not in known:
-        known[key] = _derive_rows(batch, tokens.seq_len, scope, loans)
+        known[key] = _derive_rows(batch, tokens.seq_len, shares.seq_len or tokens.seq_len, scope, loans)
     return known[key]
 
 
-def _derive_rows(batch: MicroBatch, seq_len: int, scope: Scope, loans: Loans) -> LentRows | None:
-    mesh, layout = batch.mesh, batch.mesh.layout
+def _derive_rows(batch: MicroBatch, seq_len: int, planned_len: int, scope: Scope, loans: Loans) -> LentRows | None:
+    """The rows that travel follow from `planned_len`, which all ranks know. A lender keeps whatever else it has."""
+    mesh, groups = batch.mesh, batch.mesh.layout.scopes[scope]
+    rows = lent_rows(loans, groups, mesh.members, batch.plan.speeds, partial(_tokens_of, batch, planned_len), mesh.rank)
+    if rows is None or not rows.lends or seq_len == planned_len:
+        return rows
+    own = mesh.token_groups[scope].ranks
+    more = _tokens_of(batch, seq_len, own) - _tokens_of(batch, planned_len, own)
+    return rows._replace(kept=np.maximum(more + rows.kept, 0).tolist())
 
-    def tokens_of(ranks: Ints) -> Ints:
-        counts: dict[int, int] = {}
-        for rank in ranks.tolist():
-            if rank not in counts:
-                together, rows = batch.spread(seq_len, int(layout.stage[rank]), int(layout.replica[rank]))
-                counts.update(zip(together.tolist(), rows, strict=True))
-        return np.array([counts[rank] for rank in ranks.tolist()], np.int64)
 
-    return lent_rows(loans, layout.scopes[scope], mesh.members, batch.plan.speeds, tokens_of, mesh.rank)
+def _tokens_of(batch: MicroBatch, seq_len: int, ranks: Ints) -> Ints:
+    """How many each of the live `ranks` has in this pass."""
+    layout, counts = batch.mesh.layout, dict[int, int]()
+    for rank in ranks.tolist():
+        if rank not in counts:
+            together, rows = batch.spread(seq_len, int(layout.stage[rank]), int(layout.replica[rank]))
+            counts.update(zip(together.tolist(), rows, strict=True))
+    return np.array([counts[rank] for rank in ranks.tolist()], np.int64)

@@ -38,6 +38,8 @@ class Shares:
     """Of the experts' tokens, between EP groups."""
     fetch_keys: bool = False
     """Whether latent attention fetches a cut sequence's earlier keys and values, instead of expanding their latents."""
+    seq_len: int | None = None
+    """The tokens of a sample by which loans are sized, since a helper does not know those of its lenders."""
 
     @classmethod
     def plain(cls, layout: Layout, batch: Ints, micro_batch: int) -> "Shares":

@@ -77,7 +77,8 @@ class SharePlanner:
         )
         times = self.times(plan)
         damaged = (by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
-        return plan_shares(times if gain is None else times.faster(gain), rules, damaged)
+        shares = plan_shares(times if gain is None else times.faster(gain), rules, damaged)
+        return replace(shares, seq_len=self.workload.seq_len)
 
     def needed_speed(self, plan: Plan) -> Floats:
         """[teams, stages, replicas]: what boost would have to make up for. A straggler's reason is its own."""

@@ -28,7 +28,7 @@ class Lending:
     If the model has `Attention` or `LatentAttention`, no other layer may mix the tokens of a sequence.
 
     Args:
-        seq_len: The tokens of a sample. It only steers the planner, so a typical length will do.
+        seq_len: The tokens of a sample. It steers the planner and sizes the loans, so a typical length will do.
     """
 
     seq_len: int

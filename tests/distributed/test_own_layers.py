@@ -5,8 +5,8 @@ import torch
 from harness import EXACT, distance, fault, of_kind, run_ranks
 from torch import nn
 
-from nonuniform import AdamW, Batching, Init, Job, Shard
-from nonuniform.layers import Attention
+from nonuniform import AdamW, Batching, Init, Job, Lending, Shard
+from nonuniform.layers import Attention, GatedMLP
 
 HIDDEN, STEPS, BATCH = 6, 4, 2
 
@@ -62,3 +62,25 @@ def test_heads_with_weights_of_the_users_stay_whole(fork_server, tmp_path):
     _, events = run_ranks(fork_server, fit_adapted, 4, str(tmp_path))
     assert_like_one_process(tmp_path / "steps.pt", adapted(), lambda _: 7)
     assert list(of_kind(events, "layout")[-1]["shared_heads"]) == ["2.heads"]
+
+
+def mlps():
+    return nn.ModuleList(GatedMLP(HIDDEN, 8, dtype=torch.float64, init_std=0.3, bias=True) for _ in range(2))
+
+
+def varying(sample):
+    """In turn, the lender has more tokens than its helper, and fewer than it is to lend."""
+    return [40, 9, 2, 31][sample % 4]
+
+
+def fit_varying(folder):
+    settings = {"parallel": {"dp": 2, "tp": 2, "lend_tokens": True}, "faults": [fault(1, 1)]}
+    job, steps = fit(mlps(), varying, settings, Lending(20))
+    if job.rank == 0:
+        torch.save(steps, f"{folder}/steps.pt")
+
+
+def test_a_lender_and_its_helper_may_have_sequences_of_different_lengths(fork_server, tmp_path):
+    _, events = run_ranks(fork_server, fit_varying, 4, str(tmp_path))
+    assert of_kind(events, "layout")[-1]["lent"] and len(of_kind(events, "failure")) == 1
+    assert_like_one_process(tmp_path / "steps.pt", mlps(), varying)
