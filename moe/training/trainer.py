@@ -45,6 +45,8 @@ def train_rank(setup_json: str) -> None:
     if config.data.packing == "documents":
         _check_takes_documents(recipe.model, setup.recipe)
     pipeline = _pipeline_of(recipe.model, config, setup.recipe)
+    is_native = _is_native(recipe.model)
+    lends = is_native or (type(recipe.model) is LanguageModel and config.parallel.lend_tokens is True)
     job = Job(
         recipe.model,
         configured_optimizer(train, setup.earlier_steps),
@@ -61,7 +63,7 @@ def train_rank(setup_json: str) -> None:
         metadata={"setup": setup.model_dump(mode="json")},
         annotate=describe_experts,
         pipeline=pipeline,
-        lending=Lending(seq_len) if type(recipe.model) is LanguageModel else None,
+        lending=Lending(seq_len) if lends else None,
     )
     for step in _profiled(job.steps(train.steps), config, job.rank):
         with step:
@@ -78,21 +80,28 @@ def train_rank(setup_json: str) -> None:
                     taken = [source.tokens for source in by_source]
                     step.fields["source_tokens"] = dict(zip(training.names, taken, strict=True))
             read = partial(samples.read, step=step.samples) if step.training else held_out.read
-            step.run_pipeline(_Forward(recipe.model, len(pipeline.layers), config, step, read))
+            step.run_pipeline(_Forward(recipe.model, len(pipeline.layers), is_native, config, step, read))
 
 
 class _Forward:
     """The forward of one step. It reads a pass's data once, and only if this rank's layers need them."""
 
     def __init__(
-        self, model: torch.nn.Module, depth: int, config: Config, step: Step, read: Callable[[range], Batch]
+        self,
+        model: torch.nn.Module,
+        depth: int,
+        crops: bool,
+        config: Config,
+        step: Step,
+        read: Callable[[range], Batch],
     ) -> None:
-        """`depth` is the number of layers in the model's pipeline."""
+        """`depth` is the number of layers in the model's pipeline. Unless it `crops`, it loads all of a pass."""
         self._model, self._depth, self._data, self._step, self._read = model, depth, config.data, step, read
+        self._crops = crops
         self._kept: dict[int, Batch] = {}
 
     def __call__(self, batch: MicroBatch, layers: range, hidden: Tensor | None) -> Tensor | Loss:
-        if type(self._model) is LanguageModel:  # Another model may need all samples of the pass.
+        if self._crops:
             batch = batch.cropped(self._data.seq_len)
         is_first, is_last = layers.start == 0, layers.stop == self._depth
         arguments: dict[str, Any] = {} if is_first and is_last else {"layers": layers, "hidden": hidden}
@@ -110,6 +119,12 @@ class _Forward:
             with self._step.loading():
                 self._kept[batch.index] = self._read(batch.samples)
         return self._kept[batch.index]
+
+
+def _is_native(model: torch.nn.Module) -> bool:
+    """Whether it is the trainer's own in every layer. Another layer may need whole sequences, or all of a pass."""
+    kinds = {type(module) for module in model.modules()} - {torch.nn.ModuleList}
+    return type(model) is LanguageModel and all(kind.__module__.startswith(("moe.", "nonuniform.")) for kind in kinds)
 
 
 def _pipeline_of(model: Any, config: Config, recipe: str) -> Pipeline:

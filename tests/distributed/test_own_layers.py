@@ -1,10 +1,12 @@
 """Shared heads, loans and pooling in models that have parts of the user's own."""
 
 import numpy as np
+import pytest
 import torch
-from harness import EXACT, distance, fault, of_kind, run_ranks
+from harness import EXACT, distance, fault, of_kind, run_ranks, train
 from torch import nn
 
+from moe.training.recipe import native
 from nonuniform import AdamW, Batching, Init, Job, Lending, Shard
 from nonuniform.layers import Attention, GatedMLP
 
@@ -84,3 +86,32 @@ def test_a_lender_and_its_helper_may_have_sequences_of_different_lengths(fork_se
     _, events = run_ranks(fork_server, fit_varying, 4, str(tmp_path))
     assert of_kind(events, "layout")[-1]["lent"] and len(of_kind(events, "failure")) == 1
     assert_like_one_process(tmp_path / "steps.pt", mlps(), varying)
+
+
+class TokenShift(nn.Module):
+    """Each token gets some of the one before it. Without TP, a rank has whole sequences."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden, tokens):
+        follows = torch.arange(len(hidden)) % tokens.seq_len > 0
+        return self.inner(hidden + hidden.roll(1, 0) * follows[:, None], tokens)
+
+
+def shifted(setup):
+    recipe = native(setup)
+    recipe.model.layers[0].attention = TokenShift(recipe.model.layers[0].attention)
+    return recipe
+
+
+@pytest.mark.slow
+def test_a_recipe_with_a_layer_of_its_own_keeps_whole_sequences(fork_server, tmp_path):
+    options = ["train.global_batch=8", "train.micro_batch=1", "train.steps=3", "data.seq_len=13"]
+    recipe, layout = f"{__name__}:shifted", "parallel={dp: 4, tp: 1, ep: 4, expert_copies: 2}"
+    run = train(fork_server, tmp_path / "four", *options, layout, faults=[fault(2, 1)], recipe=recipe)
+    alone = train(fork_server, tmp_path / "one", *options, "parallel={dp: 1, tp: 1, ep: 1}", recipe=recipe)
+    assert len(run.events("failure")) == 1
+    ours, theirs = (torch.tensor([e["loss"] for e in each.events("step")], dtype=float) for each in (run, alone))
+    assert distance(ours, theirs) <= EXACT
