@@ -254,3 +254,9 @@ def test_a_script_that_has_not_opted_in_cannot_force_lending():
     divider = planner_of(*DENSE, "parallel={dp: 2, tp: 4}")
     unknown = replace(divider, workload=replace(divider.workload, seq_len=None))
     assert not len(unknown.shares(plan_without(divider, 1), 2, 1, False).dense.shares)
+
+
+def test_a_subclass_of_the_mlp_is_not_pooled():
+    for kind in (GatedMLP, type("Subclass", (GatedMLP,), {})):
+        model = torch.nn.ModuleList([Attention(8, 2, 2, 4, dtype=torch.float32), kind(8, 4, dtype=torch.float32)])
+        assert read_workload(model, find_shards(model), 16).may_pool == (kind is GatedMLP)
