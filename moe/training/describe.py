@@ -10,12 +10,12 @@ from moe.architecture import Architecture
 from moe.layers.mixture import MoELayer
 from moe.models.decoder import Block, LanguageModel
 from moe.training.config import Config
-from nonuniform.layers import LatentAttention
+from nonuniform.layers import Attention, LatentAttention
 from nonuniform.partition.layout import Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Shares
-from nonuniform.runtime.lending import Lending, keys_seen, share_planner
+from nonuniform.runtime.lending import Lending, keys_of, share_planner
 from nonuniform.simulator.parts import NOTHING, Description, Part, Units
 from nonuniform.state.sharded import Shard
 
@@ -61,10 +61,12 @@ def _parts(model: LanguageModel, sizes: Architecture, layer: int, seq_len: int, 
     assert isinstance(block, Block)
     heads, *followers = _split_sets(block.attention)
     window = min(sizes.window(layer) or seq_len, seq_len)
-    scoring = round(keys_seen(seq_len, window) * (sizes.head_size + (sizes.v_head_dim or sizes.head_size)))
-    queries = heads._replace(multiply_adds=heads.multiply_adds + scoring)
+    assert isinstance(block.attention, Attention | LatentAttention)
+    keys = keys_of(block.attention, seq_len)
+    queries = heads._replace(multiply_adds=heads.multiply_adds + int(keys.scores) // heads.number)
     name = "attention" if window == seq_len else "windowed attention"
-    yield Part(name, 1, queries, followers[0] if followers else NOTHING, _latent_width(block.attention, sizes))
+    gathered = _latent_width(block.attention, sizes)
+    yield Part(name, 1, queries, followers[0] if followers else NOTHING, gathered, Scope.ATTENTION, keys)
     for columns in _split_sets(block.mlp):
         name = "shared expert" if isinstance(block.mlp, MoELayer) else "dense MLP"
         yield Part(name, 1, columns if gated else _without_gate(columns))
@@ -80,7 +82,7 @@ def _vocabulary(model: LanguageModel) -> Part:
     """Looking up a row takes no product, and the logits are not kept."""
     (rows,) = _split_sets(model.head)
     tables = 1 if model.head is model.embedding else 2
-    return Part("vocabulary", 1, rows._replace(parameters=tables * rows.parameters, saved=0))
+    return Part("vocabulary", 1, rows._replace(parameters=tables * rows.parameters, saved=0), scope=Scope.VOCABULARY)
 
 
 def _experts(experts: Shard, hidden: int, gated: bool) -> Units:

@@ -1,8 +1,8 @@
 """Gradient sync: every holder of a unit ends with the same bits of the sum over its holders."""
 
 import zlib
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -18,14 +18,15 @@ from nonuniform.partition.plan import Plan
 from nonuniform.state.bucket import Bucket, BucketSum, Homes
 from nonuniform.state.model import ModelState
 from nonuniform.state.pieces import Pieces, PieceTensor
-from nonuniform.state.sharded import Shard, ShardedTensor
+from nonuniform.state.sharded import ReplicatedTensor, Shard, ShardedTensor
 
 
 class GradientSync:
     """The buckets of one plan. They launch in a fixed order, last chunk first, as the last backward pass fills them.
 
     That keeps the ranks' collectives in one order only if the ranks of a replica, and of an EP group, fill each
-    bucket between the same two collectives of theirs. They do if they use the same weights; `fill_order` tells.
+    bucket between the same two collectives of theirs, and lenders and helpers between the same two exchanges. They do
+    if they use the same weights; `fill_order` tells.
     """
 
     def __init__(self, state: ModelState, plan: Plan, mesh: Mesh, bucket_bytes: float) -> None:
@@ -58,6 +59,7 @@ class GradientSync:
         self._takes_part = [
             any(len(homes.summed) or len(homes.others) for _, homes in bucket.members) for bucket in self._buckets
         ]
+        self._paused: list[ReplicatedTensor] = []
         self._bucket_of = {tensor: i for i, bucket in enumerate(self._buckets) for tensor, _ in bucket.members}
         self.begin()
 
@@ -66,6 +68,7 @@ class GradientSync:
 
         `differed` says that the ranks have once filled their buckets at different points, and so may again.
         """
+        self._resume_hooks()
         # With FSDP the buckets are small, and would share a communicator with its launches.
         self._overlap, self._differed = overlap and not self._state.fetcher.weights, differed
         self._sharing: list[Callable[[], object]] = []
@@ -78,9 +81,18 @@ class GradientSync:
         self._is_summed = False
         self._filled_at: list[list[int]] = []
         """For each full bucket, how many collectives each of the mesh's `token_groups` had started by then."""
+        self._lent_by: list[Counter[Scope]] = []
+        """Likewise, the exchanges of loans."""
+        self._mesh.loan_exchanges.clear()
+
+    def pause_hooks(self) -> None:
+        """Until a last backward, spare ordinary parameters their hooks, which can cost a fifth of a small pass."""
+        ordinary = (tensor for tensor, _ in self._counted if isinstance(tensor, ReplicatedTensor))
+        self._paused += [tensor for tensor in ordinary if tensor.pause_collecting()]
 
     def expect_last_backward(self, chunk: int = 0) -> None:
         """Call it before a chunk's last backward, whose hooks then launch its buckets."""
+        self._resume_hooks()
         for index in self._positions[chunk]:
             self._awaited[index] = {tensor for tensor, _ in self._buckets[index].members}
 
@@ -90,6 +102,7 @@ class GradientSync:
         Every rank calls it where that chunk's last backward has its place in the global order, whether it runs the
         chunk or not, and before it starts the transfer that follows.
         """
+        self._resume_hooks()
         while len(self._filled_at) < self._positions[chunk].stop:
             self._note_filled()
             if self._overlap:
@@ -108,12 +121,13 @@ class GradientSync:
                 self._advance()
         self._mesh.reach("sync")
 
-    def fill_order(self) -> list[int]:
-        """For each of the mesh's `token_groups`, a digest of when the buckets filled among its collectives."""
+    def fill_order(self, loans: Collection[Scope]) -> list[int]:
+        """Digests of when the buckets filled, among the launches of each of the `token_groups`, and of `loans`."""
         groups = len(self._mesh.token_groups)
         if self._differed:
-            return [-1 - self._mesh.rank] * groups  # Unlike any peer's, which tells newcomers too.
-        return [zlib.crc32(counts.tobytes()) for counts in np.array(self._filled_at).reshape(-1, groups).T]
+            return [-1 - self._mesh.rank] * (groups + len(loans))  # Unlike any peer's, which tells newcomers too.
+        lent = (np.array([counts[scope] for counts in self._lent_by]) for scope in loans)
+        return [zlib.crc32(counts.tobytes()) for counts in (*np.array(self._filled_at).reshape(-1, groups).T, *lent)]
 
     def wait(self) -> None:
         """Wait for all sums."""
@@ -156,6 +170,10 @@ class GradientSync:
         sent = [*self._own_norms, *self._state.fetcher.own_norms]
         return torch.stack([zero, *sent, *map(torch.linalg.vector_norm, unsummed)]).norm()
 
+    def _resume_hooks(self) -> None:
+        while self._paused:
+            self._paused.pop().resume_collecting()
+
     def _arrived(self, tensor: ShardedTensor) -> None:
         self.arrivals += 1
         if self.arrivals == (len(self._counted) + 1) // 2:
@@ -175,6 +193,7 @@ class GradientSync:
 
     def _note_filled(self) -> None:
         self._filled_at.append([group.launches for group in self._mesh.token_groups.values()])
+        self._lent_by.append(self._mesh.loan_exchanges.copy())
 
     def _launch_next(self) -> None:
         """Each launch takes the buckets before it one stage further, so the order does not depend on timing."""

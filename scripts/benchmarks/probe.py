@@ -15,9 +15,10 @@ from torch import Tensor, nn
 
 from benchmarks.paths import Tracer
 from benchmarks.turns import Turns
+from moe.training import trainer
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
-from nonuniform import Job, Step
+from nonuniform import Job, Step, cpu
 from nonuniform.comm.group import Group
 from nonuniform.coordinator.client import Generation
 from nonuniform.partition.layout import Mask
@@ -85,6 +86,7 @@ def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
 
 def traced(setup: Setup) -> Recipe:
     """Also logs every launch and wait. See `paths.py`."""
+    trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
     return probed(setup, Tracer())
 
 
@@ -107,6 +109,12 @@ def weighed(setup: Setup) -> Recipe:
 
     threading.Thread(target=sample, args=(in_use(),), daemon=True).start()
     return probed(setup)
+
+
+def weighed_tensors(setup: Setup) -> Recipe:
+    """Without oneDNN, whose compiled kernels take up to 100 MB of the heap and have no like in a GPU's memory."""
+    cpu.prefers_onednn = lambda dtype: False
+    return weighed(setup)
 
 
 def taking_turns(setup: Setup) -> Recipe:
