@@ -20,8 +20,9 @@ from moe.integrations.deepspeed.stock_files import (
     write_file,
 )
 from moe.integrations.deepspeed.stock_position import StockCheckpoint
+from moe.integrations.deepspeed.stock_zero3 import Zero3Weights
 from moe.integrations.deepspeed.to_stock import OptimizerFiles
-from moe.integrations.saved import DENSE_FILE, LATEST, OURS, STOCK_ONLY, is_outdated
+from moe.integrations.saved import DENSE_FILE, LATEST, OURS, STOCK_ONLY, has_stock_files, is_outdated, zero3_model_file
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import MANIFEST, DamagedCheckpointError, Manifest, read_manifest, verify
 from nonuniform.comm.mesh import Mesh
@@ -30,12 +31,13 @@ from nonuniform.partition.layout import Ints
 from nonuniform.runtime.step import Step
 from nonuniform.state.model import ModelState, Source
 from nonuniform.state.plain import from_plain, to_plain
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
+from nonuniform.state.sharded import MASTER, WEIGHT, ShardedTensor
 
 # A script may pass on the client state of an earlier checkpoint, in which stock has described that one with these.
 _DESCRIPTIVE = (
     STOCK_ONLY,
     "param_shapes",
+    "shared_params",
     "frozen_param_shapes",
     "frozen_param_fragments",
     "optimizer",
@@ -83,7 +85,11 @@ def save(
                 found["lr_scheduler"] = {key: from_plain(value) for key, value in position["scheduler"].items()}
             return found
 
-        files = {**weight_files(saved, engine.module, job.state, exclude_frozen, fields), **optimizer.others()}
+        if optimizer.has_weights:
+            weights = optimizer.zero3_model_files(exclude_frozen, fields)
+        else:
+            weights = weight_files(saved, engine.module, job.state, exclude_frozen, fields)
+        files = {**weights, **optimizer.others()}
         with mesh.meter.doing("storage"):
             for name in list(files)[mesh.world.index :: mesh.world.size]:
                 write_file(files[name](), folder / name, job.rank)
@@ -126,10 +132,8 @@ def find(load_dir: Path, tag: Any) -> Path | None:
             return None
         tag = (load_dir / LATEST).read_text().strip()
     folder = load_dir / str(tag)
-    if any(path.is_file() for path in (folder / OURS / MANIFEST, folder / MANIFEST, folder / DENSE_FILE)):
+    if has_stock_files(folder) or any(path.is_file() for path in (folder / OURS / MANIFEST, folder / MANIFEST)):
         return folder
-    if any(folder.glob(f"*zero_pp_rank_0_{DENSE_FILE}")):
-        raise InputError(f"{folder} was saved under ZeRO-3, which is not supported; load its weights before initialize")
     raise InputError(f"there is no checkpoint in {folder}; check the folder and the tag")
 
 
@@ -141,11 +145,13 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
     driver, job = stepper.driver, stepper.driver.job
     own = _open_own(folder, job.state, strict, checksums="optimizer" not in parts)
     source: Source
+    lacking: list[ShardedTensor] = []
     if own is None:
-        weights = StockWeights(folder, engine.module, job.state, strict)
+        weights = _open_stock(folder, engine, job.state, strict)
         client = {key: value for key, value in weights.fields.items() if key != "optimizer"}
         if driver.arriving:
             return client
+        lacking = [tensor for _, tensor in job.state.model_tensors() if not weights.has(tensor)]
         stock = StockCheckpoint(folder, weights, engine, stepper, parts)
         source, position, warnings = stock.source, stock.position, stock.warnings
     else:
@@ -162,8 +168,13 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
 
     def fill(step: Step) -> None:
         step.transfer.finish()
+        # A source gives the model's own values for a weight that it lacks, but those are not in the model.
+        kept = {t.pieces: t.pieces.fields[WEIGHT].values.clone() for t in lacking if t.pieces is not None}
         with step.mesh.meter.doing("storage"):
             job.state.load(source)
+        for pieces, values in kept.items():
+            for field in {WEIGHT, MASTER} & pieces.fields.keys():
+                pieces.fields[field].values.copy_(values)
 
     if 0 < stepper.first_step == job.completed and driver.job.is_leader:
         driver.warn(f"the job had resumed at step {engine.global_steps}, and now loads {folder} in place of that")
@@ -174,6 +185,7 @@ def load(engine: DeepSpeedEngine, stepper: Stepper, folder: Path, strict: bool, 
         job.extra.pop("client", None)
     else:
         driver.interlude("load_checkpoint", fill)
+    stepper.refresh()
     # As in stock, the loader stays where it is: the script may have its own way to skip ahead.
     wanted = parts | ({"updates", "missed", "groups", "scaler"} if "optimizer" in parts else set())
     taken = {part: value for part, value in position.items() if part in wanted}
@@ -217,6 +229,14 @@ class _OwnCheckpoint(CheckpointReader):
         return found
 
 
+def _open_stock(folder: Path, engine: DeepSpeedEngine, state: ModelState, strict: bool) -> StockWeights | Zero3Weights:
+    if not (folder / zero3_model_file(0)).is_file():
+        return StockWeights(folder, engine.module, state, strict)
+    if (folder / DENSE_FILE).is_file():
+        raise InputError(f"{folder} has files of ZeRO-3 and of a lower stage, of two saves; remove the older")
+    return Zero3Weights(folder, engine.module, state, engine.stock_layout, strict)
+
+
 def _open_own(folder: Path, state: ModelState, strict: bool, checksums: bool) -> _OwnCheckpoint | None:
     """None if stock's files are to be read: they are alone, or newer, or only a part of them fits the model."""
     ours = next((path for path in (folder / OURS, folder) if (path / MANIFEST).is_file()), None)
@@ -234,7 +254,7 @@ def _open_own(folder: Path, state: ModelState, strict: bool, checksums: bool) ->
     try:
         own.check_fits(state)
     except InputError:
-        if strict or not (folder / DENSE_FILE).is_file():
+        if strict or not has_stock_files(folder):
             raise
         return None
     return own
