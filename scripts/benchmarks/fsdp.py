@@ -54,6 +54,8 @@ def fully_shard(bench: Bench) -> None:
         (ours, losses), (stock, stock_losses) = (read_turns(folder, side)[:, _WARM_UP:] for side in (0, 1))
         print("  {layers} layers of width {width}, {passes} x {micro_batch} x {seq_len} tokens a rank:".format(**sizes))
         print(f"    ours {spread(ours)} s a step, stock {spread(stock)} s")
+        used = (np.diff([np.loadtxt(folder / f"cpu-{side}-{rank}") for rank in (0, 1)]).mean(0) for side in (0, 1))
+        print("    CPU seconds a rank: ours {}, stock {}".format(*(spread(each[_WARM_UP:]) for each in used)))
         apart = abs(losses - stock_losses).max()
         print(f"    speed-up {spread(stock / ours, '.2f')}; losses within {apart:.1e}", flush=True)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,12 @@ def _build(request: dict[str, Any], rank: int) -> tuple[nn.ModuleList, Tensor, T
     return blocks, *torch.randn(2, 2, request["passes"], tokens, request["width"])[rank]
 
 
+def _note_cpu(request: dict[str, Any], side: int, rank: int) -> None:
+    """On a busy machine only this says anything."""
+    with Path(request["folder"], f"cpu-{side}-{rank}").open("a") as log:
+        print(time.process_time(), file=log)
+
+
 def ours(argument: str) -> None:
     request, rank = json.loads(argument), int(os.environ["RANK"])
     blocks, inputs, targets = _build(request, rank)
@@ -42,6 +49,7 @@ def ours(argument: str) -> None:
             for batch in step.micro_batches():
                 output = model(inputs[batch.index])
                 step.backward(F.mse_loss(output, targets[batch.index], reduction="sum"), output.numel())
+        _note_cpu(request, 0, rank)
         turns.end_step(step.loss, final=step.number == request["steps"])
 
 
@@ -69,5 +77,6 @@ def stock(argument: str) -> None:
         nn.utils.clip_grad_norm_(model.parameters(), _CLIP)
         optimizer.step()
         optimizer.zero_grad()
+        _note_cpu(request, 1, rank)
         turns.end_step(total.item(), final=step + 1 == request["steps"])
     dist.destroy_process_group()
