@@ -216,7 +216,9 @@ class Fetcher:
         modules = find_layers(model) if self._chunks else []
         found: dict[tuple[int, int | str], list[FetchedWeight]] = {}
         for shard, units in shards.items():
-            for tensor in (tensor for tensor in shard.tensors.values() if tensor.pieces is not None):
+            for tensor in shard.tensors.values():
+                if tensor.pieces is None:
+                    continue
                 self.weights[tensor] = FetchedWeight(shard, tensor.pieces, self._device)
                 number = shard.name if units.layer in (None, UNLAYERED) else units.layer
                 found.setdefault((units.chunks[0], number), []).append(self.weights[tensor])
