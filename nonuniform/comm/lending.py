@@ -97,12 +97,16 @@ class _Exchanging(torch.autograd.Function):
     def forward(ctx: Any, operation: _Operation, adjoint: _Operation, anchor: Tensor | None, *values: Tensor) -> Any:
         results = tuple(result.detach() for result in operation(*values))
         ctx.adjoint = adjoint
+        ctx.save_for_backward(values[0].new_empty(0))
         ctx.floating = [[tensor.is_floating_point() for tensor in tensors] for tensors in (values, results)]
         return results
 
     @staticmethod
     @first_order
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        # A checkpoint that is not reentrant recomputes at the first saved tensor that is read, and up to the last.
+        # So lenders and helpers both redo the whole loan, before any of its gradients travel.
+        _ = ctx.saved_tensors
         values, results = ctx.floating
         found = iter(ctx.adjoint(*(gradient for gradient, floats in zip(gradients, results, strict=True) if floats)))
         return None, None, None, *(next(found) if floats else None for floats in values)

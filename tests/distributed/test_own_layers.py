@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from harness import EXACT, distance, fault, of_kind, run_ranks, train
+from harness import EXACT, distance, fault, of_kind, run_ranks, slow, train
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from moe.training.recipe import native
 from nonuniform import AdamW, Batching, Init, Job, Lending, Shard
@@ -86,6 +87,35 @@ def test_a_lender_and_its_helper_may_have_sequences_of_different_lengths(fork_se
     _, events = run_ranks(fork_server, fit_varying, 4, str(tmp_path))
     assert of_kind(events, "layout")[-1]["lent"] and len(of_kind(events, "failure")) == 1
     assert_like_one_process(tmp_path / "steps.pt", mlps(), varying)
+
+
+class Recomputed(nn.Module):
+    """It is recomputed once backward first needs a saved tensor, and only as far as the last of those."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, hidden, tokens):
+        return checkpoint(self.inner, hidden, tokens, use_reentrant=False)
+
+
+def recomputed():
+    return nn.ModuleList(map(Recomputed, mlps()))
+
+
+def fit_recomputed(folder):
+    settings = {"parallel": {"dp": 2, "tp": 2, "lend_tokens": True}, "faults": [fault(1, 1)]}
+    job, steps = fit(recomputed(), lambda _: 20, settings, Lending(20))
+    if job.rank == 0:
+        torch.save(steps, f"{folder}/steps.pt")
+
+
+@pytest.mark.parametrize("backend", slow("gloo", "stand_in"), indirect=True)
+def test_loans_under_a_checkpoint_that_is_not_reentrant(fork_server, tmp_path):
+    _, events = run_ranks(fork_server, fit_recomputed, 4, str(tmp_path))
+    assert of_kind(events, "layout")[-1]["lent"] and len(of_kind(events, "failure")) == 1
+    assert_like_one_process(tmp_path / "steps.pt", recomputed(), lambda _: 20)
 
 
 class TokenShift(nn.Module):
