@@ -108,9 +108,11 @@ def _may_pool(model: nn.Module, shards: Sequence[Shard]) -> bool:
     heads = {module.heads for module in model.modules() if isinstance(module, Attention | LatentAttention)}
     if any(shard.part is Scope.ATTENTION and shard not in heads for shard in shards):
         return False
+    if not all(isinstance(shard.policy, ShareLeftovers) for shard in heads):  # The user has extended that layer.
+        return False
     # A subclass inherits its shard's part, though its forward may work in the whole group.
     others = {type(module) for module in model.modules() if isinstance(module, GatedMLP | Vocabulary)}
-    if _extended_attentions(model) or others - {GatedMLP, Vocabulary}:
+    if others - {GatedMLP, Vocabulary}:
         return False
     kinds = {type(module) for module in model.modules() if isinstance(module, Attention | LatentAttention)}
     split = (shard for shard in shards if shard.scope not in (Scope.RANK, Scope.GROUP) and not shard.followed)
