@@ -122,7 +122,8 @@ class Reduction:
     """Adds all users' units to the pieces of their servers, in a fixed order."""
 
     def __init__(self, group: Group, loads: Sequence[Load]) -> None:
-        sends, receives, own = [], [], []
+        sends, own = [], []
+        receives: list[tuple[int, Tensor]] = []
         self._arriving: list[tuple[Tensor, Tensor]] = []
         for spans, pieces, units in _flat(loads):
             sends += [(owner, units[part]) for owner, part in spans.used]
