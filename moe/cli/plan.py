@@ -127,6 +127,8 @@ def _show(result: Preview, damaged: bool) -> None:
             f"Shown are {len(layout['described'])} of {layout['degrees']['dp']} replicas, the damaged ones first. "
             f"Damaged replicas: {damaged_count}. The fullest rank holds {size(int(result.memory.max()))}."
         )
+    if "shared_heads" in layout:
+        console.print("A damaged group shares its leftover heads by tokens. Those count on each of its ranks.")
     for sentence in describe_loans(layout["lent"], layout["pooled"], layout["team_size"] > 1, bool(staged)):
         console.print(sentence)
     console.print(f"The model has {result.parameters:,} parameters.")

@@ -68,6 +68,7 @@ def launch(
 def _summary(setup: Setup) -> dict[str, Any]:
     config, stage = setup.config, setup.stage
     summary = {"dp": config.parallel.dp, "tp": config.parallel.tp, "steps": config.train.steps}
+    summary |= {"pp": config.parallel.pp} if config.parallel.pp > 1 else {}
     return summary | ({"init_from": str(stage.checkpoint), "earlier_steps": stage.earlier_steps} if stage else {})
 
 

@@ -26,8 +26,8 @@ _LEAST_VERSION = 22700
 _SPIN_SECONDS = 0.002
 """A launch takes microseconds unless it has to connect. After this long, the wait for it sleeps between looks."""
 _BACKGROUND_BLOCKS = 16
-"""The most thread blocks of a kernel that runs behind the step. Up to four such communicators and two for tokens can
-be at work at once, and their kernels must all fit on the GPU: one that waits for room may hold up a peer's."""
+"""The most thread blocks of a kernel that runs behind the step. Several such communicators can be at work
+beside those for tokens, and their kernels must all fit on the GPU: one that waits for room may hold up a peer's."""
 _BYTE = nccl.DataType.Uint8
 _SUM = nccl.RedOp.Sum
 _TYPES = {
