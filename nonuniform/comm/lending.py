@@ -29,7 +29,7 @@ def has_loans(batch: MicroBatch) -> bool:
 def with_loans(compute: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: TokenSlice) -> Tensor:
     """`compute(hidden, tokens)` for a dense layer that treats each token alone: [my tokens, hidden] -> the same"""
     loan = Loan(tokens, Scope.REPLICA, hidden)
-    own = compute(*loan.kept, loan.kept_tokens)
+    own = compute(loan.kept[0], loan.kept_tokens)
     loan.serve(compute, own)
     return loan.join(own)
 
