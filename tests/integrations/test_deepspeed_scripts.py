@@ -72,14 +72,17 @@ def test_refusals_name_what_is_wrong(script):
             with pytest.raises(InputError, match=words):
                 start(*args, **kwargs)
 
-        refused("ZeRO-3", config={"zero_optimization": {"stage": 3}})
+        refused("use 0, 1, 2 or 3", config={"zero_optimization": {"stage": 4}})
+        refused("zero_hpz_partition_size", config={"zero_optimization": {"stage": 3, "zero_hpz_partition_size": 2}})
+        refused("parallel.fsdp is True", config={"nonuniform": {"parallel": {"fsdp": True}}})
         refused("offload_optimizer", config={"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "cpu"}}})
         refused("torch_autocast.enabled", config={"torch_autocast": {"enabled": True}})
         refused("autotp_size", config={"tensor_parallel": {"autotp_size": 2}})
         refused("mpu", mpu=object())
         refused("train_batch_size", config={"train_batch_size": "auto"})
         refused("unknown key fault: did you mean 'faults'", config={"nonuniform": {"fault": []}})
-        refused("parallel.tp", config={"nonuniform": {"parallel": {"tp": 2}}})
+        for key, value in {"tp": 2, "pp": 2, "interleave": 2, "degrees": {"mlp": 1}, "lend_tokens": True}.items():
+            refused(f"nonuniform.parallel.{key} is", config={"nonuniform": {"parallel": {key: value}}})
         refused("Adafactor", torch.optim.Adafactor)
         refused("NAdam", torch.optim.NAdam)
         refused("SGD", lambda parameters: torch.optim.SGD(parameters, momentum=0.9, dampening=0.5))

@@ -1,18 +1,14 @@
 """The whole model's weights on the leader, under the names that the script's model had."""
 
-import numpy as np
-import torch
 from torch import Tensor
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
 from moe.integrations.deepspeed.own_names import export_metadata
+from moe.integrations.deepspeed.whole_weights import gather
 from moe.integrations.huggingface.trainer.team import Team, exchange
 from nonuniform.checkpoint.state_dict import EXPORT, UNIT, Description
-from nonuniform.partition.moves import Moves, one_holder
 from nonuniform.runtime.step import Step
-from nonuniform.state.exchange import Exchange, Parcel, Route
-from nonuniform.state.rows import Rows
-from nonuniform.state.sharded import WEIGHT
+from nonuniform.state.sharded import ReplicatedTensor
 from nonuniform.state.transfer import to_all_members
 
 
@@ -22,6 +18,8 @@ class WholeModel:
         self._team, self._model = team, team.engine.module
         self._layers = [module for module in self._model.modules() if isinstance(module, AdoptedExperts)]
         self._description = Description.model_validate(export_metadata(self._model)[EXPORT])
+        self._fetches = team.engine.zero_optimization_partition_weights()
+        self._spread = [(s, t) for s, t in team.job.state.model_tensors() if s in self._layers or self._fetches]
         self._keys = list(built)
         self._unused = {key: built[key] for key in self._description.lacking}
         self.spread_weights = sum(t.count * t.unit_size for layer in self._layers for t in layer.tensors.values())
@@ -39,9 +37,9 @@ class WholeModel:
         self._team.with_weights("saving the model", spread)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Whole on the leader. If the experts are spread, all ranks call this together."""
+        """Whole on the leader. With AutoEP or ZeRO-3, all ranks call this together."""
         self._team.check_step()
-        if not self._layers:
+        if not self._spread:
             return self._model.state_dict()
         now = self._team.with_weights("save_model", self._gather)
         if not self._team.engine.is_leader:
@@ -57,16 +55,11 @@ class WholeModel:
         return values | self._unused
 
     def _gather(self, step: Step) -> dict[str, Tensor]:
-        """One tensor at a time, so that the leader's device needs little room."""
-        world, leads, gathered = step.mesh.world, self._team.engine.is_leader, {}
+        world = step.mesh.world
         step.transfer.finish()
-        leader = next(rank for rank, says in exchange(world, leads).items() if says)
-        for layer in self._layers:
-            units = np.arange(layer.count)
-            moves = Moves(units, one_holder(step.plan.owners[layer.name]), np.full(layer.count, leader))
-            for name, tensor in layer.tensors.items():
-                rows = torch.empty(layer.count * leads, *tensor.unit_shape, dtype=tensor.dtype, device=world.device)
-                parcel = Parcel(Route.of(moves, world.rank), tensor.fields[WEIGHT], Rows(rows, units))
-                Exchange(world, [parcel]).finish()
-                gathered[f"{layer.name}.{name}"] = rows.cpu()
+        leader = next(rank for rank, says in exchange(world, self._team.engine.is_leader).items() if says)
+        gathered = {}
+        for tensor, rows in gather(world, step.plan, self._spread, leader).items():
+            whole = rows.view(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else rows
+            gathered |= dict.fromkeys([tensor.name, *tensor.aliases], whole)
         return gathered
