@@ -55,7 +55,7 @@ def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
     """
     present = times.able.any(axis=1)
     if not rules.samples or (not (damaged & present).any() and times.able.sum() >= rules.dp):
-        return whole_samples(apportion(rules.samples, times.able.ravel() * 1.0), len(present), rules)
+        return whole_samples(apportion(rules.samples, times.able.ravel().astype(float)), len(damaged), rules)
     if rules.lend is True:
         times = replace(times, overheads=FREE)
     candidates = list(_candidates(times, rules, damaged))

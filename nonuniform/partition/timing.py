@@ -109,7 +109,7 @@ class Lent(NamedTuple):
         lenders, helpers = ((groups % teams, groups // teams) for groups in loans[:2])
         joined = np.zeros((teams, stages), bool)
         joined[lenders] = joined[helpers] = True
-        return cls(lent, borrowed, joined, lenders, helpers)
+        return cls(lent.astype(float), borrowed.astype(float), joined, lenders, helpers)
 
     def wait(self, own: Floats, home: Floats, helping: Floats, ranks: Ints, overheads: Overheads) -> Floats:
         """[teams, stages]: the seconds of the pass, once lenders and helpers have waited for each other.
