@@ -91,7 +91,8 @@ def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None
             tables.append(module.rows.name)
         children = list(module.children())
         for experts in (child for child in children if isinstance(child, Shard) and child.scope is Scope.GROUP):
-            top_k = max(getattr(each, "top_k", 1) for each in (module, *children))
+            found = (getattr(each, "top_k", None) for each in (module, *children))
+            top_k = max((each for each in found if isinstance(each, int)), default=1)
             works[experts.name] = Work(_matrix_weights(experts) * top_k / experts.count, "experts")
     for name in tables[:-1]:  # The last is the output layer. Looking up a row takes no product.
         del works[name]

@@ -14,7 +14,7 @@ from moe.placement.estimate import place_experts
 from moe.training.config import Config
 from moe.training.prepare import planned_config
 from moe.training.recipe import language_model
-from nonuniform import AdamW, Batching, InputError, Job, Lending, Shard
+from nonuniform import AdamW, Batching, Init, InputError, Job, Lending, Shard
 from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
 from nonuniform.layers import Attention, GatedMLP
@@ -260,3 +260,10 @@ def test_a_subclass_of_the_mlp_is_not_pooled():
     for kind in (GatedMLP, type("Subclass", (GatedMLP,), {})):
         model = torch.nn.ModuleList([Attention(8, 2, 2, 4, dtype=torch.float32), kind(8, 4, dtype=torch.float32)])
         assert read_workload(model, find_shards(model), 16).may_pool == (kind is GatedMLP)
+
+
+def test_a_users_top_k_need_not_be_a_number():
+    layer = torch.nn.Module()
+    layer.experts, layer.top_k = Shard(2, Scope.GROUP), None
+    layer.experts.add("weight", (3, 4), torch.float32, Init())
+    assert read_workload(layer, find_shards(layer), None).sets == {"experts": Work(6, "experts")}
