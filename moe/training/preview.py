@@ -79,7 +79,7 @@ def preview(
 
         memory, on_gpu = planner.memory(target.placements), config.parallel.device != "cpu"
         footprint = Footprint(config.model, config.data.seq_len, model, rule.needs, on_gpu=on_gpu)
-        peaks = {}
+        peaks: dict[int, int] = {}
         for ranks, duty in _duties(plan, shares):
             beyond = footprint.beyond_state(config.parallel, config.train.recompute, duty)
             peaks |= {rank: int(memory[rank] + beyond) for rank in ranks}

@@ -130,7 +130,7 @@ class SharePlanner:
                 if kind == "attention":
                     _divide_shared(counts, block, computing[first.name], ranks, speeds)
                 loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
-                known[key] = _slowest(np.asarray(loads), speeds, width), used, np.max(held, axis=(2, 3))
+                known[key] = _slowest(np.asarray(loads), speeds, width), np.asarray(used), np.max(held, axis=(2, 3))
             multiply_adds, used, weights = known[key]
             computes |= used
             if first.scope is Scope.GROUP:

@@ -162,7 +162,7 @@ class CostModel:
 
     def _loads(self, live: Ints) -> Floats:
         """[teams, stages]: the chunks that each stage runs, over those of a healthy one."""
-        loads, working = np.ones(live.shape[:2]), live.any(axis=2)
+        loads, working = np.ones(live.shape[:2]), live.sum(axis=2) > 0
         if (taking := working.any(axis=1) & ~working.all(axis=1)).any():
             stages = chunk_stages(self._layout(live[taking]), live[taking].swapaxes(1, 2).ravel().astype(float))
             loads[taking] = (stages[..., None] == np.arange(live.shape[1])).sum(axis=1) / self.study.parallel.interleave
@@ -325,7 +325,6 @@ def _distinct(ranks: Ranks, shares: Shares) -> tuple[Ranks, Shares]:
     batch = shares.batch.reshape(teams, -1)
     facts = (each.reshape(teams, -1) for each in (ranks.live, ranks.boost, batch, shares.passes, shares.pooled))
     kept = np.append(True, np.any([(each[1:] != each[:-1]).any(axis=1) for each in facts], axis=0))
-    prices = (Price(*(field[kept] for field in price)) for price in (ranks.replica, ranks.group))
-    return Ranks(ranks.live[kept], *prices, ranks.boost[kept]), Shares(
-        batch[kept].ravel(), shares.passes[kept], shares.pooled[kept]
-    )
+    replica, group = (Price(*(field[kept] for field in price)) for price in (ranks.replica, ranks.group))
+    kept_shares = Shares(batch[kept].ravel(), shares.passes[kept], shares.pooled[kept])
+    return Ranks(ranks.live[kept], replica, group, ranks.boost[kept]), kept_shares

@@ -35,7 +35,7 @@ def plan_step(cost: CostModel, live: Ints, elastic: bool = False, boost: bool = 
         fetch_keys=cost.cutting.fetch_keys,
         equal_passes=bool(layout.fsdp),
     )
-    shares = plan_shares(times.faster(gain), rules, (live < cost.whole).any(axis=(1, 2)))
+    shares = plan_shares(times.faster(gain), rules, (cost.whole - live).sum(axis=(1, 2)) > 0)
     return Planned(shares, cost.planned_step(live, shares, gain))
 
 
@@ -59,7 +59,7 @@ def _times(cost: CostModel, live: Ints) -> Times:
         lendable=group.compute / group.imbalance + mlp.mlp_compute[..., 0],
         fixed=replica.fixed.max(axis=2) + group.fixed,
         ranks=live,
-        settled=live.any(axis=2).all(axis=1),
+        settled=live.sum(axis=2).min(axis=1) > 0,
         lanes=cost.lanes(live),
         overheads=cost.loan_link._replace(
             reread=group.fixed + mlp.mlp_fixed[..., 0] + exposed * (group.latency + mlp.mlp_latency[..., 0]),

@@ -142,7 +142,7 @@ def _candidates(study: Study, hardware: Hardware) -> Iterator[Study]:
     given, layers = study.parallel, study.model.layers
     for (tp, pp, ep), sharding in product(_shapes(study, hardware.domain), ("none", "optimizer", "all")):
         for interleave in {min(chunks, layers // pp) if pp > 1 else 1 for chunks in (given.interleave, 2)}:
-            changes = {"tp": tp, "pp": pp, "ep": ep if ep > tp else None, "interleave": interleave}
+            changes: dict[str, object] = {"tp": tp, "pp": pp, "ep": ep if ep > tp else None, "interleave": interleave}
             changes |= {"shard_optimizer": sharding == "optimizer", "fsdp": sharding == "all"}
             changes |= {"state_copies": 2 if sharding == "none" else given.state_copies, "degrees": Degrees()}
             layout = given.model_copy(update=changes)
