@@ -57,7 +57,8 @@ def lent_rows(
         return LentRows(True, _by_peer(takers, rows[own == rank][0]), (tokens - rows.sum(axis=1)).tolist(), [])
     if group not in loans.helpers:
         return None
-    peers, borrowed = {}, np.zeros(len(own), np.int64)
+    peers: dict[int, int] = {}
+    borrowed = np.zeros(len(own), np.int64)
     for lender in np.unique(loans.lenders[loans.helpers == group]).tolist():
         _, takers, rows = table(lender)
         arriving = rows[:, np.isin(takers, own)]

@@ -50,7 +50,7 @@ def test_loans_begin_with_a_failure_and_end_with_a_rejoin(fork_server, tmp_path,
 @pytest.mark.parametrize("model", MODELS)
 def test_lenders_and_helpers_die_in_every_phase(fork_server, tmp_path, model):
     phases = ["forward", "backward", "sync", "commit", *["dispatch"] * (model == "moe")]
-    faults, starts = [fault(1, 0)], range(3, 3 + 5 * len(phases), 5)
+    faults, starts = [fault(1, 0)], range(3, 3 + 7 * len(phases), 7)  # A rejoin takes a few steps.
     for step, phase in zip(starts, phases, strict=True):
         faults += [fault(step, 1, phase=phase), fault(step + 2, 4, phase=phase)]
         faults += [fault(step + 3, rank, "rejoin") for rank in (1, 4)]
