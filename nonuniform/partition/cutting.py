@@ -42,7 +42,7 @@ def price_cutting(
     product, value = 2 * seq_len / hardware.flops, seq_len * value_bytes / link.bandwidth
     scores = redone = latents = expanded = 0.0
     for count, keys in layers:
-        scores += count * (forwards + 2) * keys.scores * product
+        scores += count * (forwards + 2) * keys.scores * hardware.score_cost * product
         redone += count * (forwards + 2) * keys.expansion * product
         latents += count * (forwards + 1) * (link.latency + (keys.latent or keys.values) * value)
         sending, hiding = link.latency + keys.values * value, keys.queries * product

@@ -43,6 +43,8 @@ class Hardware:
     links: Mapping[tuple[Tier, Collective], Link]
     block_overhead: float = 0.0
     """The seconds of a pass through one attention, MLP or MoE block however small it is: Python and launches."""
+    score_cost: float = 1.0
+    """The time of a multiply-add of attention's scores, over that of a matrix product."""
 
     def collective(self, collective: Collective, ranks: int, stride: int = 1) -> Link:
         """The whole operation among `ranks` GPUs, `stride` apart: it takes latency + size / bandwidth."""
@@ -78,5 +80,6 @@ PRESETS: dict[Preset, Hardware] = {
     "h100": Hardware("H100", 990e12, 80e9, 3.35e12, 8, _links(450e9, 50e9)),
     "b200": Hardware("B200", 2250e12, 192e9, 8e12, 8, _links(900e9, 50e9)),
     "gb200_nvl72": Hardware("GB200 NVL72", 2500e12, 186e9, 8e12, 72, _links(900e9, 50e9)),
-    "cpu": Hardware("CPU core", 100e9, 16e9, 10e9, 8, _links(1e9, 1e9, (1e-4, 1e-4)), block_overhead=5e-4),
+    # Scores took 2 times as long as MKL's products, and 4.5 times as long as oneDNN's.
+    "cpu": Hardware("CPU core", 100e9, 16e9, 10e9, 8, _links(1e9, 1e9, (1e-4, 1e-4)), 5e-4, score_cost=3.0),
 }

@@ -97,11 +97,12 @@ def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
     widens = bool(rules.lend) and rules.tp * replicas == 1
     ways = [] if rules.lend is True and (pools or widens) else [False]
     for by_tokens in ways + [True] * (pools or widens):
-        for batch in _batches(times, rules, pools and by_tokens):
+        for nth, batch in enumerate(_batches(times, rules, pools and by_tokens)):
             shares = whole_samples(batch, teams, rules)
             if by_tokens:
                 shares = _widened(times, rules, batch.reshape(teams, -1), damaged, pools)
-            yield shares
+            if nth == 0 or shares.pooled.any():  # The later batches rely on sharing by tokens.
+                yield shares
             if rules.lend and (lending := _with_loans(times, rules, shares)) is not None:
                 yield lending
 

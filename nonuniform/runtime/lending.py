@@ -72,19 +72,19 @@ def share_planner(
 ) -> SharePlanner:
     """For a `model` with these `shards`, in a job whose backend is `gloo` or NCCL."""
     parallel = settings.parallel
-    workload = read_workload(model, shards, None if lending is None else lending.seq_len)
     hardware = settings.cluster.figures(gloo)
+    workload = read_workload(model, shards, None if lending is None else lending.seq_len, hardware.score_cost)
     return SharePlanner(planner, workload, hardware, parallel.dp, parallel.lend_tokens, bool(parallel.fsdp))
 
 
-def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None) -> Workload:
+def read_workload(model: nn.Module, shards: Sequence[Shard], seq_len: int | None, score_cost: float = 1.0) -> Workload:
     """Each weight of a matrix is one multiply-add for each token that passes it."""
     works = {shard.name: Work(_matrix_weights(shard)) for shard in shards}
     tables = []
     for module in model.modules():
         if isinstance(module, Attention | LatentAttention):
             heads, keys = module.heads, keys_of(module, seq_len or 0)
-            works[heads.name] = Work(_matrix_weights(heads) + keys.scores / heads.count, "attention", keys)
+            works[heads.name] = Work(_matrix_weights(heads) + score_cost * keys.scores / heads.count, "attention", keys)
         elif isinstance(module, GatedMLP):
             works[module.columns.name] = works[module.columns.name]._replace(kind="dense")
         elif isinstance(module, Vocabulary):

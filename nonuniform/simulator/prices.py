@@ -82,6 +82,8 @@ def replica_prices(study: Study, hardware: Hardware, share_heads: bool = False) 
 def _part_price(study: Study, hardware: Hardware, part: Part, live: int, share_heads: bool) -> Price:
     """Of one layer, with `saved_bytes` per token. The losses are spread over the part's groups, if it has several."""
     width, tp, value_bytes = study.parallel.degree(part.scope), study.parallel.tp, study.train.value_bytes
+    slower_scores = round((hardware.score_cost - 1) * part.keys.scores / part.units.number)
+    part = part._replace(units=part.units._replace(multiply_adds=part.units.multiply_adds + slower_scores))
     prices = []
     for ranks in {live * width // tp, -(-live * width // tp)} - {0}:
         spread, tokens = part.spread(width, ranks, share_heads), ranks / live
