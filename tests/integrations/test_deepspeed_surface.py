@@ -21,7 +21,14 @@ from test_deepspeed_scripts import script  # noqa: F401
 
 from moe.integrations.deepspeed import Engine, initialize
 from moe.integrations.deepspeed.base import LocalEngine
-from moe.integrations.deepspeed.config import REFUSED_KEYS, REPLACED_KEYS, read_config, replaced_keys
+from moe.integrations.deepspeed.config import (
+    REFUSED_KEYS,
+    REFUSED_UNDER_ZERO3,
+    REPLACED_KEYS,
+    ZERO3_TUNING,
+    read_config,
+    replaced_keys,
+)
 from moe.integrations.deepspeed.surface import REFUSED
 from nonuniform import InputError
 
@@ -47,6 +54,7 @@ FOLLOWED = {
         optimizer.type scheduler scheduler.type steps_per_print tensorboard train_batch_size
         train_micro_batch_size_per_gpu vocabulary_size wandb zero_optimization.stage
     """,
+    "zero_optimization.": "gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save",
     "bf16.": "check_grad_overflow enabled",
     "data_types.": "buffer_dtype keep_in_fp32_modules param_dtype",
     "fp16.": """
@@ -76,12 +84,9 @@ WITHOUT_EFFECT = {
     "zero_optimization.": """
         contiguous_gradients reduce_scatter reduce_bucket_size use_multi_rank_bucket_allreduce allgather_partitions
         allgather_bucket_size overlap_comm compute_grad_norm retain_gpu_grad_partition_until_step sub_group_size
-        cpu_offload_use_pin_memory prefetch_bucket_size param_persistence_threshold model_persistence_threshold
-        max_live_parameters max_reuse_distance gather_16bit_weights_on_model_save module_granularity_threshold
-        use_all_reduce_for_fetch_params allgather_sequential stage3_gather_fp16_weights_on_model_save
-        ignore_unused_parameters legacy_stage1 round_robin_gradients parameter_alignment zero_hpz_partition_size
-        zero_quantized_nontrainable_weights memory_efficient_linear pipeline_loading_checkpoint override_module_apply
-        log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory leaf_module
+        cpu_offload_use_pin_memory ignore_unused_parameters legacy_stage1 round_robin_gradients parameter_alignment
+        memory_efficient_linear pipeline_loading_checkpoint override_module_apply
+        log_trace_cache_warnings enable_sanity_checks save_muon_momentum_buffer_in_memory
     """,
     "expert_parallel.": """
         validate_folding_routing async_split_plan use_grouped_mm disable_triton_grouped_mm combine_impl gate_up_impl
@@ -150,7 +155,8 @@ def keys_that_stock_reads():
 
 
 def test_every_config_key_is_accounted_for():
-    named = [key for key, *_ in (*REFUSED_KEYS, *REPLACED_KEYS)]
+    named = [key for key, *_ in (*REFUSED_KEYS, *REFUSED_UNDER_ZERO3, *REPLACED_KEYS)]
+    named += [f"zero_optimization.{key}" for key in ZERO3_TUNING]
     sections = {key.rsplit(".", depth)[0] for key in named for depth in range(3)}
     lists = [*FOLLOWED.items(), *WITHOUT_EFFECT.items(), ("", STOCK_REFUSES)]
     listed = {section + key for section, keys in lists for key in keys.split()}
