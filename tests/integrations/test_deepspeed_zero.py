@@ -81,7 +81,7 @@ def test_sharded_experts_of_several_groups_in_the_usual_loop(ds, stage):
     """An interrupted step is skipped, and the loader keeps the batch whole."""
     config = {"gradient_accumulation_steps": 2}
     options = {"loop": "loader", "steps": 8, "dense_layers": 1, "evaluate": True, "expert_buffers": False}
-    faults = [fault(2, 1, phase="dispatch"), fault(3, 1, "rejoin"), fault(5, 4, phase="backward")]
+    faults = [fault(2, 1, phase="forward"), fault(3, 1, "rejoin"), fault(5, 4, phase="backward")]
     run = ds.train(6, config, stage=stage, faults=faults, await_rejoin=3, **options)
     assert run.sizes() == [6, 5, 6, 5] and run.first["skipped"] == [1, 5] and has_cut_experts(run)
     run.assert_matches(ds.one_process(config=config, omit=[1, 5], **options), losses=False)
