@@ -79,7 +79,8 @@ def test_a_kill_and_a_rejoin_change_nothing(ds, stage, model):
 @pytest.mark.parametrize("stage", [2, 3])
 def test_sharded_experts_of_several_groups_in_the_usual_loop(ds, stage):
     """An interrupted step is skipped, and the loader keeps the batch whole."""
-    config = {"gradient_accumulation_steps": 2}
+    # The ranks divide the dataset's 60 samples, or the sampler would repeat some that one process does not.
+    config = {"train_batch_size": 16, "gradient_accumulation_steps": 2, "dataloader_drop_last": True}
     options = {"loop": "loader", "steps": 8, "dense_layers": 1, "evaluate": True, "expert_buffers": False}
     faults = [fault(2, 1, phase="forward"), fault(3, 1, "rejoin"), fault(5, 4, phase="backward")]
     run = ds.train(6, config, stage=stage, faults=faults, await_rejoin=3, **options)
