@@ -103,7 +103,7 @@ class Gathering:
         """With those of the other ranks, since one may have no expert of a layer."""
         wanted = np.array([tensor in tensors for _, tensor in self._places])
         if not self._driver.arriving:
-            wanted = self._driver.together(_NAME, lambda mesh: mesh.world.stack_flags(wanted).any(axis=0))
+            wanted = self._driver.together(_NAME, lambda mesh: mesh.world.stack_flags(wanted).sum(axis=0))
         return [self._places[index] for index in np.flatnonzero(wanted)]
 
     def _write(

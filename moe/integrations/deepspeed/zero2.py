@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 from torch import Tensor
 
 from moe.integrations.deepspeed.experts import AdoptedExperts
@@ -63,7 +64,7 @@ class Reductions:
         if not self._layers:
             return
         own = (any(weight.tensor.gradient is not None for weight in layer) for layer in self._layers)
-        for index in step.mesh.world.stack_flags(own).any(axis=0).nonzero()[0].tolist():
+        for index in np.flatnonzero(step.mesh.world.stack_flags(own).any(axis=0)).tolist():
             self._fetcher.reduce(index)
 
     def _arrived(self, index: int, _: Tensor) -> None:

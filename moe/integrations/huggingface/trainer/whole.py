@@ -58,7 +58,7 @@ class WholeModel:
         world = step.mesh.world
         step.transfer.finish()
         leader = next(rank for rank, says in exchange(world, self._team.engine.is_leader).items() if says)
-        gathered = {}
+        gathered: dict[str, Tensor] = {}
         for tensor, rows in gather(world, step.plan, self._spread, leader).items():
             whole = rows.view(tensor.parameter.shape) if isinstance(tensor, ReplicatedTensor) else rows
             gathered |= dict.fromkeys([tensor.name, *tensor.aliases], whole)
