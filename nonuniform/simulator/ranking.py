@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, product
 
-from nonuniform.config.schema import Degrees
+from nonuniform.config.schema import MAX_SHARDING_RANKS, Degrees
 from nonuniform.simulator.cost import CostModel
 from nonuniform.simulator.failures import DEFAULT_DAYS
 from nonuniform.simulator.hardware import Hardware
@@ -122,6 +122,8 @@ def _steadier(failures: Failures, gpus: int) -> Failures:
 def _fits(cost: CostModel) -> bool:
     study, domain, width = cost.study, cost.hardware.domain, cost.study.parallel.width
     aligned = domain % width == 0 or width % domain == 0
+    if study.parallel.fsdp and study.dp * study.parallel.tp > MAX_SHARDING_RANKS:
+        return False
     return aligned and study.dp <= study.train.global_batch and cost.healthy_memory <= cost.hardware.memory
 
 

@@ -165,7 +165,7 @@ def test_an_elastic_batch_skips_and_repeats_nothing(fork_server, tmp_path):
 
 def test_an_elastic_batch_is_exact_on_both_sides_of_a_rollback(fork_server, tmp_path):
     options = ["train.elastic_batch=true", "train.global_batch=8", "checkpoint.every=2", "train.steps=4"]
-    run = train(fork_server, tmp_path, *options, "parallel.tp=3", faults=[fault(4, 0), fault(4, 1), fault(4, 3)])
+    run = train(fork_server, tmp_path, *options, "parallel.tp=4", faults=[fault(4, rank) for rank in (0, 1, 2, 4, 5)])
     undone, redone = (event["samples"] for event in run.events("step") if event["step"] == 3)
     assert undone == 8 > redone
     run.assert_exact()

@@ -95,7 +95,7 @@ def test_a_seed_gives_the_faults_that_it_gave_in_the_release():
     ("options", "headings"),
     [
         (["--failed", "3"], "replica sequences rank heads key heads MLP blocks vocabulary experts memory"),
-        (["--rank"], "# dp pp tp ep GB exposed tokens/s goodput drop with trainer lacks"),
+        (["--rank"], "# dp pp tp ep GB exposed tokens/s goodput drop with"),
     ],
 )
 def test_plan_prints_whole_headings_in_ascii(monkeypatch, columns, options, headings):
