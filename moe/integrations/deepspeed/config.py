@@ -8,7 +8,7 @@ from deepspeed.runtime.config import DeepSpeedConfig, DeepSpeedConfigError
 from deepspeed.runtime.tensor_parallel.init_utils import load_ds_config
 
 from moe.architecture import ExpertParallel
-from nonuniform.config.schema import Settings, parse
+from nonuniform.config.schema import MAX_SHARDING_RANKS, Settings, parse
 from nonuniform.errors import InputError
 
 SECTION = "nonuniform"
@@ -195,7 +195,9 @@ def _sharding(given: Mapping[str, Any], world: int, zero_stage: int) -> dict[str
     copies = given.get("state_copies", 2)
     keys: dict[str, Any] = {"fsdp": served[0]}
     owns_everything = given.get("max_dp", world) in (1, copies)  # Each rank, so that sharding would save nothing.
-    if zero_stage == 2 and (owns_everything or given.get("shard_optimizer") is False):
+    most = given.get("max_dp") or world
+    too_many = isinstance(most, int) and most > MAX_SHARDING_RANKS
+    if zero_stage == 2 and (owns_everything or too_many or given.get("shard_optimizer") is False):
         keys["fsdp"] = False
     if zero_stage == 3:
         keys["shard_optimizer"] = False  # The vectors that stay whole then need no exchange after an update.
