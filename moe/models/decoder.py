@@ -43,7 +43,8 @@ class Block(nn.Module):
 
 
 def _run(part: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: TokenSlice, recompute: bool) -> Tensor:
-    if recompute and tokens.batch.training:
+    # Above frozen layers the input needs no gradient, and a checkpoint would then give the part's weights none.
+    if recompute and tokens.batch.training and hidden.requires_grad:
         # The reentrant kind redoes the whole part at one point, so all ranks' collectives stay in step.
         return checkpoint(part, hidden, tokens, use_reentrant=True, preserve_rng_state=False)
     return part(hidden, tokens)
