@@ -252,7 +252,7 @@ class Fetcher:
                     sizes = weight.tensor.unit_size, weight.pieces.unit_size
                     spans = chunk.pieces.router.spans
                     layer.spans[weight] = spans(takers, *sizes, either_copy=True), spans(users, *sizes)
-                    if self._keeps_weights:
+                    if self._keeps_weights and chunk in self._own:
                         weight.keep(weight.shard.ids, move=is_fresh)
                     else:
                         weight.arrange(weight.shard.ids)

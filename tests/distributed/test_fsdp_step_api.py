@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from moe import Architecture, LanguageModel
-from nonuniform import AdamW, Batching, InputError, Job
+from nonuniform import AdamW, Batching, InputError, Job, Pipeline
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.checkpoint.state_dict import read_state_dict
@@ -112,6 +112,29 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
     for name, weight in one_process().items():
         assert distance(exported[name], weight) < 1e-9, name
         assert all(torch.equal(copy[name], exported[name]) for copy in copies), name
+
+
+def gather_among_stages(_):
+    model = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+    settings = {"parallel": {"pp": 2, "fsdp": "gradients"}}
+    job = Job(model, AdamW(), Batching(1, 1), settings, pipeline=Pipeline(model, seq_len=1, width=4))
+
+    def forward(batch, layers, hidden):
+        hidden = model[layers[0]](torch.ones(1, 4) if hidden is None else hidden)
+        return (hidden.sum(), 1) if layers[0] else hidden
+
+    with job.gathered():
+        assert all(layer.weight.isfinite().all() for layer in model)
+    for step in job.steps(1):
+        with step:
+            step.run_pipeline(forward)
+    assert model[job.rank].weight.isfinite().all()
+    with pytest.raises(InputError, match=r"job\.gathered"):
+        model[1 - job.rank].weight.sum()
+
+
+def test_a_stage_does_not_keep_the_weights_of_another_once_they_are_outdated(fork_server):
+    run_ranks(fork_server, gather_among_stages, 2)
 
 
 def train_wide_bias(_):
