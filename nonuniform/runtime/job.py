@@ -43,6 +43,7 @@ from nonuniform.runtime.connect import connect
 from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
+from nonuniform.runtime.gatherer import Gatherer
 from nonuniform.runtime.inspector import Inspector
 from nonuniform.runtime.lending import Lending, check_lending, share_planner
 from nonuniform.runtime.manager import Manager, State
@@ -57,7 +58,6 @@ from nonuniform.state.model import Fsdp, ModelState, Source
 from nonuniform.state.optimizer import apply_update, gradient_divisor
 from nonuniform.state.rules import AnyOptimizer, rule_for
 from nonuniform.state.seeded import SeededWeights
-from nonuniform.state.sharded import WEIGHT, ShardedTensor
 from nonuniform.state.torch_optimizer import TorchOptimizer
 from nonuniform.state.transfer import to_all_members
 
@@ -154,6 +154,7 @@ class Job:
             self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
         )
         self._side_scale = SideScale(self._manager)
+        self._gatherer = Gatherer(self._manager, state, by_invitation)
         self._free_again = self._was_set_aside = False
         self._last_step: Callable[[], Step | None] = lambda: None
         self._rates = None
@@ -247,6 +248,7 @@ class Job:
         def attempt() -> bool:
             if self._validation_due(until) or not (self.completed >= until or manager.reply.stop):
                 return False
+            self._gatherer.await_others()
             self._auditor.save(None)
             if with_model:
                 self._make_model_current()
@@ -312,15 +314,9 @@ class Job:
             parameters: The default is all of the model's, which each rank then needs the memory for.
         """
         self._refuse_inside_step("gathered")
-        wanted = None if parameters is None else set(parameters)
-        weights = [weight for weight in self._state.fetcher.weights.values() if weight.is_ordinary]
-        cut = [weight.pieces for weight in weights if wanted is None or weight.tensor.parameter in wanted]
-
-        def gather(mesh: Mesh) -> dict[ShardedTensor, Tensor]:
-            owners = self.plan.owners
-            return {each.whole: each.gather(each.fields[WEIGHT], owners[each.shard_name], mesh.world) for each in cut}
-
-        with self._state.fetcher.showing(self.transact(gather) if cut else {}):
+        wanted = self._gatherer.select(parameters)
+        values = self.transact(partial(self._gatherer.gather, wanted)) if any(wanted) else {}
+        with self._state.fetcher.showing(values):
             yield
 
     def retry(self, work: Callable[[], T]) -> T:
@@ -358,7 +354,8 @@ class Job:
 
         def all_call() -> bool:
             """A newcomer of a later generation starts at the top of its loop."""
-            return self._by_invitation or (manager.generation is generation and manager.state is State.READY)
+            is_unchanged = manager.generation is generation and manager.state is State.READY
+            return self._by_invitation or (is_unchanged and not self._gatherer.others_wait)
 
         manager.retry(partial(self._auditor.save, Path(folder).resolve(), all_call), at_once=manager.has_committed)
 
@@ -389,6 +386,7 @@ class Job:
         manager, mesh, state, inspector = self._manager, self.mesh, self._state, self._inspector
 
         # Plan. The weights that move start on their way.
+        self._gatherer.await_others()
         overlap, verified = manager.open_step(training), inspector.verifies(training)
         with mesh.excusing_junk():
             planned = self._step_planner.plan(training, samples, overlap and not verified)

@@ -1,6 +1,7 @@
 """`parallel.fsdp` on a script's own model: ordinary parameters, memory, and loops that break its rules."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -112,6 +113,37 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
     for name, weight in one_process().items():
         assert distance(exported[name], weight) < 1e-9, name
         assert all(torch.equal(copy[name], exported[name]) for copy in copies), name
+
+
+def gather_after_each_step(_):
+    """The newcomer starts at the top of its loop, while the others are about to gather."""
+    torch.manual_seed(0)
+    model, plain = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double() for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+    ones, reference = torch.ones(4).double(), torch.optim.SGD(plain.parameters(), lr=1e-3)
+    settings = {"parallel": {"dp": 3, "fsdp": True}, "faults": [fault(2, 2), fault(3, 2, "rejoin")]}
+    job = Job(model, torch.optim.SGD(model.parameters(), lr=1e-3), Batching(3, 1), settings)
+    done = 0
+    for step in job.steps(500):
+        with step:
+            time.sleep(0.5 * (step.mesh.world.size < 3))  # So that it is let in at a step's commit.
+            for batch in step.micro_batches():
+                step.backward(model(ones).sum() * len(batch.samples), len(batch.samples))
+        for layer, expected in zip(model, plain, strict=True):
+            with job.gathered(layer.parameters()):
+                for _ in range(done, job.completed):
+                    reference.zero_grad()
+                    plain(ones).sum().backward()
+                    reference.step()
+                done = job.completed
+                assert distance(layer.weight.detach(), expected.weight.detach()) < 1e-9
+        if step.committed and step.number > 2 and step.mesh.world.size == 3:
+            break
+
+
+def test_a_rank_rejoins_while_the_others_gather(fork_server):
+    _, events = run_ranks(fork_server, gather_after_each_step, 3)
+    assert [event["rank"] for event in of_kind(events, "failure")] == [2] and not of_kind(events, "rollback")
 
 
 def gather_among_stages(_):
