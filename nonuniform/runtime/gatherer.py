@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from itertools import compress
 
+import numpy as np
 from torch import Tensor
 
 from nonuniform.comm.mesh import Mesh
@@ -51,7 +52,7 @@ class Gatherer:
         try:
             while self._must_ask():
                 with mesh.excusing_junk():
-                    wanted = mesh.world.stack_flags([False] * len(self._pieces)).any(axis=0).tolist()
+                    wanted = list(np.any(mesh.world.stack_flags([False] * len(self._pieces)), axis=0))
                     self._whole(wanted, mesh)
                 if any(wanted):
                     manager.vote(Vote(manager.generation.number, digest=0), Report("interlude", manager.progress.step))
