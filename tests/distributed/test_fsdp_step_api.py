@@ -107,7 +107,7 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
     _, events = run_ranks(fork_server, train_awkward, 3, [str(tmp_path), mode])
     assert [event["rank"] for event in of_kind(events, "failure")] == [0] and not of_kind(events, "rollback")
     folder, manifest, _ = newest_checkpoint(tmp_path)
-    assert manifest.tensors["mix"].pieces and manifest.tensors["blocks.1.up.weight"].pieces
+    assert manifest.tensors["mix"].pieces and bool(manifest.tensors["blocks.1.up.weight"].pieces) == (mode is True)
     exported = dict(read_state_dict(CheckpointReader(folder, manifest), manifest))
     copies = [torch.load(tmp_path / f"{rank}.pt") for rank in (1, 2)]
     for name, weight in one_process().items():
