@@ -1,6 +1,7 @@
 """`parallel.fsdp` on a script's own model: ordinary parameters, memory, and loops that break its rules."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from moe import Architecture, LanguageModel
-from nonuniform import AdamW, Batching, InputError, Job
+from nonuniform import AdamW, Batching, InputError, Job, Pipeline
 from nonuniform.checkpoint.files import CheckpointReader
 from nonuniform.checkpoint.format import newest_checkpoint
 from nonuniform.checkpoint.state_dict import read_state_dict
@@ -106,12 +107,66 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
     _, events = run_ranks(fork_server, train_awkward, 3, [str(tmp_path), mode])
     assert [event["rank"] for event in of_kind(events, "failure")] == [0] and not of_kind(events, "rollback")
     folder, manifest, _ = newest_checkpoint(tmp_path)
-    assert manifest.tensors["mix"].pieces and manifest.tensors["blocks.1.up.weight"].pieces
+    assert manifest.tensors["mix"].pieces and bool(manifest.tensors["blocks.1.up.weight"].pieces) == (mode is True)
     exported = dict(read_state_dict(CheckpointReader(folder, manifest), manifest))
     copies = [torch.load(tmp_path / f"{rank}.pt") for rank in (1, 2)]
     for name, weight in one_process().items():
         assert distance(exported[name], weight) < 1e-9, name
         assert all(torch.equal(copy[name], exported[name]) for copy in copies), name
+
+
+def gather_after_each_step(_):
+    """The newcomer starts at the top of its loop, while the others are about to gather."""
+    torch.manual_seed(0)
+    model, plain = (nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)).double() for _ in range(2))
+    plain.load_state_dict(model.state_dict())
+    ones, reference = torch.ones(4).double(), torch.optim.SGD(plain.parameters(), lr=1e-3)
+    settings = {"parallel": {"dp": 3, "fsdp": True}, "faults": [fault(2, 2), fault(3, 2, "rejoin")]}
+    job = Job(model, torch.optim.SGD(model.parameters(), lr=1e-3), Batching(3, 1), settings)
+    done = 0
+    for step in job.steps(500):
+        with step:
+            time.sleep(0.5 * (step.mesh.world.size < 3))  # So that it is let in at a step's commit.
+            for batch in step.micro_batches():
+                step.backward(model(ones).sum() * len(batch.samples), len(batch.samples))
+        for layer, expected in zip(model, plain, strict=True):
+            with job.gathered(layer.parameters()):
+                for _ in range(done, job.completed):
+                    reference.zero_grad()
+                    plain(ones).sum().backward()
+                    reference.step()
+                done = job.completed
+                assert distance(layer.weight.detach(), expected.weight.detach()) < 1e-9
+        if step.committed and step.number > 2 and step.mesh.world.size == 3:
+            break
+
+
+def test_a_rank_rejoins_while_the_others_gather(fork_server):
+    _, events = run_ranks(fork_server, gather_after_each_step, 3)
+    assert [event["rank"] for event in of_kind(events, "failure")] == [2] and not of_kind(events, "rollback")
+
+
+def gather_among_stages(_):
+    model = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+    settings = {"parallel": {"pp": 2, "fsdp": "gradients"}}
+    job = Job(model, AdamW(), Batching(1, 1), settings, pipeline=Pipeline(model, seq_len=1, width=4))
+
+    def forward(batch, layers, hidden):
+        hidden = model[layers[0]](torch.ones(1, 4) if hidden is None else hidden)
+        return (hidden.sum(), 1) if layers[0] else hidden
+
+    with job.gathered():
+        assert all(layer.weight.isfinite().all() for layer in model)
+    for step in job.steps(1):
+        with step:
+            step.run_pipeline(forward)
+    assert model[job.rank].weight.isfinite().all()
+    with pytest.raises(InputError, match=r"job\.gathered"):
+        model[1 - job.rank].weight.sum()
+
+
+def test_a_stage_does_not_keep_the_weights_of_another_once_they_are_outdated(fork_server):
+    run_ranks(fork_server, gather_among_stages, 2)
 
 
 def train_wide_bias(_):
