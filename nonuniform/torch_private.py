@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -183,3 +184,8 @@ def without_subclasses() -> Any:
 
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def wrap_saving(module: nn.Module, save: Callable[..., None]) -> None:
+    """Have `state_dict` get a module's own tensors from `save`, whose first argument is the usual method."""
+    vars(module)["_save_to_state_dict"] = partial(save, module._save_to_state_dict)

@@ -79,7 +79,7 @@ def our_pass(work: Workload, routing: Routing | None = None) -> Iterator[Callabl
     model = LanguageModel(work.sizes, routing or Routing(aux_loss_coef=0), dtype=work.dtype)
     ids = work.ids()
     # The meta device has no values for the job's own decisions, so only the model goes there.
-    with mock.patch("nonuniform.runtime.job.ModelState", lambda *given: ModelState(*given[:-1], work.device)):
+    with mock.patch("nonuniform.runtime.job.ModelState", lambda *given: ModelState(*given[:3], work.device)):
         job = Job(model.to(work.device), AdamW(), Batching(work.samples, work.samples), initial=work)
     with closing(job):
         step = job.begin()

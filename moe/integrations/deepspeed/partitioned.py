@@ -14,6 +14,7 @@ from moe.integrations.deepspeed.surface import refusal
 from nonuniform.partition.layout import Ints
 from nonuniform.state.model import ModelState
 from nonuniform.state.sharded import ShardedTensor
+from nonuniform.torch_private import wrap_saving
 
 TENSOR = "_job_tensor"
 """The attribute of a parameter that has the job's record of it."""
@@ -62,7 +63,7 @@ def mark_as_partitioned(model: nn.Module, state: ModelState) -> None:
             module.mark_parameters(_marks)
             module.register_state_dict_post_hook(lambda *given: _empty_hidden_experts(state, *given))
         elif any(_is_hidden(state, parameter) for parameter in module.parameters(recurse=False)):
-            vars(module)["_save_to_state_dict"] = partial(_save, state, module._save_to_state_dict)
+            wrap_saving(module, partial(_save, state))
 
 
 def _marks(tensor: ShardedTensor, _: Ints | None, parameter: Tensor) -> dict[str, Any]:
