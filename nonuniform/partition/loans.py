@@ -33,23 +33,23 @@ class _Stage(NamedTuple):
         """The samples that each group must lend to finish by `level`."""
         return np.maximum(self.own - level, 0) / self.lendable
 
+    def slack(self, level: float) -> float:
+        """The longest that a helper may take for all that it borrows, so that no round trip ends after `level`."""
+        needs = self.needs(level)
+        return float((level - self.away - self.reread - needs * self.wire)[needs > 0].min(initial=np.inf))
+
     def room(self, level: float) -> Floats:
-        """The samples that each group can borrow and still finish by `level`."""
-        return np.maximum(level - self.own - self.reread, 0) / self.lendable
+        """The samples that each group can borrow and return in time, and still finish by `level`."""
+        return np.maximum(np.minimum(level - self.own - self.reread, self.slack(level)), 0) / self.lendable
 
     def reaches(self, level: float) -> bool:
-        needs, room = self.needs(level), self.room(level)
-        if not (lenders := needs > 0).any():
-            return True
-        largest = -np.sort(-room)
-        trips = self.away + self.reread + needs * self.wire + np.minimum(needs, largest[0]) * self.lendable
+        needs, largest = self.needs(level), -np.sort(-self.room(level))
         # A lender's first helper may have given most of its room to the lender before.
         helpers = MOST_HELPERS - 1
         return bool(
-            needs.sum() <= largest[: helpers * lenders.sum()].sum()
+            needs.sum() <= largest[: helpers * np.count_nonzero(needs)].sum()
             and needs.max() <= largest[:helpers].sum()
             and (needs <= MOST_LENT * self.samples).all()
-            and (trips[lenders] <= level).all()
         )
 
     def level(self) -> float:

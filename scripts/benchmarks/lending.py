@@ -1,14 +1,15 @@
 """What a dead rank costs with and without lending, where each replica has one long sequence and none can be moved."""
 
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.bench import Bench, Measured, critical_path, faults, spread
-from benchmarks.paths import Path, longest_path
+from benchmarks.bench import Bench, critical_path, faults
+from benchmarks.paths import Path, longest_path, mean_trace
 
-_SETTLING, _MEASURED = 2, 4
-_PERIOD = _SETTLING + _MEASURED
+_SETTLING, _STEPS_A_ROUND = 2, 3
 
 
 class Case(NamedTuple):
@@ -39,7 +40,7 @@ class Case(NamedTuple):
             f"train={{global_batch: {self.dp}, micro_batch: 1, schedule: constant, lr: 1e-6}}",
             f"parallel={{dp: {self.dp}, tp: {self.tp}}}",
             "migration={overlap: false, rebalance_every: 0}",
-            "resilience.straggler_steps=0",
+            "resilience={straggler_steps: 0, heartbeat_seconds: 60}",
         ]
 
 
@@ -50,44 +51,55 @@ CASES = {
 }
 
 
-class Paths(NamedTuple):
-    """Medians over steps. In the last two, the first replica has lost its last rank."""
-
-    healthy: Path
-    lending: Path
-    not_lending: Path
-    by_phases: float
-    """The healthy step by `critical_path`, as a check of the method."""
+_Steps = list[dict[int, dict[str, Any]]]
+"""The probes of each step and rank."""
 
 
-def measure(bench: Bench, case: Case) -> Paths:
-    def run(lend: bool, healthy_steps: int) -> Measured:
-        options = [f"parallel.lend_tokens={str(lend).lower()}", f"train.steps={healthy_steps + _PERIOD}"]
-        kill = faults((healthy_steps + 1, case.tp - 1, "kill"))
-        return bench.train(*case.overrides(), *options, bench.random_tokens, kill, recipe="traced")
+class Jobs(NamedTuple):
+    """In the last two, the first replica has lost its last rank."""
 
-    def settled(measured: Measured, period: int) -> list[dict[int, dict[str, Any]]]:
-        return [measured.probes[period * _PERIOD + step + 1] for step in range(_SETTLING, _PERIOD)]
+    healthy: _Steps
+    lending: _Steps
+    not_lending: _Steps
 
-    def median(steps: list[dict[int, dict[str, Any]]]) -> Path:
-        paths = [longest_path({rank: probe["trace"] for rank, probe in ranks.items()}) for ranks in steps]
-        return Path(*np.median(paths, axis=0).tolist())
 
-    lending, not_lending = run(True, _PERIOD), run(False, 0)
-    healthy = settled(lending, 0)
-    by_phases = float(np.median([critical_path(ranks) for ranks in healthy]))
-    return Paths(median(healthy), median(settled(lending, 1)), median(settled(not_lending, 0)), by_phases)
+def measure(bench: Bench, case: Case) -> Jobs:
+    """The three jobs run at the same time, so that a drift in the machine's speed hits them alike."""
+    options = [*case.overrides(), f"train.steps={_SETTLING + _STEPS_A_ROUND * bench.rounds}", bench.random_tokens]
+    kill = faults((1, case.tp - 1, "kill"))
+
+    def run(more: list[str]) -> _Steps:
+        probes = replace(bench, fork_server=None).train(*options, *more, recipe="traced").probes
+        return [ranks for step, ranks in probes.items() if step > _SETTLING]
+
+    with ThreadPoolExecutor(3) as pool:
+        return Jobs(*pool.map(run, [[], [kill, "parallel.lend_tokens=true"], [kill, "parallel.lend_tokens=false"]]))
+
+
+def mean_path(steps: _Steps) -> Path:
+    """Each step's own longest path, with all waits that the noise in CPU times causes."""
+    paths = [longest_path({rank: probe["trace"] for rank, probe in ranks.items()}) for ranks in steps]
+    return Path(*np.mean(paths, axis=0).tolist())
+
+
+def path_of_means(steps: _Steps) -> Path:
+    """The longest path of a step in which each stretch takes its mean time."""
+    return longest_path({rank: mean_trace([ranks[rank]["trace"] for ranks in steps]) for rank in steps[0]})
+
+
+def describe(jobs: Jobs) -> str:
+    """The damaged jobs' throughput over 7/8 of the healthy one's."""
+    seconds = np.array([[path(steps).step for path in (mean_path, path_of_means)] for steps in jobs])
+    on, off = seconds[0] / seconds[1:] * 8 / 7
+    check = seconds[0, 0] / np.mean([critical_path(ranks) for ranks in jobs.healthy])
+    return (
+        f"{on[0]:.1%} ({on[1]:.1%}) with lending, {off[0]:.1%} ({off[1]:.1%}) without; "
+        f"the healthy path has {seconds[0, 0]:.3f} s, or {check:.2f} of its sum of phases"
+    )
 
 
 def lending(bench: Bench) -> None:
     """throughput with 1 of 8 ranks dead and one sequence a replica, with and without lending"""
-    ratios = []
-    print("  of 7/8 on the critical path: the whole step (forward and backward alone)")
+    print("  of 7/8 on the critical path: step by step (from each stretch's mean time)")
     for name, case in CASES.items():
-        paths = measure(bench, case)
-        on, off = (np.divide(paths.healthy, damaged) * 8 / 7 for damaged in (paths.lending, paths.not_lending))
-        seconds = ", ".join(f"{path.step:.3f}" for path in paths[:3])
-        print(f"  {name}: {on[0]:.1%} ({on[1]:.1%}) with lending, {off[0]:.1%} ({off[1]:.1%}) without", end="")
-        print(f"; CPU s healthy, with, without: {seconds}", flush=True)
-        ratios.append(paths.healthy.step / paths.by_phases)
-    print(f"  a healthy step's path over its sum of phases: {spread(ratios)}")
+        print(f"  {name}: {describe(measure(bench, case))}", flush=True)

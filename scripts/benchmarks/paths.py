@@ -7,7 +7,8 @@ messages took no time.
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -104,6 +105,11 @@ class Tracer:
     def _note(self, kind: str, names: list[str]) -> None:
         before, self._since = self._since, time.thread_time()
         self._entries.append((self._since - before, kind, names))
+
+
+def mean_trace(traces: Sequence[list[Entry]]) -> list[Entry]:
+    """The first of one rank's `traces` under one plan, with each entry's mean time over all of them."""
+    return [(fmean(entry[0] for entry in alike), *alike[0][1:]) for alike in zip(*traces, strict=True)]
 
 
 def longest_path(traces: Mapping[int, list[Entry]]) -> Path:

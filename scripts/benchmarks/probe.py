@@ -5,7 +5,7 @@ import json
 import os
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from benchmarks.paths import Tracer
 from benchmarks.turns import Turns
+from moe.layers.experts import Experts
 from moe.training import trainer
 from moe.training.recipe import Recipe, native
 from moe.training.setup import Setup
@@ -26,6 +27,7 @@ from nonuniform.partition.policy import Policy, Request
 
 _SECONDS_A_TOKEN = 0.0015
 _heap: deque[int] = deque()
+_expert_rows: Counter[str] = Counter()
 
 
 def _after_each_commit(call: Callable[[Job, Step], None]) -> None:
@@ -68,6 +70,7 @@ def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
             "replica": job.rank // setup.config.parallel.tp,
             "phases": np.diff(marks).tolist(),
             "trace": trace,
+            "expert_rows": list(_expert_rows.values()),
             "vote": voting[0],
             "heap": max(heap, default=0),
             "optimizer": sum(rows.values.nbytes for name, rows in fields if name != "weight"),
@@ -75,6 +78,7 @@ def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
         with (setup.config.output / f"probe-{job.rank}.jsonl").open("a") as log:
             print(json.dumps(record), file=log)
         totals.update(now)
+        _expert_rows.clear()
         marks[:] = [time.thread_time()]
         if tracer is not None:
             tracer.restart_clock()
@@ -85,9 +89,15 @@ def probed(setup: Setup, tracer: Tracer | None = None) -> Recipe:
 
 
 def traced(setup: Setup) -> Recipe:
-    """Also logs every launch and wait. See `paths.py`."""
+    """Also logs every launch and wait, as `paths.py` needs, and the rows that each layer's experts get."""
     trainer.NATIVE = setup.recipe  # The model is the trainer's own, so it may lend.
-    return probed(setup, Tracer())
+    recipe = probed(setup, Tracer())
+    # Otherwise attention's mean over a long sequence outweighs the tokens, and an untrained router is lopsided.
+    recipe.model.layers[0].register_forward_pre_hook(lambda _, given: (given[0] * 50, *given[1:]))
+    for name, module in recipe.model.named_modules():
+        if isinstance(module, Experts):
+            module.register_forward_hook(lambda _, __, rows, name=name: _expert_rows.update({name: len(rows)}))
+    return recipe
 
 
 def weighed(setup: Setup) -> Recipe:

@@ -33,14 +33,15 @@ from nonuniform.launcher.agent import run_job
 from nonuniform.launcher.cluster import Cluster
 from nonuniform.launcher.fork_server import ForkServer
 from nonuniform.partition.hardware import PRESETS, Link
+from nonuniform.partition.layout import Layout
 from nonuniform.processes import usable_cores
 from nonuniform.simulator.cost import CostModel
+from nonuniform.simulator.parts import ExpertSpread
 from nonuniform.simulator.planned import plan_step
 
 sys.path.append(str(Path(__file__).resolve().parents[1]))
 from benchmarks import lending
 from benchmarks.bench import Bench
-from benchmarks.paths import longest_path
 
 LAYOUTS = [(1, 2), (2, 1), (2, 2), (2, 3), (2, 4)]  # dp, tp; each loses its last rank
 MODEL = {
@@ -153,24 +154,37 @@ def predict(cost: CostModel) -> list[Times]:
     return [Times(step.total, step.compute) for step in (cost.healthy, degraded)]
 
 
-def lending_errors(bench: Bench, case: lending.Case) -> Iterator[tuple[bool, float, float]]:
+def expert_imbalance(steps: list[dict[int, dict]], tp: int) -> float:
+    """In healthy `steps`: the rows of each layer's busiest rank in the slowest group, over the mean rank's."""
+    rows = np.array([[ranks[rank]["expert_rows"] for rank in sorted(ranks)] for ranks in steps])
+    if not rows.size:
+        return 1.0
+    by_group = rows.reshape(len(steps), -1, tp, rows.shape[2])
+    return float(by_group.max(axis=2).mean(axis=2).max(axis=1).mean() / rows.mean())
+
+
+def lending_errors(bench: Bench, case: lending.Case, jobs: lending.Jobs) -> Iterator[tuple[bool, float, float]]:
     """With and without lending: the measured and the predicted path of a damaged step, over a healthy one's."""
-    paths = lending.measure(bench, case)
+    healthy, imbalance = lending.mean_path(jobs.healthy), expert_imbalance(jobs.healthy, case.tp)
     options = [f"data.seq_len={SHORT}", f"train.steps={SETTLING + ROUNDS}", bench.random_tokens]
     probes = bench.train(*case.overrides(), *options, recipe="traced").probes
-    traces = ({rank: probe["trace"] for rank, probe in probes[step].items()} for step in probes if step > SETTLING)
-    short = np.median([longest_path(ranks).passes for ranks in traces])
+    short = lending.mean_path([ranks for step, ranks in probes.items() if step > SETTLING]).passes
+
+    def place(experts: int, layout: Layout, live: int, copies: int, spare: int) -> ExpertSpread:
+        """The router is as uneven as in the healthy job, which matters only where ranks share the experts."""
+        spread = place_experts(experts, layout, live, copies, spare)
+        return spread._replace(imbalance=spread.imbalance * imbalance) if live > 1 else spread
 
     def priced(*overrides: str, **figures: float) -> CostModel:
         """As in the paths, messages take no time."""
         study, _ = read_study(read_config(None, [*case.overrides(), "train.dtype=float32", *overrides]))
         links = dict.fromkeys(PRESETS["cpu"].links, Link(0, 1e30))
-        return CostModel(study, replace(PRESETS["cpu"], links=links, **figures), place_experts)
+        return CostModel(study, replace(PRESETS["cpu"], links=links, **figures), place)
 
     # What follows the passes gives the memory's bandwidth, and the two lengths give the rate and the overhead.
-    bandwidth = priced(memory_bandwidth=1).healthy.optimizer / (paths.healthy.step - paths.healthy.passes)
+    bandwidth = priced(memory_bandwidth=1).healthy.optimizer / (healthy.step - healthy.passes)
     terms, seconds = [], []
-    for length, measured in (([], paths.healthy.passes), ([f"data.seq_len={SHORT}"], short)):
+    for length, measured in (([], healthy.passes), ([f"data.seq_len={SHORT}"], short)):
         reading, products, blocks = (
             priced(*length, memory_bandwidth=bandwidth, flops=flops, block_overhead=overhead).healthy.compute
             for flops, overhead in ((1e30, 0), (1e9, 0), (1e30, 1))
@@ -178,12 +192,12 @@ def lending_errors(bench: Bench, case: lending.Case) -> Iterator[tuple[bool, flo
         terms.append([products - reading, blocks - reading])
         seconds.append(measured - reading)
     slower, overhead = nnls(terms, seconds)[0]
-    for lend, damaged in ((True, paths.lending), (False, paths.not_lending)):
+    for lend, damaged in ((True, jobs.lending), (False, jobs.not_lending)):
         figures = {"memory_bandwidth": bandwidth, "flops": 1e9 / slower, "block_overhead": overhead}
         cost = priced(f"parallel.lend_tokens={str(lend).lower()}", **figures)
         live = cost.whole.copy()
         live[0] -= 1
-        yield lend, damaged.step / paths.healthy.step, plan_step(cost, live).step.total / paths.healthy.step
+        yield lend, lending.mean_path(damaged).step / healthy.step, plan_step(cost, live).step.total / healthy.step
 
 
 def check_lending() -> float:
@@ -191,8 +205,9 @@ def check_lending() -> float:
     worst = 0.0
     print("| Case | Lending | Measured | Predicted | Error |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder, ForkServer(["moe.training.trainer", "benchmarks.probe"]) as server:
+        bench = Bench(server, Path(folder), rounds=3)
         for name, case in lending.CASES.items():
-            for lend, measured, predicted in lending_errors(Bench(server, Path(folder), 1), case):
+            for lend, measured, predicted in lending_errors(bench, case, lending.measure(bench, case)):
                 error = predicted / measured - 1
                 cells = f"{'yes' if lend else 'no'} | {measured:.2f} | {predicted:.2f} | {error:+.1%}"
                 print(f"| {name} | {cells} |", flush=True)

@@ -19,7 +19,7 @@ from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
 from nonuniform.layers import Attention, GatedMLP
 from nonuniform.partition.layout import Layout, Scope
-from nonuniform.partition.loans import MOST_HELPERS, MOST_LENDERS
+from nonuniform.partition.loans import MOST_HELPERS, MOST_LENDERS, MOST_LENT
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Loans, Shares
@@ -267,3 +267,11 @@ def test_a_users_top_k_need_not_be_a_number():
     layer.experts, layer.top_k = Shard(2, Scope.GROUP), None
     layer.experts.add("weight", (3, 4), torch.float32, Init())
     assert read_workload(layer, find_shards(layer), None).sets == {"experts": Work(6, "experts")}
+
+
+def test_a_large_loan_is_spread_over_helpers_so_that_it_returns_in_time():
+    """Attention is most of the work here. One helper could return only two thirds of the survivor's tokens in time."""
+    sizes = "model.intermediate_size=4096", "data.seq_len=32768"
+    divider = planner_of(*DENSE, *sizes, "parallel={dp: 4, tp: 2, lend_tokens: true}")
+    loans = divider.shares(plan_without(divider, 1), 4, 1, False).dense
+    assert len(loans.helpers) > 1 and loans.shares.sum() == pytest.approx(MOST_LENT, abs=0.005)
