@@ -116,12 +116,17 @@ class Footprint:
         gradients = tables.gradients[backward]
         # A bucket is a copy of its gradients, and the sum may need another.
         summing = 2 * min(max(parallel.bucket_mb * 1e6, gradients.max() / 2), gradients.sum()) * (parallel.dp > 1)
+        # The gradients of adopted units are packed to be folded, and their sums come back in other buffers.
+        summing += 2 * (1 - duty.whole) * gradients.sum() * (parallel.dp > 1)
         if held > (duty.passes - 0.5) * tables.kept[layers].sum():
             # All forwards come first, so the gradients are made only as the activations go.
             profile -= gradients.sum() - gradients.cumsum()
         # The update is published from buffers, before there are gradients.
         publishing = 2 * (tables.weights - tables.owned[0])[layers].sum() - gradients.sum()
-        return float(max(profile.max(), summing, publishing))
+        # The update works on copies of the owned rows: of the gradients, and of weights that have no master.
+        copied = tables.owned[int(self._value < self._wide) : 2, layers]
+        updating = copied.sum() * (parallel.shard_optimizer and parallel.dp > parallel.state_copies)
+        return float(max(profile.max(), summing, publishing, updating))
 
     def _cut(self, parallel: Layout) -> list[range]:
         if (chunks := parallel.pp * parallel.interleave) not in self._cuts:
