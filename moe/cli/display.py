@@ -198,4 +198,7 @@ def summarise_layout(layout: Event) -> str:
     if len(replicas) > _MOST_REPLICAS_SHOWN:
         return f"{sum(map(len, replicas))} ranks in {sum(map(bool, replicas))} replicas{slow}"
     degrees, batch = ("+".join(map(str, counts)) for counts in (map(len, replicas), layout["batch"]))
+    stages = layout.get("stages", [])
+    if any(len(each) > 1 for each in stages) and len(stages) == len(replicas):
+        replicas = [">".join(str(stage["ranks"]) for stage in each) for each in stages]
     return f"{degrees} ranks {' '.join(map(str, replicas))}, taking {batch} sequences{slow}"

@@ -13,6 +13,7 @@ from moe.cli.ranking import show_ranking
 from moe.cli.study import STUDY_SECTIONS, read_values
 from moe.report.words import describe_loans, number_runs
 from moe.training.config import Config
+from moe.training.describe import planned_on_gloo
 from moe.training.memory import size
 from moe.training.prepare import planned_config, rounding_warning, rounding_warnings
 from moe.training.preview import Preview, preview, read_loads
@@ -36,9 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     values = read_values(args.words)
     for_one_layout = args.one or args.failed or args.loads or args.hosts != 1
-    if args.rank or _is_study(values) or ("cluster" in values and not for_one_layout):
+    if args.rank or _study_keys(values) or ("cluster" in values and not for_one_layout):
         if for_one_layout:
-            raise InputError("--one, --failed, --loads and --hosts are for one layout; leave them out of a ranking")
+            cause = "--rank" if args.rank else " and ".join(_study_keys(values))
+            raise InputError(
+                "--one, --failed, --loads and --hosts are for one layout; leave them out of a ranking, "
+                f"or remove {cause}"
+            )
         return show_ranking(values, args.json)
     config = planned_config(parse(Config, values))
     world = config.parallel.world
@@ -59,16 +64,15 @@ def run(args: argparse.Namespace) -> int:
         event["peak_memory"] = {rank: result.peaks[int(rank)] for rank in memory}
         print(json.dumps(event | {"memory": memory, "lost": result.lost, "parameters": result.parameters}))
     else:
-        _show(result, bool(failed))
+        _show(result, config, bool(failed))
     return 0
 
 
-def _is_study(values: dict[str, Any]) -> bool:
-    """Whether `values` have a key that no training config has."""
-    cluster = values.get("cluster")
-    if isinstance(cluster, dict) and not cluster.keys() <= Cluster.model_fields.keys():
-        return True
-    return any(section in values for section in STUDY_SECTIONS if section != "cluster")
+def _study_keys(values: dict[str, Any]) -> list[str]:
+    """Those that no training config has."""
+    cluster = values["cluster"] if isinstance(values.get("cluster"), dict) else {}
+    sections = [section for section in STUDY_SECTIONS if section != "cluster" and section in values]
+    return [f"cluster.{key}" for key in cluster if key not in Cluster.model_fields] + sections
 
 
 def _parse_ranks(text: str, world: int) -> list[int]:
@@ -100,7 +104,7 @@ def _replica_size(layout: dict[str, Any]) -> int:
     return layout["degrees"]["tp"] * layout["degrees"].get("pp", 1)
 
 
-def _show(result: Preview, damaged: bool) -> None:
+def _show(result: Preview, config: Config, damaged: bool) -> None:
     layout, console = result.layout, Console(markup=False, highlight=False)
     kinds = {"heads": ".heads", "key heads": ".kv_heads", "MLP blocks": ".columns", "vocabulary": ".rows"}
     counts = {
@@ -131,6 +135,10 @@ def _show(result: Preview, damaged: bool) -> None:
         console.print("A damaged group shares its leftover heads by tokens. Those count on each of its ranks.")
     for sentence in describe_loans(layout["lent"], layout["pooled"], layout["team_size"] > 1, bool(staged)):
         console.print(sentence)
+    if damaged and config.parallel.lend_tokens:
+        choice = "The loans are" if layout["lent"] else "Lending no tokens is"
+        hardware = config.cluster.figures(planned_on_gloo(config)).name
+        console.print(f"{choice} the planner's choice for the {hardware}; set the cluster keys for other hardware.")
     console.print(f"The model has {result.parameters:,} parameters.")
     console.print("Units are per layer; the vocabulary is counted in blocks of rows.")
     console.print("Memory is weights, gradients and optimizer state.")

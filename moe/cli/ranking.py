@@ -42,11 +42,11 @@ def show_ranking(values: dict[str, Any], as_json: bool) -> int:
         f"Goodput is with live recovery and {'an elastic' if elastic else 'a fixed'} batch; drop is with restarts "
         "that drop replicas.\nExposed is the share of a step in TP, EP, pipeline and data-parallel traffic.\n"
     )
-    console.print("To train with the first layout, add these overrides:")
+    console.print("To train with the top layout, give your training config these overrides, without cluster.gpus:")
     console.print(f"  {' '.join(overrides(ranked[0].cost.study))}", soft_wrap=True)
     if trainer_keys(ranked[0].cost.study)["parallel"]["tp"] != ranked[0].cost.study.parallel.tp:
         console.print("They make each EP group a TP group with narrower degrees, which keeps its ranks together.")
-    console.print("\nMilliseconds a step by TP degree, for the first layout; parallel.degrees can narrow each part:")
+    console.print("\nMilliseconds a step by TP degree, for the top layout; parallel.degrees can narrow each part:")
     console.print(_degrees(degrees))
     show_assumptions(console, assumptions)
     return 0
@@ -92,6 +92,6 @@ def _degrees(degrees: dict[str, dict[int, float]]) -> Table:
     columns = sorted({tp for seconds in degrees.values() for tp in seconds})
     table = Table("part", *figures("best", *(f"tp {tp}" for tp in columns)), box=box.SIMPLE_HEAD, pad_edge=False)
     for part, seconds in degrees.items():
-        cells = (f"{seconds[tp] * 1e3:,.4g}" if tp in seconds else "-" for tp in columns)
+        cells = (f"{seconds[tp] * 1e3:,.{0 if seconds[tp] >= 0.1 else 2}f}" if tp in seconds else "-" for tp in columns)
         table.add_row(part, str(min(seconds, key=seconds.__getitem__)), *cells)
     return table

@@ -40,15 +40,16 @@ def describe_model(sizes: Architecture, seq_len: int, gated: bool = True) -> Des
     )
 
 
-def planned_shares(config: Config, planner: Planner, model: nn.Module, shards: Sequence[Shard], plan: Plan) -> Shares:
-    """How a job of `config` divides a step under `plan`. `model` may be on the meta device.
+def planned_on_gloo(config: Config) -> bool:
+    """A job that has not started is taken to run on GPUs, unless the config asks for CPUs or gloo."""
+    return config.parallel.device == "cpu" or config.parallel.backend == "gloo"
 
-    The job is taken to run on GPUs, unless the config asks for CPUs or gloo.
-    """
-    parallel, train = config.parallel, config.train
-    gloo = parallel.device == "cpu" or parallel.backend == "gloo"
+
+def planned_shares(config: Config, planner: Planner, model: nn.Module, shards: Sequence[Shard], plan: Plan) -> Shares:
+    """How a job of `config` divides a step under `plan`. `model` may be on the meta device."""
+    train = config.train
     lending = Lending(config.data.seq_len) if config.megatron is None else None
-    divider = share_planner(planner, model, shards, config, lending, gloo)
+    divider = share_planner(planner, model, shards, config, lending, planned_on_gloo(config))
     return divider.shares(plan, train.global_batch, train.micro_batch, train.elastic_batch)
 
 

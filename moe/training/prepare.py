@@ -137,7 +137,7 @@ def rounding_warnings(config: Config) -> list[str]:
     """For the healthy job, or else for the job with one rank lost."""
     speeds = np.full(config.parallel.dp, float(config.parallel.tp))
     warning = rounding_warning(config, speeds, "with all ranks")
-    if warning is None and config.parallel.world > 1:
+    if warning is None and speeds.sum() > 1:
         speeds[0] -= 1
         warning = rounding_warning(config, speeds, "if a rank is lost")
         if warning and config.parallel.lend_tokens:

@@ -73,7 +73,17 @@ def parse(section: type[S], values: Any) -> S:
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise InputError("\n".join(_describe(problem) for problem in error.errors())) from None
+        raise InputError("\n".join(map(_describe, _joined(error.errors())))) from None
+
+
+def _joined(problems: list[Any]) -> list[Any]:
+    """A key that may be a boolean or a word has a problem for each. One line then lists all its values."""
+    flags = {problem["loc"][:-1] for problem in problems if problem["loc"][-1:] == ("bool",)}
+    words = [each for each in problems if each["type"] == "literal_error" and each["loc"][:-1] in flags]
+    for problem in words:
+        problem["msg"] = f"Input should be true, false or {problem['ctx']['expected']}"
+    covered = {(*problem["loc"][:-1], "bool") for problem in words}
+    return [problem for problem in problems if problem["loc"] not in covered]
 
 
 def _describe(problem: Any) -> str:
@@ -120,7 +130,7 @@ class Parallel(Section):
     """Keeps moments and master weights in two failure domains only, which saves memory from `dp: 3` up."""
     fsdp: bool | Literal["gradients"] = False
     """Shards weights, gradients and optimizer state, and fetches a layer for each use. With `gradients`, the ranks keep
-    their weights through a step. See docs/fsdp.md."""
+    their weights through a step. With two `state_copies` it saves memory from `dp: 3` up. See docs/fsdp.md."""
     state_copies: int = Field(default=2, ge=1, le=2)
     """The owners of state that `fsdp` or `shard_optimizer` shards. 1 halves its memory, and makes a failure a
     rollback."""

@@ -155,7 +155,7 @@ class Job:
             self._manager, state, self._auditor, self._verify_every, batching.nonfinite == "skip"
         )
         self._side_scale = SideScale(self._manager)
-        self._gatherer = Gatherer(self._manager, state, by_invitation)
+        self._gatherer = Gatherer(self._manager, state, settings.parallel, by_invitation)
         self._free_again = self._was_set_aside = False
         self._last_step: Callable[[], Step | None] = lambda: None
         self._rates = None
@@ -307,9 +307,9 @@ class Job:
 
     @contextmanager
     def gathered(self, parameters: Iterable[Tensor] | None = None) -> Iterator[None]:
-        """Between steps: a block in which `parallel.fsdp` gives ordinary parameters their whole values, to be read.
+        """Between steps: a block in which ordinary parameters have their whole, current values, to be read.
 
-        All ranks call this together. Without `parallel.fsdp` it does nothing.
+        All ranks call this together. It does nothing without FSDP, a pipeline or a sharded optimizer.
 
         Args:
             parameters: The default is all of the model's, which each rank then needs the memory for.
@@ -317,7 +317,7 @@ class Job:
         self._refuse_inside_step("gathered")
         wanted = self._gatherer.select(parameters)
         values = self.transact(partial(self._gatherer.gather, wanted)) if any(wanted) else {}
-        with self._state.fetcher.showing(values):
+        with self._state.showing(values):
             yield
 
     def retry(self, work: Callable[[], T]) -> T:

@@ -1,7 +1,8 @@
 """Everything in a model that a job must keep, move and save."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, Protocol
@@ -173,6 +174,8 @@ class ModelState:
             if len(chunks or ()) > 1 and isinstance(tensor, ReplicatedTensor) and not tensor.is_buffer
         }
         """The chunks of each ordinary parameter that takes no memory in other stages."""
+        for module in model.modules() if self._staged else ():
+            module.register_state_dict_pre_hook(_refuse_absent)
         self._has_initial, self._has_unheld = True, False
         self._cut = [t for _, t in self.model_tensors() if isinstance(t, ReplicatedTensor) and t.pieces is not None]
         for ordinary in (*self._staged, *self._cut):
@@ -221,6 +224,15 @@ class ModelState:
         self._has_unheld = True
         for _, tensor in self._ordinary:
             tensor.set_present(True)
+
+    def showing(self, values: Mapping[ShardedTensor, Tensor]) -> AbstractContextManager[None]:
+        """Let ordinary tensors have their `values` [units, *unit_shape]. Those that FSDP does not cut keep them."""
+        for _, tensor in self._ordinary:
+            if tensor in values:
+                self._has_unheld = True
+                tensor.set_present(True)
+                tensor.fields[WEIGHT].values.copy_(values[tensor])
+        return self.fetcher.showing({tensor: whole for tensor, whole in values.items() if tensor.pieces is not None})
 
     def drop_unheld(self) -> None:
         if self._has_unheld:
@@ -338,6 +350,16 @@ class ModelState:
             shard.await_arrival = lambda: None  # It would keep an old transfer's rows in memory.
             for tensor in shard.tensors.values():
                 tensor.gradient = None
+
+
+def _refuse_absent(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """A script would otherwise save the NaN that stand for another stage's parameters."""
+    for name, parameter in module.named_parameters(recurse=False):
+        if not isinstance(module, Shard) and parameter.numel() > 1 and not any(parameter.stride()):
+            raise InputError(
+                f"{prefix}{name} is in another stage of the pipeline, and has no values on this rank; "
+                "take the state_dict inside `with job.gathered():` on all ranks, or export a checkpoint"
+            )
 
 
 def _read(source: Source, tensor: ShardedTensor, field: str, units: Ints) -> Tensor | None:

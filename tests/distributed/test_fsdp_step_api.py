@@ -1,5 +1,6 @@
 """`parallel.fsdp` on a script's own model: ordinary parameters, memory, and loops that break its rules."""
 
+import copy
 import os
 import time
 
@@ -112,7 +113,7 @@ def test_an_ordinary_model_equals_plain_torch_through_a_kill(fork_server, tmp_pa
     copies = [torch.load(tmp_path / f"{rank}.pt") for rank in (1, 2)]
     for name, weight in one_process().items():
         assert distance(exported[name], weight) < 1e-9, name
-        assert all(torch.equal(copy[name], exported[name]) for copy in copies), name
+        assert all(torch.equal(own[name], exported[name]) for own in copies), name
 
 
 def gather_after_each_step(_):
@@ -167,6 +168,53 @@ def gather_among_stages(_):
 
 def test_a_stage_does_not_keep_the_weights_of_another_once_they_are_outdated(fork_server):
     run_ranks(fork_server, gather_among_stages, 2)
+
+
+def save_between_steps(parallel):
+    """Norms and biases are not cut, so they are in another stage, or wait for the sharded optimizer's update."""
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 4)) for _ in range(2))).double()
+    plain, data = copy.deepcopy(model), torch.randn(4, 4).double()
+    reference = torch.optim.SGD(plain.parameters(), lr=0.01)
+    settings = {"parallel": parallel, "faults": [fault(2, 1, phase="commit"), fault(3, 1, "rejoin")]}
+    pipeline = Pipeline(model, seq_len=1, width=4, dtype=torch.float64)
+    job = Job(model, torch.optim.SGD(model.parameters(), lr=0.01), Batching(4, 1), settings, pipeline=pipeline)
+
+    def forward(batch, layers, hidden):
+        hidden = data[[sample % 4 for sample in batch.samples]] if hidden is None else hidden
+        hidden = model[layers.start : layers.stop](hidden)
+        return (hidden.square().sum(), len(hidden)) if layers.stop == 2 else hidden
+
+    done = 0
+    for step in job.steps(500):
+        with step:
+            time.sleep(0.3 * (step.mesh.world.size < 4))
+            step.run_pipeline(forward)
+        if step.number == 1 and parallel.get("pp"):
+            with pytest.raises(InputError, match=r"job\.gathered"):
+                model.state_dict()
+        with job.gathered():
+            saved = model.state_dict()
+            for _ in range(done, job.completed):
+                reference.zero_grad()
+                (plain(data).square().sum() / 4).backward()
+                reference.step()
+            done = job.completed
+            assert all(distance(saved[name], weight) < 1e-9 for name, weight in plain.state_dict().items())
+        if step.committed and step.number > 2 and step.mesh.world.size == 4:
+            break
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"dp": 2, "pp": 2},
+        *slow({"dp": 2, "pp": 2, "fsdp": True, "shard_optimizer": True}, {"dp": 4, "shard_optimizer": True}),
+    ],
+)
+def test_a_gathered_state_dict_is_the_committed_model(fork_server, parallel):
+    _, events = run_ranks(fork_server, save_between_steps, 4, parallel)
+    assert [event["rank"] for event in of_kind(events, "failure")] == [1] and not of_kind(events, "rollback")
 
 
 def train_wide_bias(_):

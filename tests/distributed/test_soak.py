@@ -8,7 +8,7 @@ from soak import draw_options, endure, soak
 from nonuniform.config.schema import RandomFaults
 
 
-@pytest.mark.parametrize("seed", [0, 5])
+@pytest.mark.parametrize("seed", [0, 5, 8])
 @pytest.mark.slow
 def test_random_faults(fork_server, tmp_path, seed):
     result = soak(fork_server, tmp_path, draw_options(seed, steps=30), steps=30)

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from moe.cli import main
+from moe.cli.display import summarise_layout
 from moe.training.config import Config
 from moe.training.footprint import Footprint
 from moe.training.prepare import planned_config
@@ -27,6 +28,25 @@ SIZES = [
 def plan(capsys, *words):
     assert main(["plan", *map(str, words), "--json"]) == 0
     return json.loads(capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("failed", ["", "1"])
+def test_a_pipeline_of_single_ranks_in_one_replica(capsys, failed):
+    layout = plan(capsys, "parallel={dp: 1, pp: 2, tp: 1}", f"--failed={failed}")
+    assert [stage["ranks"] for stage in layout["stages"][0]] == [[0], [] if failed else [1]]
+    assert summarise_layout(layout).startswith("1 ranks [0]>[]," if failed else "2 ranks [0]>[1],")
+
+
+def test_one_layout_names_the_key_that_asks_for_a_ranking(capsys):
+    assert main(["plan", str(QWEN), "cluster.gpus=64", "--one"]) == 2
+    assert "or remove cluster.gpus" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("key", "word"), [("fsdp", "gradients"), ("lend_tokens", "auto")])
+def test_a_key_that_is_a_boolean_or_a_word_lists_its_values_in_one_line(capsys, key, word):
+    assert main(["plan", f"parallel.{key}=zero3"]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert f"parallel.{key}: Input should be true, false or '{word}', not 'zero3'" in line
 
 
 def test_each_ranked_layout_is_one_that_the_trainer_takes(capsys):
