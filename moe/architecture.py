@@ -326,7 +326,8 @@ class ExpertParallel(Parallel):
     """The `parallel` section of a job with experts."""
 
     expert_copies: PositiveInt | None = None
-    """The number of failure domains that hold each expert. Null means 2, or 1 with `fsdp` or one failure domain."""
+    """The number of failure domains that hold each expert. Null means 2, or 1 with one failure domain or the
+    trainer's `fsdp`."""
     spare_experts: NonNegativeInt = 1
     """How many experts beyond an even share each rank has room for in each layer, for more copies of busy experts."""
 
@@ -338,4 +339,4 @@ class ExpertParallel(Parallel):
                 f"parallel.expert_copies is {self.expert_copies}, but the job has {domains} failure "
                 "domain(s); lower it, or add replicas or hosts"
             )
-        return self.expert_copies or (1 if self.fsdp else min(2, domains))  # FSDP keeps the state apart from them.
+        return self.expert_copies or min(2, domains)

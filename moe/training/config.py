@@ -213,6 +213,10 @@ class Layout(ExpertParallel):
     dp: PositiveInt = 2
     tp: PositiveInt = 4
 
+    def copies(self, hosts: int = 1) -> int:
+        """FSDP keeps all of the trainer's experts with their owners, so one rank that computes with each is enough."""
+        return 1 if self.fsdp and self.expert_copies is None else super().copies(hosts)
+
 
 class Config(Settings):
     model: Model = Model()

@@ -97,7 +97,6 @@ def test_ranks_without_heads_tokens_or_samples(megatron_fork_server, tmp_path):
     assert losses(spread) == pytest.approx(losses(alone), rel=EXACT, abs=0)
 
 
-@pytest.mark.usefixtures("megatron_on_cpu")
 @pytest.mark.slow
 def test_a_degree_for_each_part_gives_the_run_of_one_process(megatron_fork_server, tmp_path):
     options = [*EXOTIC, *DROPOUT, *BY_PASS, "model.model_type=qwen3_moe", "train.global_batch=4", "train.steps=3"]
@@ -108,6 +107,7 @@ def test_a_degree_for_each_part_gives_the_run_of_one_process(megatron_fork_serve
     assert losses(spread) == pytest.approx(losses(alone), rel=EXACT, abs=0)
 
 
+@pytest.mark.usefixtures("megatron_on_cpu")
 def test_from_megatrons_checkpoint_and_data_set_back_to_megatron(megatron_fork_server, tmp_path):
     from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
