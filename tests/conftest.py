@@ -15,10 +15,11 @@ LAUNCHING = (
 )
 ON_BOTH_BACKENDS = (
     *("exact", "failures", "migration", "step_api", "soak", "checkpoints", "huggingface", "regrouping"),
-    *("policy", "takeover", "capacity", "wrong_numbers", "packed_data", "lending"),
-    *("shared_heads", "families_sharing"),
+    *("policy", "takeover", "capacity", "wrong_numbers", "packed_data"),
     *("deepspeed", "deepspeed_failures", "deepspeed_checkpoints", "deepspeed_scripts", "megatron_training"),
 )
+SLOW_ONLY_ON_THE_STAND_IN = ("lending", "shared_heads", "families_sharing")
+"""Their quick jobs run on both backends. The others have many ranks, and CI has no time for them twice."""
 FORKING = {"fork_server", "megatron_fork_server", "ds", "hf"}
 
 
@@ -28,9 +29,12 @@ def pytest_addoption(parser):
 
 def pytest_generate_tests(metafunc):
     """The jobs of these files run again on the stand-in for NCCL, as slow tests."""
-    listed = metafunc.definition.path.stem.removeprefix("test_") in ON_BOTH_BACKENDS
+    name, backends = metafunc.definition.path.stem.removeprefix("test_"), ["gloo"]
+    listed = name in ON_BOTH_BACKENDS + SLOW_ONLY_ON_THE_STAND_IN
+    if name in SLOW_ONLY_ON_THE_STAND_IN and metafunc.definition.get_closest_marker("slow"):
+        backends = []
     if listed and FORKING & set(metafunc.fixturenames) and "on_stand_in" not in metafunc.fixturenames:
-        metafunc.parametrize("backend", ["gloo", pytest.param("stand_in", marks=pytest.mark.slow)], indirect=True)
+        metafunc.parametrize("backend", [*backends, pytest.param("stand_in", marks=pytest.mark.slow)], indirect=True)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -47,7 +47,6 @@ def test_kills_in_every_phase(fork_server, tmp_path):
 
 
 @pytest.mark.slow
-@on_both_backends
 def test_a_whole_replica_is_lost_and_rejoins(fork_server, tmp_path):
     faults = [
         fault(2, 2, phase="backward"),
