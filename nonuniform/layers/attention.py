@@ -319,7 +319,8 @@ class Attention(Fusing):
             tables.append(np.stack([shares, members]))
         both = torch.from_numpy(np.concatenate(tables, axis=1)).to(torch.promote_types(self.dtype, torch.float32))
         on_device = to_device(both, device).split([sum(piece.sizes) for piece in pieces], dim=1)
-        rows = [piece.rows for piece in pieces]
+        # The first piece has all of the group's tokens, which in a pooled pass are only a run of the pass's.
+        rows = [slice(None), *(piece.rows for piece in pieces[1:])]
         return Pooling([each[0] for each in on_device], [each[1] for each in on_device], rows, group)
 
     def _key_of(self, heads: Ints, kv_heads: Ints) -> Ints:

@@ -168,9 +168,11 @@ def check_blame(events: list[Event]) -> None:
 
 
 def had_to_end(outcome: Outcome, faults: list[Event]) -> bool:
-    """Faults that wait for a rare phase fire together. They can take or drain every rank, or hit a step's redo too."""
+    """Faults that wait for a rare phase fire together. They can take, drain or spoil every rank, or hit a redo too."""
     if (redone := re.match(r"step (\d+) has .* also when it was redone", outcome.message)) is not None:
         return sum(fault["action"] == "nan" and fault["step"] == int(redone[1]) for fault in faults) >= 2
+    if (last := re.match(r"the job cannot go on without rank (\d+), but it has produced", outcome.message)) is not None:
+        return sum(fault["action"] in ("nan", "corrupt") and fault["rank"] == int(last[1]) for fault in faults) >= 2
     return outcome.status == "stopped" or outcome.message.startswith("no rank is left; the last")
 
 

@@ -133,9 +133,9 @@ def test_each_of_three_ranks_counts_a_third_of_four_heads_unless_it_is_a_subclas
 
 
 def ranks_sharing(run):
-    """In each layout in turn that shares heads: the ranks that share the first layer's."""
+    """In each layout in turn that shares heads: the ranks that share any of the first layer's."""
     layouts = [layout["shared_heads"].get(HEADS) for layout in run.events("layout") if "shared_heads" in layout]
-    return [sorted(map(int, sets[0]["shares"])) for sets in layouts if sets]
+    return [sorted({int(rank) for each in sets for rank in each["shares"]}) for sets in layouts if sets]
 
 
 def test_four_heads_on_three_ranks_and_then_on_two(fork_server, tmp_path):
