@@ -214,7 +214,7 @@ def test_a_stage_takes_over_the_megatron_section(megatron_fork_server, tmp_path)
 
 @pytest.mark.slow
 def test_fsdp_through_a_kill(megatron_fork_server, tmp_path):
-    options, faults = [*EXOTIC, "train.steps=3"], [fault(2, 0, phase="backward")]
+    options, faults = [*EXOTIC, "model.model_type=mixtral", "train.steps=3"], [fault(2, 0, phase="backward")]
     alone = train(megatron_fork_server, tmp_path / "alone", *options, "parallel={dp: 1, tp: 1}", recipe=MEGATRON)
     cut = train(megatron_fork_server, tmp_path / "cut", *options, "parallel.fsdp=true", faults=faults, recipe=MEGATRON)
     assert "(pieces 0):ids" in cut.checkpoint()._keys and not cut.events("rollback")
