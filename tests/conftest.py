@@ -63,6 +63,8 @@ def on_stand_in(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("stand-in")
     for name, value in stand_in.environment(folder).items():
         monkeypatch.setenv(name, value)
+    # A reference that runs in this process must not activate it here, where it would stay for later tests.
+    monkeypatch.setattr(stand_in, "activate", lambda: None)
     monkeypatch.setattr(agent, "MOST_DIRECT_RANKS", 0)  # So that the relay of large jobs meets the same faults.
     yield folder
     stand_in.check(folder)

@@ -81,7 +81,8 @@ def _joined(problems: list[Any]) -> list[Any]:
     flags = {problem["loc"][:-1] for problem in problems if problem["loc"][-1:] == ("bool",)}
     words = [each for each in problems if each["type"] == "literal_error" and each["loc"][:-1] in flags]
     for problem in words:
-        problem["msg"] = f"Input should be true, false or {problem['ctx']['expected']}"
+        expected = problem["ctx"]["expected"]
+        problem["msg"] = f"Input should be true, false{',' if ' or ' in expected else ' or'} {expected}"
     covered = {(*problem["loc"][:-1], "bool") for problem in words}
     return [problem for problem in problems if problem["loc"] not in covered]
 

@@ -30,5 +30,6 @@ def test_the_shipped_configs_have_none():
 
 
 def test_a_key_of_several_types_is_named_plainly():
-    with pytest.raises(InputError, match=r"(?m)^train\.recompute: Input should be 'attention' or 'mlp', not 'full'$"):
+    message = r"^train\.recompute: Input should be true, false, 'attention' or 'mlp', not 'full'$"
+    with pytest.raises(InputError, match=message):
         load_config(Config, None, ["train.recompute=full"])

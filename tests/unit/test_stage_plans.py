@@ -288,8 +288,10 @@ def test_a_rank_has_memory_only_for_its_stages_parameters():
     assert (chunks["0.weight"], chunks["0.bias"], chunks["3.bias"]) == ((0, 1), (0,), (1,))
     planner = Planner(Layout.build(2, 1, pp=2), state.sets)
     state.rearrange(settled(planner))
-    absent = [name for name, value in model.state_dict().items() if value.untyped_storage().nbytes() < value.nbytes]
+    absent = [name for name, value in model.named_parameters() if value.untyped_storage().nbytes() < value.nbytes]
     assert absent == ["0.bias", "1.weight", "1.bias"]
+    with pytest.raises(InputError, match=r"0\.bias is in another stage"):
+        model.state_dict()
 
     state.rearrange(settled(planner, 0))  # A failure before the first step, which starts from the script's values.
     state.load(SeededWeights(0))
