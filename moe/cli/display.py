@@ -170,7 +170,7 @@ class Display:
         if shape == before:
             return  # Only units have moved, which the `migration` line sums up.
         self._say(f"step {event['step']}: layout: {summarise_layout(event)}", "cyan")
-        by_team, staged = event.get("team_size", 1) > 1, any(len(each) > 1 for each in event.get("stages", ()))
+        by_team, staged = event.get("team_size", 1) > 1, _is_staged(event)
         for sentence in describe_loans(event.get("lent", []), event.get("pooled", []), by_team, staged):
             self._say(f"  {sentence}", "cyan")
 
@@ -192,13 +192,16 @@ def _sources(step: Event) -> str:
     return f"tokens from {', '.join(shown)}{', ...' * (len(sources) > len(shown))}"
 
 
+def _is_staged(layout: Event) -> bool:
+    return any(len(each) > 1 for each in layout.get("stages", ()))
+
+
 def summarise_layout(layout: Event) -> str:
     replicas, speeds = layout["tp"], layout["speeds"]
     slow = "".join(f", rank {rank} at speed {speed:g}" for rank, speed in speeds.items() if 0 < speed < 1)
     if len(replicas) > _MOST_REPLICAS_SHOWN:
         return f"{sum(map(len, replicas))} ranks in {sum(map(bool, replicas))} replicas{slow}"
     degrees, batch = ("+".join(map(str, counts)) for counts in (map(len, replicas), layout["batch"]))
-    stages = layout.get("stages", [])
-    if any(len(each) > 1 for each in stages) and len(stages) == len(replicas):
-        replicas = [">".join(str(stage["ranks"]) for stage in each) for each in stages]
+    if _is_staged(layout) and len(layout["stages"]) == len(replicas):
+        replicas = [">".join(str(stage["ranks"]) for stage in each) for each in layout["stages"]]
     return f"{degrees} ranks {' '.join(map(str, replicas))}, taking {batch} sequences{slow}"

@@ -37,9 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     values = read_values(args.words)
     for_one_layout = args.one or args.failed or args.loads or args.hosts != 1
-    if args.rank or _study_keys(values) or ("cluster" in values and not for_one_layout):
+    study_keys = _study_keys(values)
+    if args.rank or study_keys or ("cluster" in values and not for_one_layout):
         if for_one_layout:
-            cause = "--rank" if args.rank else " and ".join(_study_keys(values))
+            cause = "--rank" if args.rank else " and ".join(study_keys)
             raise InputError(
                 "--one, --failed, --loads and --hosts are for one layout; leave them out of a ranking, "
                 f"or remove {cause}"

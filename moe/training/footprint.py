@@ -115,17 +115,19 @@ class Footprint:
             return float(profile.max())
         gradients = tables.gradients[backward]
         # A bucket is a copy of its gradients, and the sum may need another.
-        summing = 2 * min(max(parallel.bucket_mb * 1e6, gradients.max() / 2), gradients.sum()) * (parallel.dp > 1)
+        bucket = min(max(parallel.bucket_mb * 1e6, gradients.max() / 2), gradients.sum())
         # The gradients of adopted units are packed to be folded, and their sums come back in other buffers.
-        summing += 2 * (1 - duty.whole) * gradients.sum() * (parallel.dp > 1)
+        adopted = (1 - duty.whole) * gradients.sum()
+        summing = 2 * (bucket + adopted) * (parallel.dp > 1)
         if held > (duty.passes - 0.5) * tables.kept[layers].sum():
             # All forwards come first, so the gradients are made only as the activations go.
             profile -= gradients.sum() - gradients.cumsum()
         # The update is published from buffers, before there are gradients.
         publishing = 2 * (tables.weights - tables.owned[0])[layers].sum() - gradients.sum()
         # The update works on copies of the owned rows: of the gradients, and of weights that have no master.
-        copied = tables.owned[int(self._value < self._wide) : 2, layers]
-        updating = copied.sum() * (parallel.shard_optimizer and parallel.dp > parallel.state_copies)
+        owned_weights, owned_gradients, _ = tables.owned[:, layers].sum(axis=1)
+        copied = owned_gradients + owned_weights * (self._value == self._wide)
+        updating = copied * (parallel.shard_optimizer and parallel.dp > parallel.state_copies)
         return float(max(profile.max(), summing, publishing, updating))
 
     def _cut(self, parallel: Layout) -> list[range]:

@@ -28,7 +28,7 @@ class Gatherer:
 
     def __init__(self, manager: Manager, state: ModelState, parallel: Parallel, by_invitation: bool) -> None:
         self._manager = manager
-        # The rest are in another stage, or wait for the update of a sharded optimizer.
+        # Even a tensor that FSDP does not cut may be in another stage, or wait for the update of a sharded optimizer.
         are_current = parallel.pp == 1 and not parallel.shard_optimizer
         self._tensors = [
             (shard, tensor)

@@ -175,7 +175,8 @@ class ModelState:
         }
         """The chunks of each ordinary parameter that takes no memory in other stages."""
         for module in model.modules() if self._staged else ():
-            module.register_state_dict_pre_hook(_refuse_absent)
+            if not isinstance(module, Shard):
+                module.register_state_dict_pre_hook(_refuse_absent)
         self._has_initial, self._has_unheld = True, False
         self._cut = [t for _, t in self.model_tensors() if isinstance(t, ReplicatedTensor) and t.pieces is not None]
         for ordinary in (*self._staged, *self._cut):
@@ -355,7 +356,7 @@ class ModelState:
 def _refuse_absent(module: nn.Module, prefix: str, keep_vars: bool) -> None:
     """A script would otherwise save the NaN that stand for another stage's parameters."""
     for name, parameter in module.named_parameters(recurse=False):
-        if not isinstance(module, Shard) and parameter.numel() > 1 and not any(parameter.stride()):
+        if parameter.numel() > 1 and not any(parameter.stride()):
             raise InputError(
                 f"{prefix}{name} is in another stage of the pipeline, and has no values on this rank; "
                 "take the state_dict inside `with job.gathered():` on all ranks, or export a checkpoint"

@@ -163,8 +163,9 @@ def expert_imbalance(steps: list[dict[int, dict]], tp: int) -> float:
     return float(by_group.max(axis=2).mean(axis=2).max(axis=1).mean() / rows.mean())
 
 
-def lending_errors(bench: Bench, case: lending.Case, jobs: lending.Jobs) -> Iterator[tuple[bool, float, float]]:
+def lending_errors(bench: Bench, case: lending.Case) -> Iterator[tuple[bool, float, float]]:
     """With and without lending: the measured and the predicted path of a damaged step, over a healthy one's."""
+    jobs = lending.measure(bench, case)
     healthy, imbalance = lending.mean_path(jobs.healthy), expert_imbalance(jobs.healthy, case.tp)
     options = [f"data.seq_len={SHORT}", f"train.steps={SETTLING + ROUNDS}", bench.random_tokens]
     probes = bench.train(*case.overrides(), *options, recipe="traced").probes
@@ -207,7 +208,7 @@ def check_lending() -> float:
     with tempfile.TemporaryDirectory() as folder, ForkServer(["moe.training.trainer", "benchmarks.probe"]) as server:
         bench = Bench(server, Path(folder), rounds=3)
         for name, case in lending.CASES.items():
-            for lend, measured, predicted in lending_errors(bench, case, lending.measure(bench, case)):
+            for lend, measured, predicted in lending_errors(bench, case):
                 error = predicted / measured - 1
                 cells = f"{'yes' if lend else 'no'} | {measured:.2f} | {predicted:.2f} | {error:+.1%}"
                 print(f"| {name} | {cells} |", flush=True)
