@@ -145,7 +145,7 @@ class Parallel(Section):
     backend: Literal["auto", "nccl", "gloo"] = "auto"
     """The library for collectives. `auto` is NCCL if each rank has a GPU of its own. See docs/gpus.md."""
     bucket_mb: PositiveFloat = 16
-    """The size of a gradient bucket, in megabytes."""
+    """The size of a gradient bucket, in megabytes. A gradient of at least half that size has one to itself."""
 
     @property
     def world(self) -> int:

@@ -1,6 +1,7 @@
 """Sending the rows of many tensors between pairs of ranks. Gradient folds and migration both use it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -40,21 +41,40 @@ class Parcel(NamedTuple):
     destination: Rows
 
 
-Deliver = Callable[[Rows, Ints, Tensor], None]
+def start_unpacked(group: Group, parcels: Sequence[Parcel], add: bool) -> Callable[[], None]:
+    """Send each parcel's rows for each peer as a message of their own. Returns the call that waits for them.
+
+    Adjacent rows travel without a copy. So the sources must not change meanwhile, and an abort may leave junk in the
+    destinations. With `add`, what arrives is added to those.
+    """
+    sends, receives, deliveries = [], [], []
+    for route, source, destination in parcels:
+        sends += [(peer, source.read(units)) for peer, units in route.outgoing.items()]
+        for peer, units in route.incoming.items():
+            place = None if add else destination.view(units)
+            if place is None:
+                place = destination.values.new_empty(len(units), *destination.values.shape[1:])
+                deliveries.append(partial(destination.add if add else destination.write, units, place))
+            receives.append((peer, place))
+    arrival = group.start_messages(*([part for part in parts if part[1].numel()] for parts in (sends, receives)))
+
+    def finish() -> None:
+        arrival()
+        while deliveries:
+            deliveries.pop(0)()
+
+    return finish
 
 
 class Exchange:
-    """Sends the parcels. The ranks at both ends make one with the same list; on other ranks it does nothing.
+    """Sends copies of the parcels, in one message for each peer. The ranks at both ends make one with the same list.
 
-    If it is `sealed`, each message begins with its checksum.
+    On other ranks it does nothing. If it is `sealed`, each message begins with its checksum.
     """
 
-    def __init__(
-        self, group: Group, parcels: Sequence[Parcel], deliver: Deliver = Rows.write, sealed: bool = False
-    ) -> None:
+    def __init__(self, group: Group, parcels: Sequence[Parcel], sealed: bool = False) -> None:
         outgoing = _Packing([(parcel.route.outgoing, parcel.source) for parcel in parcels], sealed)
         self._incoming = _Packing([(parcel.route.incoming, parcel.destination) for parcel in parcels], sealed)
-        self._deliver = deliver
         self.garbled: list[tuple[int, Tensor]] = []
         """After `finish`, each sealed message's sender, and whether it has changed on the way."""
         buffer = torch.empty(sum(outgoing.sizes.values()), dtype=torch.uint8, device=group.device)
@@ -73,7 +93,7 @@ class Exchange:
         buffer = self._arrival()
         self.garbled = [(peer, (seal != checksum).any()) for peer, seal, checksum in self._incoming.seals(buffer)]
         for rows, units, part in self._incoming.parts(buffer):
-            self._deliver(rows, units, part)
+            rows.write(units, part)
 
 
 class _Packing:

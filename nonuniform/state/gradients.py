@@ -2,7 +2,7 @@
 
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -218,18 +218,22 @@ def _trained(shard: Shard) -> list[ShardedTensor]:
     return [tensor for tensor in shard.tensors.values() if tensor.trainable]
 
 
-def _fill_buckets(shards: Sequence[tuple[Shard, Homes]], layout: Layout, bucket_bytes: float) -> Iterator[Bucket]:
+def _fill_buckets(shards: Sequence[tuple[Shard, Homes]], layout: Layout, bucket_bytes: float) -> list[Bucket]:
+    """In the order of their last tensors, in which backward is expected to fill them."""
+    members = [(shard, tensor, homes) for shard, homes in shards for tensor in _trained(shard)]
     filling: dict[tuple[Scope, torch.dtype], Bucket] = {}
-    for shard, homes in shards:
-        width = layout.scopes[shard.scope].width
-        for tensor in _trained(shard):
-            key = (shard.scope, tensor.state_dtype)
-            bucket = filling.setdefault(key, Bucket(shard.scope))
-            bucket.members.append((tensor, homes))
-            bucket.bytes += shard.count * tensor.unit_size * tensor.state_dtype.itemsize // width
-            if bucket.bytes >= bucket_bytes:
-                yield filling.pop(key)
-    yield from filling.values()
+    ends: dict[Bucket, int] = {}
+    for position, (shard, tensor, homes) in enumerate(members):
+        size = shard.count * tensor.unit_size * tensor.state_dtype.itemsize // layout.scopes[shard.scope].width
+        key, bucket = (shard.scope, tensor.state_dtype), Bucket(shard.scope)
+        if 2 * size < bucket_bytes:  # A larger tensor has a bucket to itself, and so is summed without a copy.
+            bucket = filling.pop(key, bucket)
+            if bucket.bytes + size < bucket_bytes:
+                filling[key] = bucket
+        bucket.members.append((tensor, homes))
+        bucket.bytes += size
+        ends[bucket] = position
+    return sorted(ends, key=ends.__getitem__)
 
 
 def _refuse_gradient(tensor: ShardedTensor) -> NoReturn:

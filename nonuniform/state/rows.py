@@ -33,6 +33,11 @@ class Rows(NamedTuple):
         index = self._index(units)
         return self.values[index] if isinstance(index, slice) else self.values.index_select(0, index)
 
+    def view(self, units: Ints) -> Tensor | None:
+        """None unless the rows are adjacent."""
+        index = self._index(units)
+        return self.values[index] if isinstance(index, slice) else None
+
     def read_into(self, units: Ints, out: Tensor) -> None:
         """One copy, wherever the rows lie."""
         index = self._index(units)
@@ -53,7 +58,8 @@ class Rows(NamedTuple):
         if isinstance(index, slice):
             self.values[index].add_(rows)
         else:
-            self.values.index_add_(0, index, rows)
+            # A GPU's `index_add_` flushes subnormals to zero, so the bits would depend on where the rows lie.
+            self.values.index_copy_(0, index, self.values.index_select(0, index).add_(rows))
 
     def rearranged(self, ids: Ints) -> "Rows":
         """Rows for exactly `ids`, in that order. Those of new units are left for their sender to fill."""

@@ -89,6 +89,8 @@ class ShardedTensor:
         self.last_turn = 0
         """Under FSDP, the last place in backward for its gradient, which is then sent; see `reserve_turn`."""
         self._hook: RemovableHandle | None = None
+        self._may_share_memory = False
+        """Whether `gradient` is autograd's own tensor, which may be a view of another gradient."""
         self._unwritten: Mask | None = None
         """The rows of the gradient, as a matrix, that hold nothing yet and stand for zeros."""
 
@@ -147,6 +149,13 @@ class ShardedTensor:
             self.gradient = torch.zeros_like(weight.values, dtype=self.state_dtype)
         return Rows(self.gradient, weight.row_of)
 
+    def exclusive_gradient_rows(self) -> Rows:
+        """`gradient_rows`, in memory that nothing else uses, so that they can be summed in place during backward."""
+        if self._may_share_memory and self.gradient is not None:
+            self.gradient = self.gradient.clone()
+        self._may_share_memory = False
+        return self.gradient_rows()
+
     def add_to_gradient(self, terms: Iterable[Term]) -> None:
         """Add products to the step's gradient. A row's first one overwrites it, so that nothing is zeroed for it."""
         for start, left, right in terms:
@@ -193,6 +202,7 @@ class ShardedTensor:
             gradient, parameter.grad = parameter.grad.reshape(self.fields[WEIGHT].values.shape), None
             if self.gradient is None:
                 self.gradient = gradient.to(self.state_dtype).contiguous()
+                self._may_share_memory = self.gradient is gradient
             else:
                 self.gradient += gradient
 

@@ -335,7 +335,7 @@ class Library:
         stream.caught_up = self.cuda.synchronized = False
         self.kinds[kernel.kind] += 1
         numbers = communicator.number(kernel)
-        _spoil_outputs(kernel)
+        _spoil_outputs(kernel, stream)
 
         def enqueue():
             stream.kernels.append(kernel)
@@ -349,9 +349,14 @@ class Library:
         self._begin(communicator, self.network.start(communicator.connect(missing)) if missing else None, enqueue)
 
 
-def _spoil_outputs(kernel):
-    """Rule 1: whoever reads an output before waiting for it finds NaN. One that is also an input has to stay."""
+def _spoil_outputs(kernel, stream):
+    """Rule 1: whoever reads an output before waiting for it finds NaN.
+
+    One that is also an input has to stay. So does the input of a kernel that is before it on its stream.
+    """
     inputs = {address for places in kernel.sends.values() for address, _ in places}
+    earlier = [each for each in list(stream.kernels) if not each.ended.is_set()]
+    unread = [place for each in earlier for places in each.sends.values() for place in places]
     for address, size in {place for places in kernel.receives.values() for place in places}:
-        if address not in inputs:
+        if address not in inputs and not any(address - length < start < address + size for start, length in unread):
             ctypes.memset(address, 0xFF, size)
