@@ -146,9 +146,10 @@ class Group:
 
     def gather(self, values: Tensor, rows: list[int]) -> Tensor:
         """[rows[index], ...] -> [sum(rows), ...]. Uneven parts travel padded to the longest."""
-        if min(rows) == max(rows):
-            return self.stack(values).flatten(0, 1)
-        padded = self.stack(_pad([values], max(rows))[0])
+        longest = max(rows)
+        padded = self.stack(values if len(values) == longest else _pad([values], longest)[0])
+        if all(count == longest for count in rows[:-1]):
+            return padded.flatten(0, 1)[: sum(rows)]
         return torch.cat([part[:count] for part, count in zip(padded, rows, strict=True)])
 
     def reduce_scatter(self, values: Tensor, rows: list[int]) -> Tensor:

@@ -16,7 +16,7 @@ from nonuniform.errors import InputError
 from nonuniform.partition.layout import Ints, Scope
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.shares import Shares
-from nonuniform.partition.splits import apportion
+from nonuniform.partition.splits import apportion, split_rows
 
 
 class Scoped(Protocol):
@@ -58,14 +58,16 @@ class MicroBatch:
         if self.shares is not None:
             samples = len(self.shares.samples(replica, self.index))
         attention = layout.scope_of(Scope.ATTENTION)
-        if pooled or attention is Scope.REPLICA:
+        if pooled:
             return ranks, apportion(samples * seq_len, speeds).tolist()
+        if attention is Scope.REPLICA:
+            return ranks, split_rows(samples * seq_len, speeds).tolist()
         # Each of attention's groups takes whole sequences.
         firsts = np.flatnonzero(np.diff(layout.scopes[attention].group_of[ranks], prepend=-1))
         sequences = apportion(samples, np.add.reduceat(speeds, firsts))
         if len(firsts) == len(ranks):
             return ranks, (sequences * seq_len).tolist()
-        rows = map(apportion, (sequences * seq_len).tolist(), np.split(speeds, firsts[1:]))
+        rows = map(split_rows, (sequences * seq_len).tolist(), np.split(speeds, firsts[1:]))
         return ranks, np.concatenate(list(rows)).tolist()
 
     def tokens(self, seq_len: int, documents: Ints | Tensor | None = None) -> "TokenSlice":

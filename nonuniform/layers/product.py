@@ -9,7 +9,7 @@ from nonuniform.cpu import matmul
 from nonuniform.first_order import first_order
 from nonuniform.layers.swiglu import Clamp, swiglu_backward, swiglu_forward
 from nonuniform.layers.weight_gradient import WeightGradient
-from nonuniform.state.sharded import Shard
+from nonuniform.state.sharded import Shard, add_product
 
 
 class Weights(Protocol):
@@ -38,22 +38,34 @@ def product_of_swiglu(gate_up: Tensor, weights: Weights, clamp: Clamp | None = N
 
 
 class ColumnParallel:
-    """Weights [units, width, in] whose units make the output's columns. Several are joined into one product."""
+    """Weights [units, width, in] whose units make the output's columns.
+
+    Several are joined into one product, unless there are so few rows that joining their results copies less.
+    """
 
     def __init__(self, *named: tuple[Shard, str]) -> None:
         self._matrices = [shard[name].detach().flatten(0, 1) for shard, name in named]
         self.gradients = [WeightGradient(shard.tensors[name]) for shard, name in named]
 
     def forward(self, rows: Tensor) -> Tensor:
+        if len(rows) < rows.shape[1]:
+            return torch.cat([matmul(rows, matrix.T) for matrix in self._matrices], dim=1)
         return matmul(rows, torch.cat(self._matrices).T)
 
     def backward(self, gradient: Tensor) -> Tensor:
-        return matmul(gradient, torch.cat(self._matrices).to(gradient.dtype))
+        if len(gradient) * (len(self._matrices) - 1) >= gradient.shape[1]:
+            return matmul(gradient, torch.cat(self._matrices).to(gradient.dtype))
+        total = gradient.new_empty(len(gradient), self._matrices[0].shape[1])
+        for nth, (part, matrix) in enumerate(zip(self._parts(gradient), self._matrices, strict=True)):
+            add_product(total, part, matrix.to(gradient.dtype), overwrite=nth == 0)
+        return total
 
     def add_gradients(self, rows: Tensor, gradient: Tensor) -> None:
-        parts = gradient.split([len(matrix) for matrix in self._matrices], dim=1)
-        for total, part in zip(self.gradients, parts, strict=True):
+        for total, part in zip(self.gradients, self._parts(gradient), strict=True):
             total.add([(0, part.T, rows)])
+
+    def _parts(self, gradient: Tensor) -> tuple[Tensor, ...]:
+        return gradient.split([len(matrix) for matrix in self._matrices], dim=1)
 
 
 class RowParallel:

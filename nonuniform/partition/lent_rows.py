@@ -9,6 +9,9 @@ from nonuniform.partition.layout import Floats, Groups, Ints, Mask, Scope
 from nonuniform.partition.shares import Loans, Shares
 from nonuniform.partition.splits import apportion
 
+_ROWS_FOR_ROUNDING = 8
+"""With so many lent rows for each rank, half a row more or less on each changes a loan by a sixteenth at most."""
+
 
 class LentRows(NamedTuple):
     """One rank's part in the loans of a pass. The lists have an entry for each live rank of its group."""
@@ -44,11 +47,11 @@ def lent_rows(
     def table(lender: int) -> tuple[Ints, Ints, Ints]:
         """The rows of each of the lender's ranks, the helpers' ranks, and the rows that go [from, to] those."""
         tokens, its = tokens_of(live(lender)), loans.lenders == lender
-        total = min(round(tokens.sum() * loans.shares[its].sum()), int(tokens.sum()))
+        given = _given(tokens, loans.shares[its].sum(), speeds[live(lender)])
         takers = [live(helper) for helper in loans.helpers[its]]
-        sizes = apportion(total, loans.shares[its]).tolist()
+        sizes = apportion(int(given.sum()), loans.shares[its]).tolist()
         taken = np.concatenate([apportion(size, speeds[ranks]) for size, ranks in zip(sizes, takers, strict=True)])
-        return tokens, np.concatenate(takers), _overlaps(apportion(total, tokens.astype(float)), taken)
+        return tokens, np.concatenate(takers), _overlaps(given, taken)
 
     group = int(groups.group_of[rank])
     own = live(group)
@@ -65,6 +68,15 @@ def lent_rows(
         peers |= _by_peer(live(lender), arriving[:, own == rank][:, 0])
         borrowed += arriving.sum(axis=0)
     return LentRows(False, peers, [], borrowed.tolist())
+
+
+def _given(tokens: Ints, share: float, speeds: Floats) -> Ints:
+    """The rows that each of a lender's ranks gives. If they keep equally many, their collectives need no padding."""
+    total = min(round(tokens.sum() * share), int(tokens.sum()))
+    kept = round((tokens.sum() - total) / len(tokens))
+    if speeds.min() == speeds.max() and total >= _ROWS_FOR_ROUNDING * len(tokens) and kept <= tokens.min():
+        return tokens - kept
+    return apportion(total, tokens.astype(float))
 
 
 def _overlaps(given: Ints, taken: Ints) -> Ints:

@@ -21,6 +21,9 @@ class Moves(NamedTuple):
     def reverse(self) -> "Moves":
         return Moves(self.units, self.destinations, self.sources)
 
+    def both_ways(self) -> "Moves":
+        return Moves(*map(np.concatenate, zip(self, self.reverse(), strict=True)))
+
     def heaviest(self) -> int:
         """The most units that one rank sends, or receives."""
         return int(max(np.bincount(ranks, minlength=1).max() for ranks in (self.sources, self.destinations)))
@@ -52,6 +55,12 @@ def moves_between(have: Placement, want: Placement) -> Moves:
     return Moves(units, sources, destinations)
 
 
+def dp_group_sizes(placement: Placement, members: Mask) -> Ints:
+    """[stages * width]: how many of the `members` [world] each DP group of the placement's scope has."""
+    groups = placement.groups
+    return np.bincount(groups.dp_group_of[members], minlength=groups.stages * groups.width)
+
+
 def sync_homes(holders: Placement, members: Mask, computing: Placement | None = None) -> tuple[Ints, Moves]:
     """The DP group that sums each unit's gradient, and the folds into it from holders in other slots or stages.
 
@@ -61,7 +70,7 @@ def sync_homes(holders: Placement, members: Mask, computing: Placement | None = 
     groups, world = holders.groups, len(members)
     in_slot = holders.slot_counts()
     working = in_slot if computing is None else computing.slot_counts()
-    slot_sizes = np.bincount(groups.dp_group_of[members], minlength=in_slot.shape[1])
+    slot_sizes = dp_group_sizes(holders, members)
     # The most holders means the fewest folds; then the smallest slot means the fewest zeros.
     merit = (in_slot * (world + 1) + working) * (world + 1) - slot_sizes
     homes = np.where(in_slot.sum(axis=1) > 1, merit.argmax(axis=1), -1)

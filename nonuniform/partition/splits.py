@@ -29,6 +29,18 @@ def apportion(total: int, speeds: Floats, preference: Floats | Ints | None = Non
     return counts
 
 
+def split_rows(total: int, speeds: Floats) -> Ints:
+    """`apportion` for rows that are gathered. Ranks of one speed get equally many, but for the last, where that fits.
+
+    The busiest rank has no more than otherwise, and the gathered rows have no padding between them.
+    """
+    rows = apportion(total, speeds)
+    last = total - rows[0] * (len(rows) - 1)
+    if speeds.min() == speeds.max() and 2 * last >= rows[0]:
+        rows[:-1], rows[-1] = rows[0], last
+    return rows
+
+
 def replica_speeds(layout: Layout, speeds: Floats) -> Floats:
     """[dp] from [world]: a stage is as fast as its ranks together, and a replica as its slowest stage."""
     return pipeline_speeds(layout, speeds)

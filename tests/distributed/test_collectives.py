@@ -14,7 +14,7 @@ from nonuniform.comm.group import Group
 from nonuniform.metrics.timers import Meter
 
 # The last is above the size from which gloo's own all-gather and all-reduce are used.
-SPLITS = [[2, 2, 2], [3, 0, 1], [0, 0, 0], [0, 5, 0], [70_000, 70_001, 3]]
+SPLITS = [[2, 2, 2], [3, 3, 1], [3, 0, 1], [0, 0, 0], [0, 5, 0], [70_000, 70_001, 3]]
 
 
 def numbers(rank, rows, dtype=torch.float64):

@@ -8,6 +8,7 @@ import pytest
 from nonuniform.partition.layout import Layout, Scope
 from nonuniform.partition.lent_rows import lent_rows
 from nonuniform.partition.shares import Loans
+from nonuniform.partition.splits import split_rows
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -53,3 +54,20 @@ def test_a_rank_looks_only_at_its_own_lenders():
 
     part = lent_rows(loans, layout.scopes[Scope.REPLICA], np.ones(4000, bool), np.ones(4000), tokens_of, rank=13)
     assert part.peers == {9: 25} and asked == [[8, 9, 10, 11]]
+
+
+@pytest.mark.parametrize(
+    ("share", "speed", "kept"), [(0.235, 1, [261] * 3), (0.01, 1, [338, 339, 337]), (0.235, 0.9, [261, 262, 260])]
+)
+def test_equally_fast_ranks_keep_equally_many_rows_of_a_large_loan(share, speed, kept):
+    groups, speeds = Layout.build(2, 3).scopes[Scope.REPLICA], np.array([1, 1, speed, 1, 1, 1])
+    loans, tokens = Loans(np.array([0]), np.array([1]), np.array([share])), np.tile([342, 342, 340], 2)
+    assert lent_rows(loans, groups, np.ones(6, bool), speeds, tokens.__getitem__, rank=0).kept == kept
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 7, 31])
+def test_only_the_last_rank_is_short_of_rows_and_none_has_more_for_that(ranks):
+    for total in (*range(70), 4096, 8192):
+        rows = split_rows(total, np.ones(ranks))
+        assert rows.sum() == total and rows.max() == -(-total // ranks) and rows.min() >= total // ranks / 2
+        assert total < 4096 or (rows[:-1] == rows[0]).all()
