@@ -130,6 +130,27 @@ def _window_sizes(window: int | None) -> dict[str, int]:
     return {} if window is None else {"window_size_left": window - 1, "window_size_right": 0}
 
 
+def cpu_attention(heads: Sequence[Tensor], causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """torch's fused attention for CPUs: the result, and the log-sum-exp [heads, tokens] that the public call drops.
+
+    `heads` is the query, key and value, each [tokens, heads, width]. If it is `causal`, they have the same tokens.
+    """
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    mixed, log_sums = kernel(*map(_by_head, heads), 0.0, causal, scale=scale)
+    return mixed[0].transpose(0, 1), log_sums[0]
+
+
+def cpu_attention_backward(heads: Sequence[Tensor], log_sums: Tensor, causal: bool, scale: float) -> list[Tensor]:
+    """As `flash_attention_backward`."""
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    found = kernel(*map(_by_head, heads), log_sums[None], 0.0, causal, scale=scale)
+    return [gradient[0].transpose(0, 1) for gradient in found]
+
+
+def _by_head(heads: Tensor) -> Tensor:
+    return heads.contiguous().transpose(0, 1)[None]  # The kernels assume adjacent features, and do not check.
+
+
 def onednn_linear(rows: Tensor, weight: Tensor) -> Tensor:
     """`F.linear` on a CPU by oneDNN, outside autograd."""
     return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")

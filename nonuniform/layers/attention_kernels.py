@@ -17,7 +17,7 @@ from nonuniform.comm.tokens import TokenSlice
 from nonuniform.first_order import first_order
 from nonuniform.layers.norm import precise
 from nonuniform.layers.token_run import TokenRun, token_run, whole_samples
-from nonuniform.torch_private import flash_attention, flash_attention_backward
+from nonuniform.torch_private import cpu_attention, cpu_attention_backward, flash_attention, flash_attention_backward
 
 _QUERIES_AT_ONCE, _QUERIES_AT_ONCE_ON_A_GPU = 128, 512
 _MOST_SEGMENTS = 65535
@@ -91,7 +91,11 @@ def attend_run(
         key, value = key[unseen:], value[unseen:]
     # Under autocast, a norm may have widened queries and keys.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    kind = _Flash if _Flash.serves(query, value, run.documents) else _Blocks
+    kind: type[_Kernel] = _Blocks
+    if _Flash.serves(query, value, run.documents):
+        kind = _Flash
+    elif _CpuFlash.serves(query, value, run, window):
+        kind = _CpuFlash
     kernel = kind(run, window, query.shape[2] ** -0.5 if scale is None else scale)
     return _Attend.apply(query, key, value, sinks, kernel)
 
@@ -215,6 +219,41 @@ def _common_width(query: Tensor, value: Tensor) -> int:
 
 def _padded(width: int, *tensors: Tensor) -> list[Tensor]:
     return [heads if heads.shape[2] == width else F.pad(heads, (0, width - heads.shape[2])) for heads in tensors]
+
+
+class _CpuFlash(_Kernel):
+    """torch's fused kernel for CPUs, for a run inside one segment.
+
+    It aligns the first query with the first key, so the keys before the run take a second call, without a mask.
+    """
+
+    @staticmethod
+    def serves(query: Tensor, value: Tensor, run: TokenRun, window: int | None) -> bool:
+        is_plain = window is None and query.shape[2] == value.shape[2] and len(run.bounds(run.start)) == 2
+        return is_plain and query.device.type == "cpu" and query.dtype in (torch.float32, torch.float64)
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        earlier = len(key) - len(query)
+        mixed, log_sums = cpu_attention([query, key[earlier:], value[earlier:]], True, self.scale)
+        if earlier:
+            more, its_log_sums = cpu_attention([query, key[:earlier], value[:earlier]], False, self.scale)
+            mixed = mixed.lerp(more, (its_log_sums - log_sums).sigmoid().T[:, :, None])
+            log_sums = log_sums.logaddexp(its_log_sums)
+        return mixed, log_sums
+
+    def backward(
+        self, gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, mixed: Tensor, log_sums: Tensor
+    ) -> tuple[Tensor, ...]:
+        def through(keys: slice, causal: bool) -> list[Tensor]:
+            heads = [gradient, query, key[keys], value[keys], mixed]
+            return cpu_attention_backward(heads, log_sums, causal, self.scale)
+
+        earlier = len(key) - len(query)
+        own = through(slice(earlier, None), causal=True)
+        if not earlier:
+            return tuple(own)
+        before = through(slice(earlier), causal=False)
+        return before[0] + own[0], torch.cat([before[1], own[1]]), torch.cat([before[2], own[2]])
 
 
 class _Blocks(_Kernel):

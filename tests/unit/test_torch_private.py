@@ -126,6 +126,17 @@ def test_tensors_are_divided_in_place():
     assert [tensor.item() for tensor in tensors] == [1, 2]
 
 
+def test_the_cpus_attention_gives_its_log_sums_and_takes_them_back():
+    heads = [torch.randn(3, 2, 5, dtype=torch.float64).transpose(0, 2).requires_grad_() for _ in range(3)]
+    scores = torch.einsum("qhw,khw->hqk", *heads[:2]) / 2
+    right, gradient = torch.einsum("hqk,khw->qhw", scores.softmax(2), heads[2]), torch.randn(5, 2, 3).double()
+    with torch.no_grad():
+        mixed, log_sums = torch_private.cpu_attention(heads, False, 0.5)
+        found = torch_private.cpu_attention_backward([gradient, *heads, mixed], log_sums, False, 0.5)
+    expected = [right, scores.logsumexp(2), *torch.autograd.grad(right, heads, gradient)]
+    torch.testing.assert_close([mixed, log_sums, *found], expected)
+
+
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 def test_onednn_multiplies_by_the_transposed_weight():
     rows, weight = torch.arange(6.0).view(2, 3), torch.arange(12.0).view(4, 3)
