@@ -9,6 +9,8 @@ from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.policy import Request, SymmetricPolicy
 from nonuniform.partition.units import UnitSet, respread, spread
 
+SHARING_BLOCKS = 2
+"""A set of shared heads has about the launches of so many blocks: one for its keys' tokens, one for its queries'."""
 _FEW_LEFTOVERS = 0.25
 """Of a rank's whole heads."""
 _NEARLY_EVEN = 1.02

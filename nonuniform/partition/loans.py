@@ -10,7 +10,7 @@ from nonuniform.partition.timing import Times, pass_runs
 
 MOST_HELPERS, MOST_LENDERS = 16, 4
 """Of one lender, and of one helper. Each is a further peer in every layer's exchange."""
-MOST_LENT = 0.75
+MOST_LENT = 0.9
 """Of a lender's tokens."""
 _SHARE_STEP = 2.0**-14
 _HALVINGS = 24
@@ -28,6 +28,12 @@ class _Stage(NamedTuple):
     """A lender's time without any lendable work, but with the round trips' latency."""
     wire: Floats
     """For each sample."""
+
+    def willing(self) -> "_Stage":
+        """The same groups, with a second read so short that it keeps no group that is behind from lending."""
+        lags = self.own - self.own.min()
+        least = np.minimum(lags, self.samples * self.lendable)[lags > 0].min(initial=np.inf)
+        return self._replace(reread=np.minimum(self.reread, least / 2))
 
     def needs(self, level: float) -> Floats:
         """The samples that each group must lend to finish by `level`."""
@@ -96,6 +102,8 @@ def choose_loans(times: Times, shares: Shares, teams: Mask, everywhere: bool) ->
 
     members = [np.flatnonzero(teams & (column > 0)) for column in table[1].T]
     stages = {stage: _Stage(*table[:, among, stage]) for stage, among in enumerate(members) if len(among) > 1}
+    if everywhere:
+        stages = {stage: groups.willing() for stage, groups in stages.items()}
     levels = {stage: groups.level() for stage, groups in stages.items()}
     floor = 0.0 if everywhere else max([*levels.values(), table[0][~teams[:, None] | (table[1] == 0)].max(initial=0)])
     found = [NO_LOANS]

@@ -10,7 +10,7 @@ from nonuniform.partition.layout import Floats, Ints, Mask
 from nonuniform.partition.loans import choose_loans
 from nonuniform.partition.shares import NO_LOANS, Shares
 from nonuniform.partition.splits import apportion, split_batch
-from nonuniform.partition.timing import FREE, Times, inverse, step_seconds
+from nonuniform.partition.timing import Overheads, Times, inverse, step_seconds
 
 WIDEST_PASS = 1.5
 """In micro-batches: the most that a replica takes in one pass, so that the step need not have a further one."""
@@ -57,7 +57,7 @@ def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
     if not rules.samples or (not (damaged & present).any() and times.able.sum() >= rules.dp):
         return whole_samples(apportion(rules.samples, times.able.ravel().astype(float)), len(damaged), rules)
     if rules.lend is True:
-        times = replace(times, overheads=FREE)
+        times = replace(times, overheads=Overheads(reread=times.overheads.reread))
     candidates = list(_candidates(times, rules, damaged))
     if rules.lend is True:
         candidates = [each for each in candidates if len(each.dense.shares) + len(each.experts.shares)] or candidates

@@ -10,7 +10,7 @@ import numpy as np
 from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
-from nonuniform.partition.leftovers import head_shares
+from nonuniform.partition.leftovers import SHARING_BLOCKS, head_shares
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
@@ -112,7 +112,7 @@ class SharePlanner:
         experts, fixed, reread, loans, attentions = np.zeros((5, *speeds.shape[:2]))
         working = speeds > 0
         computes = np.zeros(speeds.shape, bool)
-        known: dict[tuple[bytes, ...], tuple[Floats, Mask, Floats]] = {}  # Most layers are placed alike.
+        known: dict[tuple[bytes, ...], tuple[Floats, Mask, Floats, Mask]] = {}  # Most layers are placed alike.
 
         for block in self._blocks:
             first, works = block[0], [workload.sets[units.name] for units in block]
@@ -127,11 +127,13 @@ class SharePlanner:
                 counts *= here[..., None, None]
                 used, width = counts.any(axis=0), min(layout.scopes[first.scope].width, layout.tp)
                 held = sum(own * units.weight_bytes for own, units in zip(counts, block, strict=True))
+                sharing = counts[0].reshape(*speeds.shape[:2], -1, width).sum(axis=3).max(axis=2) > first.count
                 if kind == "attention":
                     _divide_shared(counts, block, computing[first.name], ranks, speeds)
                 loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
-                known[key] = _slowest(np.asarray(loads), speeds, width), np.asarray(used), np.max(held, axis=(2, 3))
-            multiply_adds, used, weights = known[key]
+                slowest = _slowest(np.asarray(loads), speeds, width)
+                known[key] = slowest, np.asarray(used), np.max(held, axis=(2, 3)), sharing
+            multiply_adds, used, weights, sharing = known[key]
             computes |= used
             if first.scope is Scope.GROUP:
                 experts += here * whole.sum() * unit * inverse(speeds.sum(axis=(2, 3)))
@@ -141,6 +143,9 @@ class SharePlanner:
             holders = layout.scopes[first.scope].width
             cost = here * (_PRODUCTS * weights / hardware.memory_bandwidth + hardware.block_overhead)
             fixed += cost
+            if kind == "attention":
+                exchanges = _CROSSINGS * hardware.collective("all_to_all", holders).latency
+                fixed += sharing * (SHARING_BLOCKS * hardware.block_overhead + exchanges)
             if kind == "experts" or (kind == "dense" and layout.team_size == 1):
                 collective = hardware.collective("all_to_all" if kind == "experts" else "all_gather", holders)
                 reread += cost + here * 2 * _CROSSINGS * collective.latency

@@ -8,6 +8,7 @@ import numpy as np
 from nonuniform.partition.cutting import Cutting, price_cutting
 from nonuniform.partition.hardware import Collective, Hardware
 from nonuniform.partition.layout import Ints, Layout, Scope
+from nonuniform.partition.leftovers import SHARING_BLOCKS
 from nonuniform.simulator.parts import Part, PlaceExperts
 from nonuniform.simulator.study import Study
 
@@ -92,7 +93,7 @@ def _part_price(study: Study, hardware: Hardware, part: Part, live: int, share_h
         sending += study.model.hidden_size / scatter.bandwidth
         # The rank with a sequence's last queries gets nearly all of the shared heads' keys and values.
         sending += spread.shared_keys * part.keys.values / exchange.bandwidth
-        work = spread.multiply_adds.max() * tokens, spread.parameters.max(), 1 + spread.sets
+        work = spread.multiply_adds.max() * tokens, spread.parameters.max(), 1 + SHARING_BLOCKS * spread.sets
         prices.append(
             Price(
                 *_compute(study, hardware, *work),

@@ -274,4 +274,4 @@ def test_a_large_loan_is_spread_over_helpers_so_that_it_returns_in_time():
     sizes = "model.intermediate_size=4096", "data.seq_len=32768"
     divider = planner_of(*DENSE, *sizes, "parallel={dp: 4, tp: 2, lend_tokens: true}")
     loans = divider.shares(plan_without(divider, 1), 4, 1, False).dense
-    assert len(loans.helpers) > 1 and loans.shares.sum() == pytest.approx(MOST_LENT, abs=0.005)
+    assert len(loans.helpers) == 3 and np.ptp(loans.shares) == 0 and 0.75 < loans.shares.sum() <= MOST_LENT
