@@ -77,6 +77,8 @@ class Join(Message):
 
     settings: Json
     by_invitation: bool
+    sizes: Json | None = None
+    """The arguments of its `Job` from which each rank works out the division of a step by itself."""
 
 
 class Joining(Answer):
@@ -398,6 +400,8 @@ class Record:
     """What a successor cannot learn from the workers or the log. Every agent keeps a copy."""
 
     settings: Json | None = None
+    sizes: Json | None = None
+    """As in `Join`."""
     by_invitation: bool = False
     """Whether newcomers wait until the members ask for them."""
     own_group: bool = False

@@ -9,6 +9,7 @@ from nonuniform.config.schema import Settings, parse
 from nonuniform.coordinator.client import Client
 from nonuniform.coordinator.embedded import EmbeddedClient
 from nonuniform.errors import InputError
+from nonuniform.runtime.lending import Lending
 from nonuniform.runtime.step_planner import Batching
 from nonuniform.state.sharded import Shard
 
@@ -28,6 +29,17 @@ def connect(
     if settings.parallel.world != world:
         raise InputError(f"{settings.parallel.world_keys} is {settings.parallel.world}, but {world} ranks were started")
     return Client.current(), settings
+
+
+def common_sizes(batching: Batching, lending: Lending | None) -> dict[str, Any]:
+    """What all ranks must agree on, or they would take other samples than their peers think, or send other rows."""
+    return {
+        "Batching's global_batch": int(batching.global_batch),
+        "Batching's elastic": bool(batching.elastic),
+        "Lending's seq_len": None if lending is None else lending.seq_len,
+        # Without loans, replicas that share no group may cut their shares into passes differently.
+        "Batching's micro_batch": None if lending is None else int(batching.micro_batch),
+    }
 
 
 def _check_plain_process(settings: Settings, model: nn.Module) -> None:

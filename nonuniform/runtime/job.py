@@ -39,7 +39,7 @@ from nonuniform.partition.plan import Plan
 from nonuniform.power.controller import Boost, PowerLimit
 from nonuniform.processes import usable_cores
 from nonuniform.runtime.auditor import Auditor
-from nonuniform.runtime.connect import connect
+from nonuniform.runtime.connect import common_sizes, connect
 from nonuniform.runtime.describe import Annotate
 from nonuniform.runtime.device import await_backend, claim_device
 from nonuniform.runtime.faults import Injector, SlowedMeter
@@ -134,7 +134,7 @@ class Job:
             compile_regions(model, self.device)
 
         client.pulse = meter.pulse
-        joining = client.ask(Join(settings.shared(), by_invitation), Joining)
+        joining = client.ask(Join(settings.shared(), by_invitation, common_sizes(batching, lending)), Joining)
         faults = {index: Fault(**fault) for index, fault in joining.faults.items()}
         self._injector = Injector(faults, lambda index, step: client.ask(FaultFired(index, step), Answer), meter)
         self._saver = Saver(client, state, meter, dict(metadata or {}), partial(self._injector.reach, "checkpoint"))

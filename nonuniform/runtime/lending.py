@@ -29,6 +29,7 @@ class Lending:
 
     Args:
         seq_len: The tokens of a sample. It steers the planner and sizes the loans, so a typical length will do.
+            All ranks must give the same.
     """
 
     seq_len: int

@@ -15,7 +15,7 @@ from torch import nn
 
 from moe import Architecture, LanguageModel
 from moe.layers.dispatcher import Dispatch
-from nonuniform import AdamW, Batching, Init, Job, Scope, Shard
+from nonuniform import AdamW, Batching, Init, Job, Lending, Scope, Shard
 
 
 def regression(seed):
@@ -198,3 +198,16 @@ def save_on_the_leader_alone(folder):
 def test_a_save_on_only_some_ranks_ends_the_job_by_name(fork_server, tmp_path):
     outcome, _ = run_ranks(fork_server, save_on_the_leader_alone, 2, str(tmp_path / "saved"), status="error")
     assert "rank 1 did not call job.save" in outcome.message
+
+
+def join_with_own_size(name):
+    sizes = {"global_batch": 8, "micro_batch": 2, "seq_len": 16}
+    sizes[name] += int(os.environ["RANK"])
+    lending = Lending(sizes.pop("seq_len"))
+    Job(nn.Linear(2, 1), AdamW(), Batching(**sizes), lending=lending)
+
+
+@pytest.mark.parametrize("name", ["global_batch", "seq_len"])
+def test_ranks_that_would_divide_a_step_differently_are_refused(fork_server, name):
+    outcome, _ = run_ranks(fork_server, join_with_own_size, 2, name, status="refused")
+    assert f"{name} is " in outcome.message and "give all ranks the same" in outcome.message
