@@ -83,7 +83,7 @@ class Boost:
     """Every rank has the same figures, and so comes to the same powers and speeds without a message."""
 
     _gain: Floats
-    """[teams, stages, replicas]: the measured speed of each TP group's boosted ranks, over that of other ranks."""
+    """[teams, stages, replicas]: the measured speed of each TP group's boosted ranks, over their stage's others."""
 
     def __init__(self, planner: SharePlanner, settings: Power, rank: int, limit: PowerLimit) -> None:
         self._planner, self._settings, self._rank, self._limit = planner, settings, rank, limit
@@ -131,7 +131,11 @@ class Boost:
         if not (busy & ~boosted).any():
             return False  # Nobody to compare with, or to keep pace with.
         rate = np.divide(work, seconds * self._plan.speeds, out=np.full(len(work), np.inf), where=busy)
-        gains = np.where(boosted | ~busy, rate / np.median(rate[busy & ~boosted]), 1)
+        gains = np.where(busy, 1.0, np.inf)
+        for stage in np.unique(self._layout.stage[boosted]):  # Stages run different layers, at different rates.
+            here = busy & (self._layout.stage == stage)
+            if (here & ~boosted).any():
+                gains[here & boosted] = rate[here & boosted] / np.median(rate[here & ~boosted])
         slowest = gains[self._ranks].min(axis=3)
         self._window.append(np.where(np.isfinite(slowest), slowest, 1))
         if len(self._window) < self._settings.measure_steps:

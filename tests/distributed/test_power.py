@@ -117,6 +117,20 @@ def test_survivors_get_the_share_that_they_are_measured_to_sustain(options, gain
     assert planner.shares(plan, 120, 1, False, boost.gain).batch.tolist() == [56, 64]
 
 
+def test_a_stage_whose_layers_reach_a_higher_rate_is_not_taken_for_boosted():
+    layout = Layout.build(2, 2, pp=3)
+    sets = [UnitSet(f"heads {chunk}", 8, Scope.REPLICA, weight_bytes=8, chunks=(chunk,)) for chunk in range(3)]
+    planner, speeds = Planner(layout, sets), np.arange(layout.world).clip(max=1) * 1.0
+    workload = Workload({units.name: Work(1e12) for units in sets})
+    shares = SharePlanner(planner, workload, PRESETS["h100"], 2, False, False)
+    boost = power.Boost(shares, Power(boost=True, measure_steps=1), 1, Asked())
+    boost.aim(Plan.settled(planner, planner.target(speeds)), np.flatnonzero(speeds))
+    rates = np.where(layout.stage == 0, 1.5, 1)
+    assert not boost.observe(speeds / rates, speeds)
+    rates[1] *= 1.25
+    assert boost.observe(speeds / rates, speeds) and boost.gain[0, 0, 0] == pytest.approx(1.25)
+
+
 def test_a_limit_is_raised_up_to_the_devices_and_restored(gpus):
     gpus.add(0, highest=840_000)
     limit, report = limit_and_reports()
