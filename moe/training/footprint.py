@@ -114,9 +114,9 @@ class Footprint:
         if parallel.fsdp:
             return float(profile.max())
         gradients = tables.gradients[backward]
-        # A bucket is a copy of its gradients, and the sum may need another.
+        # At worst a bucket is a copy of its gradients, and the sum needs another.
         bucket = min(max(parallel.bucket_mb * 1e6, gradients.max() / 2), gradients.sum())
-        # The gradients of adopted units are packed to be folded, and their sums come back in other buffers.
+        # If their rows are scattered, adopted units' gradients are copied to be folded, and come back in other buffers.
         adopted = (1 - duty.whole) * gradients.sum()
         summing = 2 * (bucket + adopted) * (parallel.dp > 1)
         if held > (duty.passes - 0.5) * tables.kept[layers].sum():
@@ -157,7 +157,8 @@ class Footprint:
         """Each [kinds]: the share of a set that a rank computes with, and the share whose state it owns."""
         sizes, ep, ranks = self._sizes, parallel.ep or parallel.tp, parallel.dp * parallel.tp
         attention, mlp, vocabulary = (max(_degree(parallel, part) * whole, 1) for part in _PARTS)
-        copies = 2 if ep == ranks and parallel.dp > 1 and parallel.expert_copies != 1 else 1
+        # Where there are several EP groups, the others have the further copies.
+        copies = (parallel.expert_copies or parallel.copies(hosts=parallel.dp)) if ep == ranks else 1
         experts = min(copies / (ep * whole) + parallel.spare_experts / max(sizes.num_experts, 1), 1)
         held = np.array([1, 1 / attention, 1 / min(attention, sizes.kv_heads), 1 / mlp, 1 / vocabulary, experts])
         if parallel.fsdp or parallel.shard_optimizer:
