@@ -19,7 +19,10 @@ from nonuniform.comm.group import Group, Pending
 from nonuniform.state.gradients import GradientSync
 
 Entry = tuple[float, str, list[str]]
-"""Seconds, then `launch`, `wait` or a milestone, then the operation's names. It shares one with each peer."""
+"""Seconds, then `launch`, `wait` or a milestone, then the operation's names. It shares one with each peer.
+
+The seconds of a `launch` are its own, and so are those of `sum`, with which the thread ends an operation.
+"""
 
 
 class Path(NamedTuple):
@@ -29,6 +32,8 @@ class Path(NamedTuple):
     """To the end of the update."""
     passes: float
     """To the end of the last backward."""
+    compute: float
+    """Those of `passes` that the busiest rank spends outside launches, waits and sums."""
 
 
 class Tracer:
@@ -60,14 +65,16 @@ class Tracer:
             work.wait = self._before(work.wait, "wait", work.names)
             # Polling takes CPU time in proportion to the wait's length, which depends on the other ranks' turns.
             afterwards = work._afterwards
-            work.then(lambda: (self.restart_clock(), afterwards()))
+            work.then(lambda: (self.restart_clock(), afterwards(), self._note("sum", [])))
             try:
                 wait(group, work)
             finally:
                 del work.wait
 
-        Group._launch, Group.start_exchange, Group.wait = traced_launch, traced_exchange, traced_wait
-        Group.start_messages = traced_messages
+        Group._launch = self._before(traced_launch, "compute", [])
+        Group.start_exchange = self._before(traced_exchange, "compute", [])
+        Group.start_messages = self._before(traced_messages, "compute", [])
+        Group.wait = traced_wait
         GradientSync.launch_rest = self._before(launch_rest, "passes", [])
 
     def take(self) -> list[Entry]:
@@ -95,10 +102,10 @@ class Tracer:
         sent[link] += 1
         return f"{link}/{sent[link]}"
 
-    def _before(self, function: Callable[..., None], kind: str, names: list[str]) -> Callable[..., None]:
-        def noted(*arguments: Any) -> None:
+    def _before(self, function: Callable[..., Any], kind: str, names: list[str]) -> Callable[..., Any]:
+        def noted(*arguments: Any) -> Any:
             self._note(kind, names)
-            function(*arguments)
+            return function(*arguments)
 
         return noted
 
@@ -136,4 +143,9 @@ def longest_path(traces: Mapping[int, list[Entry]]) -> Path:
                     reached[name] = max(reached[name], clocks[rank])
         if done == before:
             raise ValueError("these traces are not of one step: their ranks wait for each other")
-    return Path(reached["step"], reached["passes"])
+    return Path(reached["step"], reached["passes"], max(map(_compute, traces.values())))
+
+
+def _compute(trace: list[Entry]) -> float:
+    end = max(index for index, (_, kind, _) in enumerate(trace) if kind == "passes")
+    return sum(seconds for seconds, kind, _ in trace[: end + 1] if kind not in ("launch", "sum"))

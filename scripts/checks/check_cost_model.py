@@ -169,32 +169,37 @@ def lending_errors(bench: Bench, case: lending.Case) -> Iterator[tuple[bool, flo
     healthy, imbalance = lending.mean_path(jobs.healthy), expert_imbalance(jobs.healthy, case.tp)
     options = [f"data.seq_len={SHORT}", f"train.steps={SETTLING + ROUNDS}", bench.random_tokens]
     probes = bench.train(*case.overrides(), *options, recipe="traced").probes
-    short = lending.mean_path([ranks for step, ranks in probes.items() if step > SETTLING]).passes
+    short = lending.mean_path([ranks for step, ranks in probes.items() if step > SETTLING])
 
     def place(experts: int, layout: Layout, live: int, copies: int, spare: int) -> ExpertSpread:
         """The router is as uneven as in the healthy job, which matters only where ranks share the experts."""
         spread = place_experts(experts, layout, live, copies, spare)
         return spread._replace(imbalance=spread.imbalance * imbalance) if live > 1 else spread
 
-    def priced(*overrides: str, **figures: float) -> CostModel:
-        """As in the paths, messages take no time."""
+    def priced(*overrides: str, latency: float = 0, byte_seconds: float = 0, **figures: float) -> CostModel:
         study, _ = read_study(read_config(None, [*case.overrides(), "train.dtype=float32", *overrides]))
-        links = dict.fromkeys(PRESETS["cpu"].links, Link(0, 1e30))
+        links = dict.fromkeys(PRESETS["cpu"].links, Link(latency, 1 / max(byte_seconds, 1e-30)))
         return CostModel(study, replace(PRESETS["cpu"], links=links, **figures), place)
 
-    # What follows the passes gives the memory's bandwidth, and the two lengths give the rate and the overhead.
+    # What follows the passes gives the memory's bandwidth.
     bandwidth = priced(memory_bandwidth=1).healthy.optimizer / (healthy.step - healthy.passes)
-    terms, seconds = [], []
-    for length, measured in (([], healthy.passes), ([f"data.seq_len={SHORT}"], short)):
+    # The two lengths give the rate and the overhead, and from the rest of their passes the collectives' two figures.
+    lengths = [[], [f"data.seq_len={SHORT}"]]
+    computing, seconds, sending = [], [], []
+    for length, measured in zip(lengths, (healthy, short), strict=True):
         reading, products, blocks = (
             priced(*length, memory_bandwidth=bandwidth, flops=flops, block_overhead=overhead).healthy.compute
             for flops, overhead in ((1e30, 0), (1e9, 0), (1e30, 1))
         )
-        terms.append([products - reading, blocks - reading])
-        seconds.append(measured - reading)
-    slower, overhead = nnls(terms, seconds)[0]
+        computing.append([products - reading, blocks - reading])
+        seconds.append(measured.compute - reading)
+        steps = priced(*length, latency=1).healthy, priced(*length, byte_seconds=1e-9).healthy
+        sending.append([step.tensor + step.expert for step in steps])
+    slower, overhead = nnls(computing, seconds)[0]
+    latency, nanoseconds = nnls(sending, [path.passes - path.compute for path in (healthy, short)])[0]
+    figures = {"memory_bandwidth": bandwidth, "flops": 1e9 / slower, "block_overhead": overhead}
+    figures |= {"latency": latency, "byte_seconds": nanoseconds * 1e-9}
     for lend, damaged in ((True, jobs.lending), (False, jobs.not_lending)):
-        figures = {"memory_bandwidth": bandwidth, "flops": 1e9 / slower, "block_overhead": overhead}
         cost = priced(f"parallel.lend_tokens={str(lend).lower()}", **figures)
         live = cost.whole.copy()
         live[0] -= 1
