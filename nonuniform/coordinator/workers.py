@@ -110,20 +110,20 @@ class Workers:
             if request.by_invitation and request.settings["parallel"].get("max_dp"):
                 raise InputError("parallel.max_dp: a plug-in's job cannot grow, since its script knows its size")
             self._configure(request.settings)
-            self._check_sizes(request.sizes or {})
+            self._check_sizes(rank, request.sizes or {})
         except InputError as error:
             return self._referee.failed(rank, protocol.Failed("refused", str(error)))
         job.record.by_invitation, limits = request.by_invitation, job.settings.resilience
         peer.send(protocol.Joining(job.faults.of_worker(rank.number), limits.heartbeat_seconds, bool(limits.etcd)))
         job.ready(rank)
 
-    def _check_sizes(self, sizes: protocol.Json) -> None:
+    def _check_sizes(self, rank: Rank, sizes: protocol.Json) -> None:
         record = self._job.record
         if record.sizes is None:
             record.sizes = sizes
         for name, value in sizes.items():
             if value != (known := record.sizes.get(name)):
-                raise InputError(f"{name} is {known} on one rank and {value} on another; give all ranks the same")
+                raise InputError(f"{name} is {value} on rank {rank.number}, {known} on others; give all ranks the same")
 
     def _bind(self, rank: Rank, peer: Peer, request: protocol.AskDevice) -> None:
         try:
