@@ -35,6 +35,8 @@ def split_rows(total: int, speeds: Floats) -> Ints:
     The busiest rank has no more than otherwise, and the gathered rows have no padding between them.
     """
     rows = apportion(total, speeds)
+    if total == 0:  # A stage may have no rank left.
+        return rows
     last = total - rows[0] * (len(rows) - 1)
     if speeds.min() == speeds.max() and 2 * last >= rows[0]:
         rows[:-1], rows[-1] = rows[0], last

@@ -71,3 +71,7 @@ def test_only_the_last_rank_is_short_of_rows_and_none_has_more_for_that(ranks):
         rows = split_rows(total, np.ones(ranks))
         assert rows.sum() == total and rows.max() == -(-total // ranks) and rows.min() >= total // ranks / 2
         assert total < 4096 or (rows[:-1] == rows[0]).all()
+
+
+def test_a_stage_without_ranks_has_no_rows():
+    assert split_rows(0, np.ones(0)).tolist() == []
