@@ -229,8 +229,9 @@ class _CpuFlash(_Kernel):
 
     @staticmethod
     def serves(query: Tensor, value: Tensor, run: TokenRun, window: int | None) -> bool:
-        is_plain = window is None and query.shape[2] == value.shape[2] and len(run.bounds(run.start)) == 2
-        return is_plain and query.device.type == "cpu" and query.dtype in (torch.float32, torch.float64)
+        if query.device.type != "cpu" or query.dtype not in (torch.float32, torch.float64):
+            return False
+        return window is None and query.shape[2] == value.shape[2] and len(run.bounds(run.start)) == 2
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         earlier = len(key) - len(query)
