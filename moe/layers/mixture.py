@@ -35,7 +35,7 @@ class MoELayer(Fusing):
         """[my tokens, hidden] -> [my tokens, hidden]"""
         choices = self.router(hidden, tokens)
         chosen = _served_choices(choices, tokens)
-        loan = Loan(tokens, Scope.GROUP, hidden, choices.weights, chosen)
+        loan = Loan(tokens, Scope.GROUP, self.experts.name, hidden, choices.weights, chosen)
         kept_hidden, _, kept_chosen = loan.kept
         kept = len(kept_chosen)
         served = _real_among_first(kept, tokens) * self.router.top_k if choices.dropped is None else None

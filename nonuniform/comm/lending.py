@@ -20,7 +20,7 @@ from nonuniform.partition.shares import Loans, Shares
 _ALIGNMENT = 16
 _Operation = Callable[..., Sequence[Tensor]]
 _known: WeakKeyDictionary[Shares, dict[tuple[Any, ...], LentRows | None]] = WeakKeyDictionary()
-"""All layers of a pass lend the same rows."""
+"""Most layers that lend in a pass lend the same rows."""
 
 
 def has_loans(batch: MicroBatch) -> bool:
@@ -28,9 +28,11 @@ def has_loans(batch: MicroBatch) -> bool:
     return batch.shares is not None and bool(loans_by_scope(batch.shares))
 
 
-def with_loans(compute: Callable[[Tensor, TokenSlice], Tensor], hidden: Tensor, tokens: TokenSlice) -> Tensor:
-    """`compute(hidden, tokens)` for a dense layer that treats each token alone: [my tokens, hidden] -> the same"""
-    loan = Loan(tokens, Scope.REPLICA, hidden)
+def with_loans(
+    compute: Callable[[Tensor, TokenSlice], Tensor], name: str, hidden: Tensor, tokens: TokenSlice
+) -> Tensor:
+    """`compute(hidden, tokens)` for the dense set `name`, which treats each token alone: [my tokens, hidden] -> same"""
+    loan = Loan(tokens, Scope.REPLICA, name, hidden)
     own = compute(loan.kept[0], loan.kept_tokens)
     loan.serve(compute, own)
     return loan.join(own)
@@ -46,6 +48,7 @@ class Loan:
     Args:
         tokens: This rank's slice.
         scope: `REPLICA` for the dense layers' loans, and `GROUP` for the experts'.
+        name: Of the layer's set of units.
         values: What a helper needs of a token, each [my tokens, width].
     """
 
@@ -53,8 +56,8 @@ class Loan:
     """The first rows of `values`, which are not lent."""
     kept_tokens: TokenSlice
 
-    def __init__(self, tokens: TokenSlice, scope: Scope, *values: Tensor) -> None:
-        self.kept, self.kept_tokens, self._rows = values, tokens, _find_rows(tokens, scope)
+    def __init__(self, tokens: TokenSlice, scope: Scope, name: str, *values: Tensor) -> None:
+        self.kept, self.kept_tokens, self._rows = values, tokens, _find_rows(tokens, scope, name)
         if (rows := self._rows) is None:
             return
         self._tokens, self._group = tokens, tokens.mesh.token_groups[scope]
@@ -188,15 +191,17 @@ def _places(packed: Tensor, columns: list[_Column]) -> list[Tensor]:
     return [part.view(column.dtype)[:, : column.width] for part, column in zip(parts, columns, strict=True)]
 
 
-def _find_rows(tokens: TokenSlice, scope: Scope) -> LentRows | None:
+def _find_rows(tokens: TokenSlice, scope: Scope, name: str) -> LentRows | None:
     batch, mesh = tokens.batch, tokens.mesh
     if (shares := batch.shares) is None:
         return None
-    if (loans := loans_by_scope(shares).get(scope)) is None:
+    loans, layers = loans_by_scope(shares).get(scope), shares.lends_for.get(name, 1)
+    if loans is None or not layers:
         return None
     known = _known.setdefault(shares, {})
-    key = mesh.world.name, mesh.rank, batch.plan.digest, scope, batch.index, tokens.seq_len
+    key = mesh.world.name, mesh.rank, batch.plan.digest, scope, batch.index, tokens.seq_len, layers
     if key not in known:
+        loans = loans._replace(shares=loans.shares * layers)
         known[key] = _derive_rows(batch, tokens.seq_len, shares.seq_len or tokens.seq_len, scope, loans)
     return known[key]
 

@@ -39,7 +39,7 @@ class GatedMLP(Fusing):
 
     def forward(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:
         """[my tokens, hidden] -> [my tokens, hidden]"""
-        output = with_loans(self._compute, hidden, tokens)
+        output = with_loans(self._compute, self.columns.name, hidden, tokens)
         return output if self.down_bias is None else output + self.down_bias.to(output.dtype)
 
     def _compute(self, hidden: Tensor, tokens: TokenSlice) -> Tensor:

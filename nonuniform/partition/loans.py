@@ -1,5 +1,8 @@
 """Who lends how much to whom, so that the groups of each stage finish together."""
 
+import math
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +14,8 @@ from nonuniform.partition.timing import Times, pass_runs
 MOST_HELPERS, MOST_LENDERS = 16, 4
 """Of one lender, and of one helper. Each is a further peer in every layer's exchange."""
 MOST_LENT = 0.9
-"""Of a lender's tokens."""
+"""Of a lender's tokens in any layer."""
+_STRIDES = 1, 2, 4, 8
 _SHARE_STEP = 2.0**-14
 _HALVINGS = 24
 
@@ -23,16 +27,18 @@ class _Stage(NamedTuple):
     lendable: Floats
     """For each sample."""
     samples: Floats
+    most: Floats
+    """The samples that it may lend."""
     reread: Floats
     away: Floats
-    """A lender's time without any lendable work, but with the round trips' latency."""
+    """A lender's time without any work that it could lend, but with the round trips' latency."""
     wire: Floats
     """For each sample."""
 
     def willing(self) -> "_Stage":
         """The same groups, with a second read so short that it keeps no group that is behind from lending."""
         lags = self.own - self.own.min()
-        least = np.minimum(lags, self.samples * self.lendable)[lags > 0].min(initial=np.inf)
+        least = np.minimum(lags, self.most * self.lendable)[lags > 0].min(initial=np.inf)
         return self._replace(reread=np.minimum(self.reread, least / 2))
 
     def needs(self, level: float) -> Floats:
@@ -55,7 +61,7 @@ class _Stage(NamedTuple):
         return bool(
             needs.sum() <= largest[: helpers * np.count_nonzero(needs)].sum()
             and needs.max() <= largest[:helpers].sum()
-            and (needs <= MOST_LENT * self.samples).all()
+            and (needs <= self.most).all()
         )
 
     def level(self) -> float:
@@ -83,22 +89,37 @@ class _Stage(NamedTuple):
         return lenders[lender[few]], helpers[helper[few]], shares[few]
 
 
+def strides(layers: int) -> list[float]:
+    """The candidates for `Shares.stride` in chunks of so many `layers`, from 1 up."""
+    return sorted({layers / -(-layers // most) for most in _STRIDES})
+
+
+def lends_for(names: Sequence[str], stride: float) -> dict[str, int]:
+    """`Shares.lends_for` of a chunk's sets that are alike. They are cut into even runs, and the last of each lends.
+
+    The helpers gain on the lender until that layer, and in backward the lender on the helpers.
+    """
+    runs = -(-len(names) // math.ceil(stride))
+    ends = [len(names) * nth // runs for nth in range(runs + 1)]
+    return dict.fromkeys(names, 0) | {names[end - 1]: end - start for start, end in pairwise(ends)}
+
+
 def choose_loans(times: Times, shares: Shares, teams: Mask, everywhere: bool) -> Loans:
-    """Loans between the EP groups of `teams` [teams], which have equal numbers of passes in `shares`.
+    """Loans between the EP groups of `teams` [teams], for the equal numbers of passes and the stride in `shares`.
 
     Groups lend only as far as that brings the slowest stage forward, or with `everywhere` their own stage.
     """
     home = sum(repeats[:, None] * times.at_home(sizes, shares.pooled) for repeats, sizes in pass_runs(shares))
     samples = shares.batch.reshape(len(teams), -1).sum(axis=1, keepdims=True)
-    passes, overheads = shares.passes[:, None], times.overheads
+    passes, overheads = shares.passes[:, None], times.overheads.strided(shares.stride)
     own = home + samples * times.lendable
+    most = MOST_LENT * samples / math.ceil(shares.stride)
+    away = home + times.not_lent(samples[:, 0], shares.stride) + passes * overheads.latency
     wire = overheads.wire / np.maximum(times.ranks.sum(axis=2), 1)
-    facts = own, times.lendable, samples, passes * overheads.reread, home + passes * overheads.latency, wire
     # In units of the longest time, and rounded, since they steer.
-    units = own.max(), own.max(), 1, own.max(), own.max(), own.max()
-    table = np.array([np.broadcast_to(fact / unit, own.shape) for fact, unit in zip(facts, units, strict=True)]).round(
-        12
-    )
+    unit = own.max()
+    facts = own / unit, times.lendable / unit, samples, most, passes * overheads.reread / unit, away / unit, wire / unit
+    table = np.array(np.broadcast_arrays(*facts)).round(12)
 
     members = [np.flatnonzero(teams & (column > 0)) for column in table[1].T]
     stages = {stage: _Stage(*table[:, among, stage]) for stage, among in enumerate(members) if len(among) > 1}

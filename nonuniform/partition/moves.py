@@ -30,7 +30,7 @@ class Moves(NamedTuple):
 
 
 def one_holder(placement: Placement, offset: int = 0) -> Ints:
-    """[units]: one rank for each unit, taking turns. It counts the unit in a norm, or writes it to a file."""
+    """[units]: one rank for each unit, taking turns. It writes the unit to a file, for example."""
     units = np.arange(len(placement))
     return placement.pick(units, units + offset)
 

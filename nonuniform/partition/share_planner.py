@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from nonuniform.partition.layout import Floats, Ints, Mask
-from nonuniform.partition.loans import choose_loans
+from nonuniform.partition.loans import choose_loans, strides
 from nonuniform.partition.shares import NO_LOANS, Shares
 from nonuniform.partition.splits import apportion, split_batch
 from nonuniform.partition.timing import Overheads, Times, inverse, step_seconds
@@ -103,8 +103,9 @@ def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
                 shares = _widened(times, rules, batch.reshape(teams, -1), damaged, pools)
             if nth == 0 or shares.pooled.any():  # The later batches rely on sharing by tokens.
                 yield shares
-            if rules.lend and (lending := _with_loans(times, rules, shares)) is not None:
-                yield lending
+            for stride in strides(times.layers) if rules.lend else ():
+                if (lending := _with_loans(times, rules, replace(shares, stride=stride))) is not None:
+                    yield lending
 
 
 def _batches(times: Times, rules: Rules, pooling: bool) -> Iterator[Ints]:

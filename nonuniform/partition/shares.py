@@ -1,6 +1,7 @@
 """How one step's work is divided: each replica's samples, the passes, and the tokens that are lent."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from nonuniform.partition.layout import Floats, Ints, Layout, Mask
 class Loans(NamedTuple):
     """In each pass, group `lenders[i]` has `shares[i]` of its tokens computed by group `helpers[i]`.
 
-    Both are in one stage, run only that stage's own chunks, and have as many passes. No group both lends and helps.
+    That is a mean over the layers; see `Shares.stride`. Both groups are in one stage, run only that stage's own chunks,
+    and have as many passes. No group both lends and helps.
     """
 
     lenders: Ints
@@ -40,6 +42,10 @@ class Shares:
     """Whether latent attention fetches a cut sequence's earlier keys and values, instead of expanding their latents."""
     seq_len: int | None = None
     """The tokens of a sample by which loans are sized, since a helper does not know those of its lenders."""
+    stride: float = 1.0
+    """One layer in so many lends, and for all of them, so that the helpers read only that layer's weights again."""
+    lends_for: Mapping[str, int] = field(default_factory=dict)
+    """By the name of an MLP's or experts' set: for how many layers it lends. The default is 1."""
 
     @classmethod
     def plain(cls, layout: Layout, batch: Ints, micro_batch: int) -> "Shares":

@@ -1,5 +1,6 @@
 """From a running job's plan to its `Times` and its `Shares`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +12,7 @@ from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.leftovers import SHARING_BLOCKS, head_shares
+from nonuniform.partition.loans import lends_for
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
@@ -78,7 +80,9 @@ class SharePlanner:
         times = self.times(plan)
         damaged = (by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
         shares = plan_shares(times if gain is None else times.faster(gain), rules, damaged)
-        return replace(shares, seq_len=self.workload.seq_len)
+        alike = self._alike if shares.stride > 1 else []
+        layers = {name: count for names in alike for name, count in lends_for(names, shares.stride).items()}
+        return replace(shares, seq_len=self.workload.seq_len, lends_for=layers)
 
     def needed_speed(self, plan: Plan) -> Floats:
         """[teams, stages, replicas]: what boost would have to make up for. A straggler's reason is its own."""
@@ -127,9 +131,10 @@ class SharePlanner:
                 counts *= here[..., None, None]
                 used, width = counts.any(axis=0), min(layout.scopes[first.scope].width, layout.tp)
                 held = sum(own * units.weight_bytes for own, units in zip(counts, block, strict=True))
-                sharing = counts[0].reshape(*speeds.shape[:2], -1, width).sum(axis=3).max(axis=2) > first.count
+                sharing = np.zeros(speeds.shape[:2], bool)
                 if kind == "attention":
-                    _divide_shared(counts, block, computing[first.name], ranks, speeds)
+                    groups = _divide_shared(counts, block, computing[first.name], ranks, speeds)
+                    sharing = groups.reshape(*sharing.shape, -1).any(axis=2)
                 loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
                 slowest = _slowest(np.asarray(loads), speeds, width)
                 known[key] = slowest, np.asarray(used), np.max(held, axis=(2, 3)), sharing
@@ -173,6 +178,7 @@ class SharePlanner:
             lanes=np.maximum(lanes, 1),
             overheads=overheads,
             interleave=layout.interleave,
+            layers=max(map(len, self._alike), default=1),
         )
 
     @cached_property
@@ -181,6 +187,16 @@ class SharePlanner:
         workload, ranks = self.workload, self.planner.layout.ep
         layers = [(1, work.keys) for work in workload.sets.values() if work.keys is not None]
         return price_cutting(layers, self.hardware, ranks, workload.seq_len or 1, workload.value_bytes, forwards=1)
+
+    @cached_property
+    def _alike(self) -> list[list[str]]:
+        """The sets whose tokens can be lent, in lists of those that have the same chunks and the same work."""
+        kinds = ("dense", "experts") if self.planner.layout.team_size == 1 else ("experts",)
+        alike = defaultdict(list)
+        for units, *_ in self._blocks:
+            if (work := self.workload.sets[units.name]).kind in kinds:
+                alike[units.chunks, units.count, work].append(units.name)
+        return list(alike.values())
 
     @cached_property
     def _blocks(self) -> list[list[UnitSet]]:
@@ -197,16 +213,21 @@ def head_work(computing: Mask, speeds: Floats, key_heads: int) -> Floats:
     return np.array([shares.sum(axis=0), shares.reshape(key_heads, -1, len(speeds)).max(axis=1).sum(axis=0)])
 
 
-def _divide_shared(counts: Floats, block: list[UnitSet], heads: Placement, ranks: Ints, speeds: Floats) -> None:
-    """In `counts` [sets, *ranks.shape], let a head that several ranks share count for each by its share."""
+def _divide_shared(counts: Floats, block: list[UnitSet], heads: Placement, ranks: Ints, speeds: Floats) -> Mask:
+    """In `counts` [sets, *ranks.shape], let a head that several ranks share count for each by its share.
+
+    Returns which of attention's groups share heads.
+    """
     width = heads.groups.width
     counts, ranks, speeds = counts.reshape(len(block), -1, width), ranks.reshape(-1, width), speeds.reshape(-1, width)
-    sharing = np.flatnonzero(counts[0].sum(axis=1) > block[0].count)
+    shares_heads = counts[0].sum(axis=1) > block[0].count
+    sharing = np.flatnonzero(shares_heads)
     known: dict[bytes, Floats] = {}
     for group, computing in zip(sharing, heads.of_groups(heads.groups.group_of[ranks[sharing, 0]]), strict=True):
         if (key := computing.tobytes() + speeds[group].tobytes()) not in known:
             known[key] = head_work(computing, speeds[group], block[-1].count)
         counts[:, group] = known[key][np.minimum(np.arange(len(block)), 1)]
+    return shares_heads
 
 
 def _slowest(loads: Floats, speeds: Floats, width: int) -> Floats:

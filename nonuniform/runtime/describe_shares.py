@@ -26,4 +26,4 @@ def describe_shares(layout: Layout, shares: Shares) -> dict[str, Any]:
         (stage, team), own = divmod(lender, layout.teams), loans.lenders == lender
         helpers = dict(zip(map(str, loans.helpers[own] % layout.teams), loans.shares[own].tolist(), strict=True))
         lent.append({"stage": stage, "lender": team, "what": what, "share": float(totals[lender]), "helpers": helpers})
-    return fields | {"lent": lent, "pooled": pooled, "team_size": layout.team_size}
+    return fields | {"lent": lent, "lending_stride": shares.stride, "pooled": pooled, "team_size": layout.team_size}

@@ -213,13 +213,14 @@ class CostModel:
         samples = sizes.sum(axis=1)
         lent = Lent.of(team_loans(shares), samples, ranks.live.shape[1])
         # A helper goes through its weights again even in a pass in which it is sent nothing.
-        helps = lent.joined & (lent.lent == 0)
+        helps = (lent.joined & (lent.lent == 0)) / shares.stride
         parts = self._pass(ranks, sizes, shares.pooled, lent.borrowed - lent.lent, helps)
-        own, home = parts.sum(axis=0), self._pass(ranks, sizes, shares.pooled, -1.0 * samples[:, None]).sum(axis=0)
-        return parts, lent.wait(own, home, own - alone, ranks.live.sum(axis=2), self.loan_link) - own
+        own, link = parts.sum(axis=0), self.loan_link.strided(shares.stride)
+        home = self._pass(ranks, sizes, shares.pooled, -samples[:, None] / shares.stride).sum(axis=0)
+        return parts, lent.wait(own, home, own - alone, ranks.live.sum(axis=2), link) - own
 
     def _pass(
-        self, ranks: Ranks, batch: Ints, pooled: Mask, borrowed: Floats | float, helps: Mask | bool = False
+        self, ranks: Ranks, batch: Ints, pooled: Mask, borrowed: Floats | float, helps: Floats | float = 0.0
     ) -> Floats:
         """[5, teams, stages]: the first parts of `StepTime`, for one pass.
 
@@ -228,7 +229,7 @@ class CostModel:
             batch: [teams, replicas]: the samples of the pass.
             pooled: [teams]
             borrowed: [teams, stages]: the samples' worth of tokens that a group borrows, or if negative lends.
-            helps: [teams, stages]
+            helps: [teams, stages]: the share of its layers in which a group helps.
         """
         study, layout = self.study, self.study.parallel
         live, replica, group, boost = ranks

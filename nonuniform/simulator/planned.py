@@ -10,6 +10,8 @@ from nonuniform.partition.share_planner import Rules, needed_speed, plan_shares
 from nonuniform.partition.shares import Shares
 from nonuniform.partition.timing import Times
 from nonuniform.simulator.cost import CostModel, StepTime
+from nonuniform.simulator.prices import stage_share
+from nonuniform.simulator.study import Study
 
 
 class Planned(NamedTuple):
@@ -67,4 +69,12 @@ def _times(cost: CostModel, live: Ints) -> Times:
             scores=cost.cutting.scores,
         ),
         interleave=cost.study.parallel.interleave,
+        layers=_layers_alike(cost.study),
     )
+
+
+def _layers_alike(study: Study) -> int:
+    """As in `Times`."""
+    mlps = [part.layers for part in study.model.parts if part.scope is Scope.MLP and study.shape[2] == 1]
+    in_stage = round(max([study.model.moe_layers, *mlps]) * stage_share(study))
+    return max(in_stage // study.parallel.interleave, 1)

@@ -1,8 +1,9 @@
 """Gradient sync: every holder of a unit ends with the same bits of the sum over its holders."""
 
+import itertools
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NoReturn
 
 import numpy as np
@@ -38,6 +39,7 @@ class GradientSync:
         by_chunk: dict[int, list[tuple[Shard, Homes]]] = defaultdict(list)
         known: dict[tuple[Scope, int, bytes, bytes], Homes | None] = {}  # Most layers are placed alike.
         local = set(state.local)
+        turns: dict[int, Iterator[int]] = {}
         state.fetcher.on_gradient = self._arrived
         for index, shard in reversed(list(enumerate(state.shards))):
             holders = plan.holders[shard.name]
@@ -49,8 +51,10 @@ class GradientSync:
                 by_chunk[min(state.sets[index].chunks)].append((shard, homes))
             for tensor in _trained(shard):
                 tensor.on_gradient = self._arrived if shard in local else _refuse_gradient
+            # Sets of one size take turns to be counted in the norm. Turns by unit would need copies of the rows.
+            turn = next(turns.setdefault(shard.count * state.sets[index].gradient_bytes, itertools.count(len(turns))))
             if shard in local:
-                counted = np.flatnonzero(one_holder(holders, index) == mesh.rank)
+                counted = np.flatnonzero(holders.pick(np.arange(shard.count), np.full(shard.count, turn)) == mesh.rank)
                 self._counted += [(tensor, counted) for tensor in _trained(shard)]
         for chunk in reversed(range(plan.layout.chunks)):
             start = len(self._buckets)

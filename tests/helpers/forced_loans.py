@@ -38,10 +38,11 @@ def watched(setup):
         step.update(step=planned.number, training=training)
         return planned
 
-    def logging(tokens, scope):
-        rows = find(tokens, scope)
+    def logging(tokens, scope, name):
+        rows = find(tokens, scope, name)
         if rows is not None:
             entry = step | {"rank": tokens.mesh.rank, "scope": scope.value, "lends": rows.lends, "peers": rows.peers}
+            entry["name"] = name
             with (setup.config.output / f"loans-{os.getpid()}.jsonl").open("a") as log:
                 print(json.dumps(entry), file=log)
         return rows
@@ -66,7 +67,8 @@ def forced(setup):
         dense, experts = (loans_between(layout.scopes[s], speeds, layout.pp) for s in (Scope.REPLICA, Scope.GROUP))
         working = layout.by_replica(speeds).reshape(layout.teams, -1).any(axis=1)
         passes = np.where(working, shares.passes.max(), shares.passes)
-        return replace(planned, shares=replace(shares, passes=passes, dense=dense, experts=experts))
+        shares = replace(shares, passes=passes, dense=dense, experts=experts, stride=1, lends_for={})
+        return replace(planned, shares=shares)
 
     StepPlanner.plan = lending_plan
     return watched(setup)
