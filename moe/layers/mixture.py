@@ -40,7 +40,9 @@ class MoELayer(Fusing):
         kept = len(kept_chosen)
         served = _real_among_first(kept, tokens) * self.router.top_k if choices.dropped is None else None
         dispatch = Dispatch(kept_chosen, self.experts, tokens.batch, served, in_halves=True)
-        rows, returns = self._through_experts(kept_hidden, dispatch, tokens)
+        # A lender and its helpers must fill their gradient buckets at the same points, wherever tokens travel.
+        takes_turns = dispatch.travels or has_loans(tokens.batch)
+        rows, returns = self._through_experts(kept_hidden, dispatch, tokens, takes_turns)
         dispatch.count_in_backward(rows, chosen if kept < len(chosen) else None)
         loan.serve(self._borrowed, rows)
         # What needs no expert runs while the outputs travel. Any earlier, its collectives would delay the first half.
@@ -53,21 +55,19 @@ class MoELayer(Fusing):
         warm_up_fanout(self.router.weight.shape[1], self.router.top_k, self.router.weight.dtype, device)
 
     def _through_experts(
-        self, hidden: Tensor, dispatch: Dispatch, tokens: TokenSlice, postpone: bool = True
+        self, hidden: Tensor, dispatch: Dispatch, tokens: TokenSlice, takes_turns: bool
     ) -> tuple[Tensor, list[_Return]]:
         """The experts' last output on this rank, and what waits for each trip's return.
 
-        With `postpone`, the weights' gradients wait for a transfer in backward.
+        In backward, the weights' gradients wait for the last transfers that `takes_turns`.
         """
-        # A lender and its helpers must fill their gradient buckets at the same points, wherever tokens travel.
-        takes_turns = postpone and (dispatch.travels or has_loans(tokens.batch))
         arrivals = [trip.send(hidden) for trip in dispatch.trips]
         if takes_turns:
             tokens.turns.append(reserve_turn())
         returns = []
         for trip, arrived in zip(dispatch.trips, arrivals, strict=True):
             # In backward, one weight's gradient hides this transfer, and the other's the last of the layer before.
-            rows = self.experts(arrived(), trip.counts, tokens.turns[-2:] if postpone else ())
+            rows = self.experts(arrived(), trip.counts, tokens.turns[-2:])
             returns.append(trip.collect(rows))
         if takes_turns:
             tokens.turns.append(reserve_turn())
@@ -82,7 +82,9 @@ class MoELayer(Fusing):
             weights = weights.where(chosen >= 0, 0)
             chosen, served = chosen.clamp(0, self.experts.count - 1), chosen.numel()
         dispatch = Dispatch(chosen, self.experts, tokens.batch, served, in_halves=True)
-        rows, returns = self._through_experts(hidden, dispatch, tokens, postpone=False)
+        rows, returns = self._through_experts(
+            hidden, dispatch, tokens, takes_turns=False
+        )  # So the lender gets its gradients first.
         dispatch.count_in_backward(rows, chosen[:0])  # Their lender counts them as load.
         return _combine(returns, weights)
 

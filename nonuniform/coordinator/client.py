@@ -35,7 +35,9 @@ class Generation:
         self.number, self.changed, self.leaving = message.number, message.changed, message.leaving
         self.invited, self.step, self.choice = message.invited, message.step, message.choice
         self.purpose, self.pairs, self.parked = message.purpose, message.pairs, message.parked
-        self._watched = message.watched
+        self.plain_shares, self._watched = message.plain_shares, message.watched
+        self.is_lending = False
+        """Whether the current step has loans, pooled teams or wider passes."""
         self.members = np.ones(message.world, bool)
         self.members[message.absent] = False
         self.successor: Generation | None = None
@@ -65,7 +67,7 @@ class Generation:
             self._client.send(protocol.Broken(self.number, reason))
 
     def stands(self, out_of_memory: bool = False) -> bool:
-        question = protocol.AskStands(self.number, out_of_memory)
+        question = protocol.AskStands(self.number, out_of_memory, self.is_lending)
         if not self.broken.is_set() and not self._client.ask(question, protocol.Stands).stands:
             self.broken.set()
         return not self.broken.is_set()

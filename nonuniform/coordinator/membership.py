@@ -298,6 +298,7 @@ class Membership:
                 purpose=self.purpose,
                 pairs=pairs,
                 parked=record.parked,
+                plain_shares=record.plain_shares,
                 watched=self.trail.step,
             )
         )
@@ -324,6 +325,7 @@ class Membership:
         now, size = time.monotonic(), self.settings.parallel.replica_size
         repaired = {number // size for number in self._ready}
         self.record.parked = [number for number in self.record.parked if number // size not in repaired]
+        self.record.plain_shares &= not repaired
         while self._ready:
             rank = self.ranks[self._ready.pop()]
             rank.status, rank.admitted, rank.invited, rank.heard = "member", self.generation, invited, now

@@ -35,7 +35,7 @@ class Failure(Enum):
     NCCL = auto()
     """An error of NCCL that has reached the worker's program."""
     MEMORY = auto()
-    """It has run out of memory. If its replica is damaged, that is parked; otherwise this is an `ERROR`."""
+    """It has run out of memory. Unless parking its replica or an end to lending can help, this is an `ERROR`."""
     ERROR = auto()
     """Any other exception, or a non-zero exit. The job saves and stops, unless the rank is a newcomer."""
 

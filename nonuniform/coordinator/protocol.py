@@ -102,6 +102,8 @@ class AskStands(Message):
     generation: int
     out_of_memory: bool = False
     """Whether the rank has run out of memory. The coordinator may then park its replica, which ends the generation."""
+    is_lending: bool = False
+    """Whether its step has loans, pooled teams or wider passes. The coordinator may then turn those off instead."""
 
 
 class Stands(Answer):
@@ -289,6 +291,8 @@ class NewGeneration(Message):
     """Of a probe."""
     parked: Sequence[int] = ()
     """The members that are to hold nothing, because their replica ran out of memory."""
+    plain_shares: bool = False
+    """Whether to do without loans, pooling and wider passes, because a rank ran out of memory with them."""
     watched: int | None = None
     """A step in which ranks have failed. In it, the members say which samples they take."""
 
@@ -424,6 +428,7 @@ class Record:
     fired: list[int] = field(default_factory=list)
     """The indices of the injected faults that have fired in this launch."""
     parked: list[int] = field(default_factory=list)
+    plain_shares: bool = False
     orphans: list[list[int]] = field(default_factory=list)
     """The ranks of each host that was lost and has not been replaced."""
     hosting: list[int] = field(default_factory=list)

@@ -88,16 +88,24 @@ class Referee:
         else:
             self.evict(rank, cause, Failure.HARDWARE)
 
-    def out_of_memory(self, rank: Rank) -> None:
-        """Park the rank's replica, if that has lost ranks and another can go on. That ends the generation."""
+    def out_of_memory(self, rank: Rank, is_lending: bool) -> None:
+        """Park the rank's replica, if that has lost ranks and another can go on. Otherwise end any lending.
+
+        Either ends the generation.
+        """
         job, size = self._job, self._job.settings.parallel.replica_size
         replica = range(rank.number // size * size, (rank.number // size + 1) * size)
         working = {number for number, member in job.members.items() if not member.leaving} - set(job.record.parked)
-        if rank.number not in working or working.issuperset(replica) or working.issubset(replica):
+        if rank.number in working and not working.issuperset(replica) and not working.issubset(replica):
+            job.record.parked = [*job.record.parked, *replica]
+            remedy = "its replica is parked until a rank returns to it"
+        elif is_lending:
+            job.record.plain_shares = True
+            remedy = "the job has no loans, pooling or wider passes until a rank returns"
+        else:
             return
-        job.record.parked = [*job.record.parked, *replica]
         reason = f"rank {rank.number} has run out of memory for its larger share"
-        job.log.emit("warning", message=f"{reason}, so its replica is parked until a rank returns to it")
+        job.log.emit("warning", message=f"{reason}, so {remedy}")
         job.regroup_soon(reason)
 
     def broken(self, rank: Rank, generation: int, reason: str) -> None:

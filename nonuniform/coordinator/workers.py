@@ -61,9 +61,9 @@ class Workers:
                 referee.probed(rank, generation, passed=True)
             case protocol.Working(generation, samples) if generation == job.generation:
                 rank.samples = range(*samples)
-            case protocol.AskStands(generation, out_of_memory):
+            case protocol.AskStands(generation, out_of_memory, is_lending):
                 if out_of_memory and job.stands(generation):
-                    referee.out_of_memory(rank)
+                    referee.out_of_memory(rank, is_lending)
                 peer.send(protocol.Stands(job.stands(generation)))
             case protocol.AskDevice():
                 self._bind(rank, peer, message)

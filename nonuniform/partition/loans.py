@@ -94,7 +94,7 @@ def strides(layers: int) -> list[float]:
     return sorted({layers / -(-layers // most) for most in _STRIDES})
 
 
-def lends_for(names: Sequence[str], stride: float) -> dict[str, int]:
+def cut_into_runs(names: Sequence[str], stride: float) -> dict[str, int]:
     """`Shares.lends_for` of a chunk's sets that are alike. They are cut into even runs, and the last of each lends.
 
     The helpers gain on the lender until that layer, and in backward the lender on the helpers.

@@ -13,7 +13,10 @@ from nonuniform.partition.splits import apportion, split_batch
 from nonuniform.partition.timing import Overheads, Times, inverse, step_seconds
 
 WIDEST_PASS = 1.5
-"""In micro-batches: the most that a replica takes in one pass, so that the step need not have a further one."""
+"""In micro-batches: the most that a replica takes in one pass, so that the step need not have a further one.
+
+One sample more than usual is always allowed.
+"""
 _WORTHWHILE = 1.001
 """A division that is more involved must be this much faster."""
 
@@ -160,7 +163,8 @@ def _widened(times: Times, rules: Rules, batch: Ints, damaged: Mask, pools: bool
     passes = -(-batch.max(axis=1) // rules.micro_batch)
     pooled = times.settled & (total > 0) & pools
     passes = np.where(pooled, -(-total // (replicas * rules.micro_batch)), passes)
-    fits = -(-total // healthy_passes) <= WIDEST_PASS * rules.micro_batch * replicas
+    usual = rules.micro_batch * replicas
+    fits = -(-total // healthy_passes) <= np.maximum(WIDEST_PASS * usual, usual + 1)
     widened = np.where(fits & (pooled | (not pools)), np.minimum(passes, healthy_passes), passes)
     # A healthy team whose samples divide among its ranks in every pass has nothing to gain.
     divides = total % np.maximum(widened * times.ranks.sum(axis=2).max(axis=1), 1) == 0

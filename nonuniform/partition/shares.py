@@ -53,6 +53,11 @@ class Shares:
         passes = -(-batch.reshape(layout.teams, -1).max(axis=1) // micro_batch)
         return cls(batch, passes, np.zeros(layout.teams, bool))
 
+    def are_plain(self, micro_batch: int) -> bool:
+        """Whether nothing is lent or pooled, and no pass has over `micro_batch` samples of a replica."""
+        fits = self.batch.reshape(len(self.passes), -1) <= micro_batch * self.passes[:, None]
+        return bool(fits.all()) and not (self.pooled.any() or len(self.dense.shares) or len(self.experts.shares))
+
     def samples(self, replica: int, index: int) -> range:
         """The positions in the step's batch of a replica's `index`th pass. The first passes are the larger."""
         team_size = len(self.batch) // len(self.passes)

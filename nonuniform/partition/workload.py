@@ -12,7 +12,7 @@ from nonuniform.partition.cutting import Cutting, Keys, price_cutting
 from nonuniform.partition.hardware import Hardware
 from nonuniform.partition.layout import Floats, Ints, Layout, Mask, Scope
 from nonuniform.partition.leftovers import SHARING_BLOCKS, head_shares
-from nonuniform.partition.loans import lends_for
+from nonuniform.partition.loans import cut_into_runs
 from nonuniform.partition.placement import Placement
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Placements, Planner
@@ -80,9 +80,11 @@ class SharePlanner:
         times = self.times(plan)
         damaged = (by_team(layout, plan.speeds) != 1).any(axis=(1, 2, 3))
         shares = plan_shares(times if gain is None else times.faster(gain), rules, damaged)
-        alike = self._alike if shares.stride > 1 else []
-        layers = {name: count for names in alike for name, count in lends_for(names, shares.stride).items()}
-        return replace(shares, seq_len=self.workload.seq_len, lends_for=layers)
+        return replace(shares, seq_len=self.workload.seq_len, lends_for=self.lends_for(shares.stride))
+
+    def lends_for(self, stride: float) -> dict[str, int]:
+        """As in `Shares`."""
+        return {name: count for names in self._alike for name, count in cut_into_runs(names, stride).items()}
 
     def needed_speed(self, plan: Plan) -> Floats:
         """[teams, stages, replicas]: what boost would have to make up for. A straggler's reason is its own."""

@@ -1,7 +1,7 @@
 """From one committed step to the next: its plan, its share of the batch, and what moves behind it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -34,7 +34,7 @@ class Batching:
     Args:
         global_batch: The samples of a step, over all replicas.
         micro_batch: The most samples that a replica takes in one pass. With `Lending`, a damaged job may take up to
-            half as many again.
+            half as many again, or one more.
         elastic: Whether the batch may shrink while the job is damaged.
         validate_every: If set, `Job.steps` also yields a validation after so many steps, and at the end.
         validation_samples: The samples of a validation.
@@ -224,11 +224,14 @@ class StepPlanner:
 
     def _divide(self, plan: Plan, samples: int, training: bool) -> Shares:
         """Planned anew only when the plan, the size or the measured boost has changed."""
-        batching, key = self._batching, (plan.digest, samples)
+        batching, generation, key = self._batching, self._manager.generation, (plan.digest, samples)
         if training not in self._shares or self._shares[training][0] != key:
+            planner = replace(self._share_planner, lend=False) if generation.plain_shares else self._share_planner
             elastic, gain = batching.elastic and training, self._boost.gain
-            self._shares[training] = key, self._share_planner.shares(plan, samples, batching.micro_batch, elastic, gain)
-        return self._shares[training][1]
+            self._shares[training] = key, planner.shares(plan, samples, batching.micro_batch, elastic, gain)
+        shares = self._shares[training][1]
+        generation.is_lending = not shares.are_plain(batching.micro_batch)
+        return shares
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:
         manager, rebalancer, committed = self._manager, self._manager.rebalancer, self._manager.plan

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from chats import save_tokenizer, word, write_rows
-from forced_loans import forced, lent, work
+from forced_loans import forced, lending_layers, lent, work
 from harness import distance, fault, slow, train
 from packed_reference import PackedReference
 
@@ -40,6 +40,8 @@ def test_loans_begin_with_a_failure_and_end_with_a_rejoin(fork_server, tmp_path,
     assert not lent(run, 1) and not lent(run, 9)
     assert lent(run, 4, "replica") == {(1, 2), (1, 3)}
     assert lent(run, 4, "group") == ({(1, 2), (1, 3)} if model == "moe" else set())
+    assert lending_layers(run, 3) == ({0, 2} if model == "moe" else {1})
+    assert lending_layers(run, 4) == ({0, 1, 2} if model == "moe" else {0, 1})
     # Work is counted where it is done. The sum is the same, though the helper has more than its samples' share.
     healthy, lending = work(run, 1), work(run, 4)
     (samples,) = {layout["batch"][1] for layout in run.events("layout") if layout["tp"][0] == [1]}
@@ -155,3 +157,17 @@ def test_the_planner_lends_where_no_sequence_can_move(fork_server, tmp_path, mod
     options = ["parallel.tp=4", "parallel.lend_tokens=true", "train.global_batch=2", "train.steps=4", "data.seq_len=40"]
     run = lend(fork_server, tmp_path, *MODELS[model], *options, faults=[fault(2, 3)], recipe="forced_loans:watched")
     assert not lent(run, 1) and {lender for lender, _ in lent(run, 4)} == {0, 1, 2}
+
+
+@pytest.mark.parametrize("layout", ["{}", *slow("{fsdp: true}", "{pp: 2}")])
+def test_a_small_loan_is_made_in_few_layers(fork_server, tmp_path, layout):
+    options = [f"parallel={layout}", "parallel={tp: 3, lend_tokens: true}", "train.global_batch=2", "train.steps=4"]
+    options += [
+        "model={num_hidden_layers: 4, mlp_only_layers: []}",
+        "data.seq_len=40",
+        "train.recompute=true",
+        "cluster.tflops=1e-4",
+    ]
+    run = lend(fork_server, tmp_path, *options, faults=[fault(2, 2, phase="backward")], recipe="forced_loans:watched")
+    stride = run.events("layout")[-1]["lending_stride"]
+    assert lending_layers(run, 4) == {2: {1, 3}, 4: {3}}[stride]

@@ -1,9 +1,11 @@
 """Jobs that follow the planner of shares, against one float64 process."""
 
 import pytest
+import torch
 from harness import fault, slow, train
 
 from moe.training.preview import preview
+from moe.training.recipe import native
 
 LATENT = [
     "model={model_type: deepseek_v3, hidden_size: 18, num_hidden_layers: 2, num_attention_heads: 3}",
@@ -28,6 +30,39 @@ def test_without_tp_or_ep_passes_widen_and_loans_even_out_the_rest(fork_server, 
     assert last["batch"] == [3, 3, 2, 0]
     assert [(each["lender"], list(each["helpers"])) for each in last["lent"]] == [(0, ["2"]), (1, ["2"])]
     assert_as_planned(run, [3])
+    run.assert_exact()
+
+
+def short_of_memory(setup):
+    """Logs each pass. In step 3, a rank has no room for two sequences."""
+    recipe = native(setup)
+
+    def hook(module, arguments):
+        batch = arguments[-1]
+        step = batch.samples.start // 4 + 1
+        if step == 3 and len(batch.samples) > 1:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if batch.samples:
+            (setup.config.output / f"pass-{step}-{batch.index}-{len(batch.samples)}").touch()
+
+    recipe.model.register_forward_pre_hook(hook)
+    return recipe
+
+
+def test_a_lost_rank_adds_a_pass_only_after_the_wider_one_has_run_out_of_memory(fork_server, tmp_path):
+    layout = "parallel={dp: 4, tp: 1, device: cpu, lend_tokens: true}"
+    sizes = ["train.global_batch=4", "train.micro_batch=1", "train.steps=20"]
+    faults = [fault(2, 3), fault(5, 3, "rejoin"), fault(19, 1)]
+    run = train(fork_server, tmp_path, layout, *sizes, faults=faults, recipe=f"{__name__}:short_of_memory")
+
+    def passes(step):
+        """Their numbers and sizes."""
+        return {tuple(map(int, path.name.split("-")[2:])) for path in run.setup.config.output.glob(f"pass-{step}-*")}
+
+    assert passes(2) == passes(20) == {(0, 1), (0, 2)} and passes(4) == {(0, 1), (1, 1)}
+    (warning,) = run.events("warning")
+    assert "no loans, pooling or wider passes" in warning["message"] and not run.events("rollback")
+    assert [event["rank"] for event in run.events("failure")] == [3, 1]
     run.assert_exact()
 
 

@@ -58,7 +58,7 @@ def watched(setup):
 
 
 def forced(setup):
-    """Every damaged or slow group lends `SHARE` of its tokens, in validations too."""
+    """Every damaged or slow group lends `SHARE` of its tokens, in validations too. Odd steps have a stride of 2."""
     plan = StepPlanner.plan
 
     def lending_plan(planner, *arguments):
@@ -67,23 +67,34 @@ def forced(setup):
         dense, experts = (loans_between(layout.scopes[s], speeds, layout.pp) for s in (Scope.REPLICA, Scope.GROUP))
         working = layout.by_replica(speeds).reshape(layout.teams, -1).any(axis=1)
         passes = np.where(working, shares.passes.max(), shares.passes)
-        shares = replace(shares, passes=passes, dense=dense, experts=experts, stride=1, lends_for={})
+        stride = 1 + planned.number % 2
+        layers = planner._share_planner.lends_for(stride)
+        shares = replace(shares, passes=passes, dense=dense, experts=experts, stride=stride, lends_for=layers)
         return replace(planned, shares=shares)
 
     StepPlanner.plan = lending_plan
     return watched(setup)
 
 
-def lent(run, step=None, scope=None, training=True):
-    """The pairs of ranks between which rows were lent, in one step or in any."""
+def _lenders_entries(run, step, scope, training):
     lines = (line for path in run.setup.config.output.glob("loans-*") for line in path.read_text().split("\n")[:-1])
-    return {
-        (entry["rank"], int(peer))
+    return [
+        entry
         for entry in map(json.loads, lines)
         if entry["lends"] and entry["training"] == training
         if step in (None, entry["step"]) and scope in (None, entry["scope"])
-        for peer in entry["peers"]
-    }
+    ]
+
+
+def lent(run, step=None, scope=None, training=True):
+    """The pairs of ranks between which rows were lent, in one step or in any."""
+    entries = _lenders_entries(run, step, scope, training)
+    return {(entry["rank"], int(peer)) for entry in entries for peer in entry["peers"]}
+
+
+def lending_layers(run, step):
+    """The numbers of the layers in which rows were lent."""
+    return {int(entry["name"].split(".")[1]) for entry in _lenders_entries(run, step, None, True)}
 
 
 def work(run, step):

@@ -19,7 +19,7 @@ from nonuniform.config.loader import read_config
 from nonuniform.config.schema import parse
 from nonuniform.layers import Attention, GatedMLP
 from nonuniform.partition.layout import Layout, Scope
-from nonuniform.partition.loans import MOST_HELPERS, MOST_LENDERS, MOST_LENT
+from nonuniform.partition.loans import MOST_HELPERS, MOST_LENDERS, MOST_LENT, cut_into_runs, strides
 from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner
 from nonuniform.partition.shares import Loans, Shares
@@ -60,13 +60,13 @@ def plan_without(divider, *lost):
     return plan_with(divider, ~np.isin(np.arange(divider.planner.layout.world), lost))
 
 
-def synthetic(layout, lend, experts, equal_passes=False):
-    """Of a model with a layer in each chunk, whose experts are spread like any units."""
+def synthetic(layout, lend, experts, equal_passes=False, layers=1):
+    """Of a model with so many `layers` in each chunk, whose experts are spread like any units."""
     sets, works = [], {}
-    for chunk in range(layout.chunks):
+    for chunk, layer in itertools.product(range(layout.chunks), range(layers)):
         kinds = {"attention": (12, layout.scope_of(Scope.ATTENTION)), "dense": (640, Scope.REPLICA)}
         for kind, (count, scope) in (kinds | {"experts": (24, Scope.GROUP)} if experts else kinds).items():
-            sets.append(UnitSet(f"{kind} {chunk}", count, scope, 1 << 20, chunks=(chunk,)))
+            sets.append(UnitSet(f"{kind} {chunk} {layer}", count, scope, 1 << 20, chunks=(chunk,)))
             works[sets[-1].name] = Work(1e8 / count, kind)
     hardware = parse(Config, {}).cluster.figures()
     return SharePlanner(Planner(layout, sets), Workload(works, 4096, 4096, 2), hardware, layout.dp, lend, equal_passes)
@@ -79,7 +79,8 @@ def test_any_damage_gives_shares_that_the_trainer_can_follow(seed):
     degrees = ((Scope.ATTENTION, 1),) if tp > 1 and seed % 4 == 0 else ()
     layout = Layout.build(teams * team_size, tp, tp * team_size, None, pp, 1 + (pp > 1) * (seed % 2), degrees)
     lend, fsdp, elastic = ["auto", True, False][seed % 3], seed % 5 == 0, seed % 7 == 0
-    divider = synthetic(layout, lend, experts=team_size > 1 or seed % 2, equal_passes=fsdp)
+    layers = [1, 2, 5, 9][seed // 3 % 4]
+    divider = synthetic(layout, lend, experts=team_size > 1 or seed % 2, equal_passes=fsdp, layers=layers)
     samples, micro_batch = int(random.integers(1, 6 * layout.dp)), int(random.integers(1, 5))
 
     healthy = divider.shares(plan_without(divider), samples, micro_batch, elastic)
@@ -103,14 +104,18 @@ def test_any_damage_gives_shares_that_the_trainer_can_follow(seed):
         taken += itertools.chain(*passes)
         takers = (times.ranks[team] > 0).sum(axis=1).min() if shares.pooled[team] else 1
         widens = lend and (shares.pooled[team] or tp * team_size == 1 or degrees or tp == 1)
-        assert all(len(each) <= micro_batch * takers * (1.5 if widens else 1) for each in passes)
+        usual = micro_batch * takers
+        assert all(len(each) <= (max(1.5 * usual, usual + 1) if widens else usual) for each in passes)
     assert taken == list(range(shares.batch.sum()))
     assert not shares.pooled.any() or (lend and layout.degree(Scope.ATTENTION) == 1)
 
     lenders, helpers, parts = team_loans(shares)
     assert lend or not len(parts)
     assert not set(lenders) & set(helpers) and np.array_equal(lenders // teams, helpers // teams)
-    assert (parts > 0).all() and (np.bincount(lenders, parts) < 1).all()
+    assert (parts > 0).all() and (np.bincount(lenders, parts) * max(shares.lends_for.values()) < MOST_LENT + 1e-6).all()
+    for chunk in range(layout.chunks):
+        counts = [shares.lends_for[f"{'dense' if team_size == 1 else 'experts'} {chunk} {n}"] for n in range(layers)]
+        assert sum(counts) == layers and counts[-1] and layers / np.count_nonzero(counts) == shares.stride
     joined = np.append(lenders, helpers) % teams
     assert len(set(shares.passes[joined])) <= 1
     assert (chunk_stages(layout, plan.speeds)[joined] == np.arange(layout.chunks) % pp).all()
@@ -145,10 +150,41 @@ def test_a_slow_link_turns_lending_down_and_then_off_unless_it_is_forced():
     assert lent(0.001, "true") >= lent(50) > lent(0.2) > lent(0.001) == 0
 
 
-@pytest.mark.parametrize(("micro_batch", "passes"), [(1, 5), (2, 2), (4, 1)])
-def test_without_tp_or_ep_passes_widen_by_at_most_a_half(micro_batch, passes):
-    divider = planner_of(*DENSE, "parallel={dp: 8, tp: 1}")
-    assert divider.shares(plan_without(divider, 3), 32, micro_batch, False).passes.max() == passes
+@pytest.mark.parametrize("fsdp", ["false", "true"])
+@pytest.mark.parametrize(("samples", "micro_batch"), [(8, 1), (32, 1), (32, 2), (32, 4), (48, 3)])
+def test_without_tp_or_ep_a_lost_rank_adds_no_pass(samples, micro_batch, fsdp):
+    divider = planner_of(*DENSE, f"parallel={{dp: 8, tp: 1, fsdp: {fsdp}}}")
+    healthy, damaged = (divider.shares(plan_without(divider, *lost), samples, micro_batch, False) for lost in ([], [3]))
+    assert damaged.passes.max() == healthy.passes.max()
+    assert healthy.are_plain(micro_batch) and not damaged.are_plain(micro_batch)
+
+
+def test_the_rank_that_takes_a_second_sequence_lends_most_of_its_mlp_tokens():
+    divider = planner_of(*DENSE, "parallel={dp: 8, tp: 1}", "cluster.across_gb_per_second=1000")
+    plan = plan_without(divider, 3)
+    seconds = step_seconds(divider.times(plan), divider.shares(plan, 8, 1, False))
+    healthy = step_seconds(divider.healthy, Shares(np.ones(1, int), np.ones(1, int), np.zeros(1, bool)))
+    assert 8 / 7 < seconds / healthy < 1.2
+
+
+def test_the_smaller_a_loan_the_fewer_layers_make_it():
+    def shares(tp, pp=1, interleave=1):
+        layout = f"parallel={{dp: 4, tp: {tp}, pp: {pp}, interleave: {interleave}, lend_tokens: true}}"
+        divider = planner_of(*DENSE, "model.num_hidden_layers=16", layout)
+        return divider.shares(plan_without(divider, 0), 4, 1, False)
+
+    assert [shares(tp).stride for tp in (2, 4, 32)] == [1, 2, 4]
+    assert [int(name.split(".")[1]) for name, count in shares(32).lends_for.items() if count] == [3, 7, 11, 15]
+    assert shares(32, pp=2, interleave=8).stride == 1  # The next stage would wait for a lender that is behind.
+
+
+@pytest.mark.parametrize("layers", range(1, 65))
+def test_each_layer_that_lends_ends_a_run_of_those_that_it_lends_for(layers):
+    for stride in strides(layers):
+        counts = np.array(list(cut_into_runs(list(map(str, range(layers))), stride).values()))
+        ends = np.flatnonzero(counts)
+        assert np.array_equal(counts[ends].cumsum(), ends + 1) and ends[-1] == layers - 1
+        assert layers / len(ends) == stride and counts.max() == np.ceil(stride) <= 8
 
 
 def test_a_team_without_tp_pools_instead_of_adding_a_pass():
@@ -189,22 +225,29 @@ def test_a_team_with_a_rank_that_is_leaving_neither_lends_nor_helps():
     assert (lenders.tolist(), helpers.tolist()) == ([0], [2])
 
 
-@pytest.mark.parametrize(("share", "wire"), [(0.1, 0.5), (0.5, 0.5), (0.2, 20)])
-def test_the_modelled_time_of_a_loan_is_what_playing_it_out_gives(share, wire):
+@pytest.mark.parametrize(
+    ("share", "wire", "stride"),
+    [(0.1, 0.5, 1), (0.5, 0.5, 1), (0.2, 20, 1), (0.05, 0.5, 4), (0.2, 0.5, 2), (0.2, 0.5, 4), (0.1, 20, 4)],
+)
+def test_the_modelled_time_of_a_loan_is_what_playing_it_out_gives(share, wire, stride):
     """Layer by layer, a lender and a helper go on as soon as what they need has arrived."""
-    attention, mlp, reread, latency, layers = np.array([1.3, 1]), np.array([2.6, 2]), 0.05, 0.1, 2000
+    attention, mlp, reread, latency, layers = np.array([1.3, 1]), np.array([2.6, 2]), 0.05, 0.1, 8000
     lender = helper = 0.0
-    for _ in range(layers):
-        trip, sent = (latency + share * wire) / 2, lender + attention[0]
-        helper = max(helper + attention[1] + mlp[1], sent + trip) + share * mlp[1] + reread
-        lender = max(sent + (1 - share) * mlp[0], helper + trip)
+    for layer in range(1, layers + 1):
+        if layer % stride:
+            lender, helper = np.array([lender, helper]) + attention + mlp
+            continue
+        lent = share * stride
+        trip, sent = (latency + lent * wire) / 2, lender + attention[0]
+        helper = max(helper + attention[1] + mlp[1], sent + trip) + lent * mlp[1] + reread
+        lender = max(sent + (1 - lent) * mlp[0], helper + trip)
     times = Times(
         attention.reshape(2, 1, 1), np.zeros((2, 1, 1)), mlp[:, None], np.zeros((2, 1)), np.ones((2, 1, 1), int),
         np.ones(2, bool), overheads=Overheads(reread, latency, wire),
     )  # fmt: skip
     one = np.ones(2, int)
     shares = Shares(one, one, np.zeros(2, bool), dense=Loans(np.array([0]), np.array([1]), np.array([share])))
-    assert step_seconds(times, shares) == pytest.approx(lender / layers, rel=1e-3)
+    assert step_seconds(times, replace(shares, stride=stride)) == pytest.approx(lender / layers, rel=1e-3)
 
 
 def test_last_bits_of_the_times_do_not_steer():
