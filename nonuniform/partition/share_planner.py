@@ -59,9 +59,12 @@ def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
     present = times.able.any(axis=1)
     if not rules.samples or (not (damaged & present).any() and times.able.sum() >= rules.dp):
         return whole_samples(apportion(rules.samples, times.able.ravel().astype(float)), len(damaged), rules)
+    tried = strides(times.layers) if rules.lend else []
     if rules.lend is True:
+        # A longer stride leaves less work to hide the link behind, so the link's real figures choose it.
+        tried = [plan_shares(times, replace(rules, lend="auto"), damaged).stride] if len(tried) > 1 else tried
         times = replace(times, overheads=Overheads(reread=times.overheads.reread))
-    candidates = list(_candidates(times, rules, damaged))
+    candidates = list(_candidates(times, rules, damaged, tried))
     if rules.lend is True:
         candidates = [each for each in candidates if len(each.dense.shares) + len(each.experts.shares)] or candidates
     best, best_rate = candidates[0], 0.0
@@ -93,7 +96,7 @@ def _shares(batch: Ints, passes: Ints, pooled: Mask, rules: Rules) -> Shares:
     return Shares(batch.ravel(), passes, pooled, fetch_keys=rules.fetch_keys)
 
 
-def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
+def _candidates(times: Times, rules: Rules, damaged: Mask, loan_strides: list[float]) -> Iterator[Shares]:
     """The simpler ones first."""
     teams, _, replicas = times.ranks.shape
     pools = bool(rules.lend) and rules.pools and rules.tp * replicas > 1
@@ -106,7 +109,7 @@ def _candidates(times: Times, rules: Rules, damaged: Mask) -> Iterator[Shares]:
                 shares = _widened(times, rules, batch.reshape(teams, -1), damaged, pools)
             if nth == 0 or shares.pooled.any():  # The later batches rely on sharing by tokens.
                 yield shares
-            for stride in strides(times.layers) if rules.lend else ():
+            for stride in loan_strides:
                 if (lending := _with_loans(times, rules, replace(shares, stride=stride))) is not None:
                     yield lending
 

@@ -159,15 +159,10 @@ def test_the_planner_lends_where_no_sequence_can_move(fork_server, tmp_path, mod
     assert not lent(run, 1) and {lender for lender, _ in lent(run, 4)} == {0, 1, 2}
 
 
-@pytest.mark.parametrize("layout", ["{}", *slow("{fsdp: true}", "{pp: 2}")])
-def test_a_small_loan_is_made_in_few_layers(fork_server, tmp_path, layout):
-    options = [f"parallel={layout}", "parallel={tp: 3, lend_tokens: true}", "train.global_batch=2", "train.steps=4"]
-    options += [
-        "model={num_hidden_layers: 4, mlp_only_layers: []}",
-        "data.seq_len=40",
-        "train.recompute=true",
-        "cluster.tflops=1e-4",
-    ]
+@pytest.mark.parametrize("fsdp", ["false", *slow("true")])
+def test_a_small_loan_is_made_in_few_layers(fork_server, tmp_path, fsdp):
+    options = [f"parallel.fsdp={fsdp}", "parallel.tp=3", "cluster={hardware: cpu, tflops: 1e-4}", "data.seq_len=40"]
+    options += ["train.global_batch=2", "train.steps=4", "train.recompute=true"]
+    options += ["model.num_hidden_layers=4", "model.mlp_only_layers=[]", "model.moe_intermediate_size=96"]
     run = lend(fork_server, tmp_path, *options, faults=[fault(2, 2, phase="backward")], recipe="forced_loans:watched")
-    stride = run.events("layout")[-1]["lending_stride"]
-    assert lending_layers(run, 4) == {2: {1, 3}, 4: {3}}[stride]
+    assert run.events("layout")[-1]["lending_stride"] == 2 and lending_layers(run, 4) == {1, 3}

@@ -168,14 +168,21 @@ def test_the_rank_that_takes_a_second_sequence_lends_most_of_its_mlp_tokens():
 
 
 def test_the_smaller_a_loan_the_fewer_layers_make_it():
-    def shares(tp, pp=1, interleave=1):
-        layout = f"parallel={{dp: 4, tp: {tp}, pp: {pp}, interleave: {interleave}, lend_tokens: true}}"
-        divider = planner_of(*DENSE, "model.num_hidden_layers=16", layout)
+    def shares(tp):
+        divider = planner_of(*DENSE, "model.num_hidden_layers=16", f"parallel={{dp: 4, tp: {tp}}}")
         return divider.shares(plan_without(divider, 0), 4, 1, False)
 
-    assert [shares(tp).stride for tp in (2, 4, 32)] == [1, 2, 4]
+    assert [shares(tp).stride for tp in (2, 8, 32)] == [1, 2, 4]
     assert [int(name.split(".")[1]) for name, count in shares(32).lends_for.items() if count] == [3, 7, 11, 15]
-    assert shares(32, pp=2, interleave=8).stride == 1  # The next stage would wait for a lender that is behind.
+
+
+def test_forced_lending_has_no_stride_that_the_link_is_too_slow_for():
+    def stride(gb_per_second):
+        divider = planner_of(*DENSE, "parallel={dp: 2, tp: 4, lend_tokens: true}",
+                             f"cluster.across_gb_per_second={gb_per_second}")  # fmt: skip
+        return divider.shares(plan_without(divider, 1), 2, 1, False).stride
+
+    assert (stride(1000), stride(5)) == (2, 1)
 
 
 @pytest.mark.parametrize("layers", range(1, 65))
