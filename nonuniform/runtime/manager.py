@@ -258,6 +258,8 @@ class Manager:
 
     def _regroup(self) -> None:
         """Leave the generation, join the next, and agree with its members on the state to go on from."""
+        if self._updating:  # An error has cut the update short, so this rank's state is of no step.
+            self._plan, self._updating = None, False
         self.abort()
         self._enter(State.REGROUPING)
         self._connect()

@@ -220,3 +220,31 @@ def test_work_after_leaving_the_job_has_no_deadline_and_its_error_counts(fork_se
     assert (tmp_path / "a/result").exists()
     outcome, _ = run_ranks(fork_server, work_on_alone, 2, [str(tmp_path / "b"), "fails"], status="error")
     assert "rank 0 exited with status 1" in outcome.message
+
+
+def fail_in_the_update(arguments):
+    folder, ranks = arguments
+    failing = [int(os.environ["RANK"]) in ranks]
+
+    class HalfDone(AdamW):
+        def update(self, rows, step, divisor):
+            if step == 3 and failing and failing.pop():
+                super().update(rows[:1], step, divisor)
+                job.mesh.world._generation.fail("a link is down")  # Which excuses any error.
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            super().update(rows, step, divisor)
+
+    model, data = regression(seed=0)
+    job = Job(model, HalfDone(lr=0.01), Batching(8, 2), {"output": folder, "checkpoint": {"every": 1}})
+    for step in job.steps(6):
+        with step:
+            for batch in step.micro_batches():
+                step.backward(squared_errors(model, data[list(batch.samples)]).sum(), len(batch.samples))
+            step.commit()
+
+
+@pytest.mark.parametrize("ranks", [[0, 1], *slow([1])])
+def test_half_an_update_is_never_taken_for_the_step_before(fork_server, tmp_path, ranks):
+    _, events = run_ranks(fork_server, fail_in_the_update, 2, [str(tmp_path), ranks])
+    assert of_kind(events, "broken") and len(of_kind(events, "rollback")) == (ranks == [0, 1])
+    assert_saved(tmp_path, 6)
