@@ -59,7 +59,7 @@ class MoELayer(Fusing):
     ) -> tuple[Tensor, list[_Return]]:
         """The experts' last output on this rank, and what waits for each trip's return.
 
-        In backward, the weights' gradients wait for the last transfers that `takes_turns`.
+        In backward, the weights' gradients wait for the last two of `tokens.turns`. `takes_turns` adds this layer's.
         """
         arrivals = [trip.send(hidden) for trip in dispatch.trips]
         if takes_turns:
@@ -82,9 +82,9 @@ class MoELayer(Fusing):
             weights = weights.where(chosen >= 0, 0)
             chosen, served = chosen.clamp(0, self.experts.count - 1), chosen.numel()
         dispatch = Dispatch(chosen, self.experts, tokens.batch, served, in_halves=True)
-        rows, returns = self._through_experts(
-            hidden, dispatch, tokens, takes_turns=False
-        )  # So the lender gets its gradients first.
+        # With the turns of this layer's own tokens, the weights' gradients come after the return to the lender, and no
+        # later than those of the own tokens. So buckets fill where they do in the lender.
+        rows, returns = self._through_experts(hidden, dispatch, tokens, takes_turns=False)
         dispatch.count_in_backward(rows, chosen[:0])  # Their lender counts them as load.
         return _combine(returns, weights)
 

@@ -111,6 +111,7 @@ class Loan(BaseModel):
     lender: int
     what: list[str]
     helpers: dict[int, float]
+    stride: int = 1
 
 
 class Layout(Event):

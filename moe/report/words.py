@@ -25,7 +25,8 @@ def describe_loans(
         lender = f"Stage {loan['stage']} of {who}" if staged else who.capitalize()
         what = " and ".join({"dense": "MLP", "experts": "expert"}.get(kind, kind) for kind in loan["what"])
         helpers = ", ".join(f"{share:.1%} to {who} {helper}" for helper, share in loan["helpers"].items())
-        yield f"{lender} {loan['lender']} lends {what} tokens: {helpers}."
+        where = f" One layer lends for up to {loan['stride']}." * (loan.get("stride", 1) > 1)
+        yield f"{lender} {loan['lender']} lends {what} tokens: {helpers}.{where}"
     if len(lent) > _MOST_LENDERS:
         yield f"{len(lent) - _MOST_LENDERS} more groups lend tokens."
     if pooled:

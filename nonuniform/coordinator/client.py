@@ -37,7 +37,7 @@ class Generation:
         self.purpose, self.pairs, self.parked = message.purpose, message.pairs, message.parked
         self.plain_shares, self._watched = message.plain_shares, message.watched
         self.is_lending = False
-        """Whether the current step has loans, pooled teams or wider passes."""
+        """Whether this rank has tokens in a step that has loans, pooled teams or wider passes."""
         self.members = np.ones(message.world, bool)
         self.members[message.absent] = False
         self.successor: Generation | None = None

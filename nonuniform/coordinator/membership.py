@@ -128,6 +128,8 @@ class Membership:
 
     def vote(self, rank: Rank, vote: Vote) -> None:
         if vote.generation == self.generation and rank.status == "member" and self._burst is None:
+            if vote.has_worked and not rank.has_worked:  # A newcomer has taken up its share.
+                self.record.plain_shares = False
             self._votes[rank.number], rank.has_worked = vote, vote.has_worked
             if len(self._votes) == len(self.members):
                 votes, self._votes = self._votes, {}
@@ -325,7 +327,6 @@ class Membership:
         now, size = time.monotonic(), self.settings.parallel.replica_size
         repaired = {number // size for number in self._ready}
         self.record.parked = [number for number in self.record.parked if number // size not in repaired]
-        self.record.plain_shares &= not repaired
         while self._ready:
             rank = self.ranks[self._ready.pop()]
             rank.status, rank.admitted, rank.invited, rank.heard = "member", self.generation, invited, now

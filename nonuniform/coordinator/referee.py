@@ -101,7 +101,7 @@ class Referee:
             remedy = "its replica is parked until a rank returns to it"
         elif is_lending:
             job.record.plain_shares = True
-            remedy = "the job has no loans, pooling or wider passes until a rank returns"
+            remedy = "the job has no loans, pooling or wider passes for now"
         else:
             return
         reason = f"rank {rank.number} has run out of memory for its larger share"

@@ -12,7 +12,7 @@ from nonuniform.partition.shares import NO_LOANS, Loans, Shares
 from nonuniform.partition.timing import Times, pass_runs
 
 MOST_HELPERS, MOST_LENDERS = 16, 4
-"""Of one lender, and of one helper. Each is a further peer in every layer's exchange."""
+"""Of one lender, and of one helper. Each is a further peer in every exchange."""
 MOST_LENT = 0.9
 """Of a lender's tokens in any layer."""
 _STRIDES = 1, 2, 4, 8
@@ -111,10 +111,11 @@ def choose_loans(times: Times, shares: Shares, teams: Mask, everywhere: bool) ->
     """
     home = sum(repeats[:, None] * times.at_home(sizes, shares.pooled) for repeats, sizes in pass_runs(shares))
     samples = shares.batch.reshape(len(teams), -1).sum(axis=1, keepdims=True)
-    passes, overheads = shares.passes[:, None], times.overheads.strided(shares.stride)
+    stride = times.stride(shares)
+    passes, overheads = shares.passes[:, None], times.overheads.strided(stride)
     own = home + samples * times.lendable
-    most = MOST_LENT * samples / math.ceil(shares.stride)
-    away = home + times.not_lent(samples[:, 0], shares.stride) + passes * overheads.latency
+    most = MOST_LENT * samples / np.ceil(stride)
+    away = home + times.not_lent(samples[:, 0], stride) + passes * overheads.latency
     wire = overheads.wire / np.maximum(times.ranks.sum(axis=2), 1)
     # In units of the longest time, and rounded, since they steer.
     unit = own.max()

@@ -59,7 +59,7 @@ def plan_shares(times: Times, rules: Rules, damaged: Mask) -> Shares:
     present = times.able.any(axis=1)
     if not rules.samples or (not (damaged & present).any() and times.able.sum() >= rules.dp):
         return whole_samples(apportion(rules.samples, times.able.ravel().astype(float)), len(damaged), rules)
-    tried = strides(times.layers) if rules.lend else []
+    tried = strides(int(np.max(times.layers, initial=1))) if rules.lend else []
     if rules.lend is True:
         # A longer stride leaves less work to hide the link behind, so the link's real figures choose it.
         tried = [plan_shares(times, replace(rules, lend="auto"), damaged).stride] if len(tried) > 1 else tried

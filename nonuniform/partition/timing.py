@@ -29,7 +29,7 @@ class Overheads(NamedTuple):
     scores: Floats | float = 0.0
     """Of one sample's attention scores on one rank. The end of a cut sequence has more than its share of them."""
 
-    def strided(self, stride: float) -> "Overheads":
+    def strided(self, stride: Floats | float) -> "Overheads":
         """If only one layer in `stride` lends."""
         return self._replace(reread=self.reread / stride, latency=self.latency / stride)
 
@@ -57,8 +57,8 @@ class Times:
     """[teams, stages, replicas]: attention's groups, each of which takes whole sequences unless the team is pooled."""
     overheads: Overheads = FREE
     interleave: int = 1
-    layers: int = 1
-    """The most MLPs or layers of experts that are alike in one chunk."""
+    layers: Ints | int = 1
+    """[teams, stages]: the most MLPs or layers of experts that are alike in one chunk."""
 
     @cached_property
     def able(self) -> Mask:
@@ -93,7 +93,11 @@ class Times:
             seconds = np.where(pooled[:, None], total * self.pooled_sample + extra, seconds)
         return seconds + self.fixed
 
-    def not_lent(self, samples: Ints, stride: float) -> Floats:
+    def stride(self, shares: Shares) -> Floats:
+        """[teams, stages]: that of `shares`, as far as a stage's chunks are long enough for it."""
+        return np.clip(self.layers, 1, shares.stride)
+
+    def not_lent(self, samples: Ints, stride: Floats) -> Floats:
         """[teams, stages]: the lendable work for `samples` [teams] in the layers that do not lend."""
         return samples[:, None] * self.lendable * (1 - 1 / stride)
 
@@ -179,14 +183,15 @@ def pass_runs(shares: Shares) -> Iterator[tuple[Ints, Ints]]:
 def step_seconds(times: Times, shares: Shares) -> float:
     """The slowest team's passes. Each takes as long as its slowest stage, and the pipeline fills and drains once."""
     loans, ranks = team_loans(shares), times.ranks.sum(axis=2)
-    spent, overheads = np.zeros(len(shares.passes)), times.overheads.strided(shares.stride)
+    spent, stride = np.zeros(len(shares.passes)), times.stride(shares)
+    overheads = times.overheads.strided(stride)
     for index, (repeats, sizes) in enumerate(pass_runs(shares)):
         samples, home = sizes.sum(axis=1), times.at_home(sizes, shares.pooled)
         stages = home + samples[:, None] * times.lendable
         if len(loans.shares):
             lent = Lent.of(loans, samples, stages.shape[1])
             helping = lent.borrowed * times.lendable + lent.joined * (lent.lent == 0) * overheads.reread
-            home = home + times.not_lent(samples, shares.stride)
+            home = home + times.not_lent(samples, stride)
             stages = lent.wait(stages - lent.lent * times.lendable + helping, home, helping, ranks, overheads)
         spent += repeats * stages.max(axis=1)
         if index == 0:

@@ -84,7 +84,8 @@ class SharePlanner:
 
     def lends_for(self, stride: float) -> dict[str, int]:
         """As in `Shares`."""
-        return {name: count for names in self._alike for name, count in cut_into_runs(names, stride).items()}
+        alike = ([units.name for units in sets] for sets in self._alike)
+        return {name: count for names in alike for name, count in cut_into_runs(names, stride).items()}
 
     def needed_speed(self, plan: Plan) -> Floats:
         """[teams, stages, replicas]: what boost would have to make up for. A straggler's reason is its own."""
@@ -169,6 +170,9 @@ class SharePlanner:
             scores=attentions * cutting.scores,
         )
         lanes = working.reshape(*speeds.shape[:3], -1, layout.degree(Scope.ATTENTION)).any(axis=4).sum(axis=3)
+        layers = np.ones(speeds.shape[:2], np.int64)
+        for sets in self._alike:
+            layers = np.maximum(layers, runs[..., sets[0].chunks[-1]] * len(sets))
         alone = layout.team_size == 1
         return Times(
             attention=seconds["attention"],
@@ -180,7 +184,7 @@ class SharePlanner:
             lanes=np.maximum(lanes, 1),
             overheads=overheads,
             interleave=layout.interleave,
-            layers=max(map(len, self._alike), default=1),
+            layers=layers,
         )
 
     @cached_property
@@ -191,13 +195,13 @@ class SharePlanner:
         return price_cutting(layers, self.hardware, ranks, workload.seq_len or 1, workload.value_bytes, forwards=1)
 
     @cached_property
-    def _alike(self) -> list[list[str]]:
+    def _alike(self) -> list[list[UnitSet]]:
         """The sets whose tokens can be lent, in lists of those that have the same chunks and the same work."""
         kinds = ("dense", "experts") if self.planner.layout.team_size == 1 else ("experts",)
         alike = defaultdict(list)
         for units, *_ in self._blocks:
             if (work := self.workload.sets[units.name]).kind in kinds:
-                alike[units.chunks, units.count, work].append(units.name)
+                alike[units.chunks, units.count, work].append(units)
         return list(alike.values())
 
     @cached_property
@@ -257,4 +261,4 @@ def _spread(times: Times, index: Ints) -> Times:
     return replace(times, overheads=Overheads(*(np.asarray(each)[index] for each in times.overheads)), **arrays)
 
 
-_BY_TEAM = ("attention", "kept", "lendable", "fixed", "ranks", "settled", "lanes")
+_BY_TEAM = ("attention", "kept", "lendable", "fixed", "ranks", "settled", "lanes", "layers")

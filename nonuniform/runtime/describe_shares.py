@@ -1,5 +1,6 @@
 """A step's loans and pooled teams as the `layout` event tells them."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -25,5 +26,6 @@ def describe_shares(layout: Layout, shares: Shares) -> dict[str, Any]:
     for lender in lenders.tolist():
         (stage, team), own = divmod(lender, layout.teams), loans.lenders == lender
         helpers = dict(zip(map(str, loans.helpers[own] % layout.teams), loans.shares[own].tolist(), strict=True))
-        lent.append({"stage": stage, "lender": team, "what": what, "share": float(totals[lender]), "helpers": helpers})
-    return fields | {"lent": lent, "lending_stride": shares.stride, "pooled": pooled, "team_size": layout.team_size}
+        loan = {"stage": stage, "lender": team, "what": what, "share": float(totals[lender]), "helpers": helpers}
+        lent.append(loan | {"stride": math.ceil(shares.stride)})
+    return fields | {"lent": lent, "pooled": pooled, "team_size": layout.team_size}

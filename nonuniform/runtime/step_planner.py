@@ -210,7 +210,7 @@ class StepPlanner:
         """Take the figures of a committed step, for the steps after it."""
         manager = self._manager
         self._last, self._buffer_copies, self._refined = step.plan, [], totals.refined
-        self._published = step.sync is None
+        self._published, manager.generation.is_lending = step.sync is None, False
         if step.sync is None:
             return
         known, self._fills_differ = self._fills_differ, not totals.filled_alike
@@ -230,7 +230,8 @@ class StepPlanner:
             elastic, gain = batching.elastic and training, self._boost.gain
             self._shares[training] = key, planner.shares(plan, samples, batching.micro_batch, elastic, gain)
         shares = self._shares[training][1]
-        generation.is_lending = not shares.are_plain(batching.micro_batch)
+        has_tokens = bool(plan.speeds[self._manager.mesh.rank])
+        generation.is_lending = has_tokens and not shares.are_plain(batching.micro_batch)
         return shares
 
     def _next_plan(self, leaving: list[int]) -> tuple[Plan, Transfer]:

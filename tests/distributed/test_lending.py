@@ -165,4 +165,4 @@ def test_a_small_loan_is_made_in_few_layers(fork_server, tmp_path, fsdp):
     options += ["train.global_batch=2", "train.steps=4", "train.recompute=true"]
     options += ["model.num_hidden_layers=4", "model.mlp_only_layers=[]", "model.moe_intermediate_size=96"]
     run = lend(fork_server, tmp_path, *options, faults=[fault(2, 2, phase="backward")], recipe="forced_loans:watched")
-    assert run.events("layout")[-1]["lending_stride"] == 2 and lending_layers(run, 4) == {1, 3}
+    assert run.events("layout")[-1]["lent"][0]["stride"] == 2 and lending_layers(run, 4) == {1, 3}

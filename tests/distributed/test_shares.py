@@ -34,13 +34,13 @@ def test_without_tp_or_ep_passes_widen_and_loans_even_out_the_rest(fork_server, 
 
 
 def short_of_memory(setup):
-    """Logs each pass. In step 3, a rank has no room for two sequences."""
+    """Logs each pass. From step 3 to 18, a rank has no room for two sequences."""
     recipe = native(setup)
 
     def hook(module, arguments):
         batch = arguments[-1]
         step = batch.samples.start // 4 + 1
-        if step == 3 and len(batch.samples) > 1:
+        if 3 <= step <= 18 and len(batch.samples) > 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
         if batch.samples:
             (setup.config.output / f"pass-{step}-{batch.index}-{len(batch.samples)}").touch()

@@ -176,6 +176,17 @@ def test_the_smaller_a_loan_the_fewer_layers_make_it():
     assert [int(name.split(".")[1]) for name, count in shares(32).lends_for.items() if count] == [3, 7, 11, 15]
 
 
+def test_a_stage_with_one_layer_is_charged_its_whole_second_read():
+    divider = synthetic(Layout.build(2, 8, 8, None, 2), "auto", experts=False, layers=8)
+    sets = [units for units in divider.planner.sets if units.chunks == (0,) or units.name.endswith(" 0")]
+    works = {units.name: divider.workload.sets[units.name] for units in sets}
+    planner, workload = Planner(divider.planner.layout, sets), replace(divider.workload, sets=works)
+    divider = replace(divider, planner=planner, workload=workload)
+    plan = plan_without(divider, 0)
+    shares = divider.shares(plan, 2, 1, False)
+    assert shares.stride > 1 and divider.times(plan).stride(shares).tolist() == [[shares.stride, 1]] * 2
+
+
 def test_forced_lending_has_no_stride_that_the_link_is_too_slow_for():
     def stride(gb_per_second):
         divider = planner_of(*DENSE, "parallel={dp: 2, tp: 4, lend_tokens: true}",
@@ -250,7 +261,7 @@ def test_the_modelled_time_of_a_loan_is_what_playing_it_out_gives(share, wire, s
         lender = max(sent + (1 - lent) * mlp[0], helper + trip)
     times = Times(
         attention.reshape(2, 1, 1), np.zeros((2, 1, 1)), mlp[:, None], np.zeros((2, 1)), np.ones((2, 1, 1), int),
-        np.ones(2, bool), overheads=Overheads(reread, latency, wire),
+        np.ones(2, bool), overheads=Overheads(reread, latency, wire), layers=stride,
     )  # fmt: skip
     one = np.ones(2, int)
     shares = Shares(one, one, np.zeros(2, bool), dense=Loans(np.array([0]), np.array([1]), np.array([share])))
