@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import torch
@@ -132,15 +133,16 @@ class AdamW:
             # The kernel can divide on its way, but only by a float32.
             if dtype == torch.float64:
                 divide_all(gradients, divisor)
+            number = partial(torch.full, dtype=torch.float32, device=device)  # Whatever the script's default type.
             adamw(
                 [owned.weight for owned in group],
                 gradients,
                 [owned.moments[0] for owned in group],
                 [owned.moments[1] for owned in group],
                 [],
-                list(torch.full((len(group),), self.earlier_steps + step - 1.0, device=device).unbind()),
+                list(number((len(group),), self.earlier_steps + step - 1.0).unbind()),
                 fused=True,
-                grad_scale=None if dtype == torch.float64 else torch.full((), divisor, device=device),
+                grad_scale=None if dtype == torch.float64 else number((), divisor),
                 amsgrad=False,
                 beta1=self.betas[0],
                 beta2=self.betas[1],

@@ -285,3 +285,22 @@ def test_a_scheduler_that_the_job_does_not_know_is_refused_and_the_optimizer_is_
     for more in ({"clip": 1.0}, {"schedulers": [scheduler]}):
         with pytest.raises(InputError, match="for a torch optimizer"):
             start(Mixed(), AdamW(), **more)
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("muon", [False, True])
+def test_the_update_does_not_depend_on_torchs_default_type(start, muon, default):
+    first = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    second, rows = copy.deepcopy(first), torch.randn(3, 4)
+    for model, dtype in ((first, torch.float32), (second, default)):
+        torch.set_default_dtype(dtype)
+        try:
+            job = start(model, Muon(matrices=[model[1].weight]) if muon else AdamW(earlier_steps=301))
+            for step in job.steps(2):
+                with step:
+                    for _ in step.micro_batches():
+                        step.backward(model(rows).square().sum(), 3)
+            job.close()
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert all(map(torch.equal, first.parameters(), second.parameters()))
