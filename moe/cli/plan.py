@@ -136,6 +136,8 @@ def _show(result: Preview, config: Config, damaged: bool) -> None:
         console.print("A damaged group shares its leftover heads by tokens. Those count on each of its ranks.")
     for sentence in describe_loans(layout["lent"], layout["pooled"], layout["team_size"] > 1, bool(staged)):
         console.print(sentence)
+    if damaged:
+        console.print(f"Passes in a step: {layout['passes']}. Sequences in the widest: {layout['widest_pass']}.")
     if damaged and config.parallel.lend_tokens:
         choice = "The loans are" if layout["lent"] else "Lending no tokens is"
         hardware = config.cluster.figures(planned_on_gloo(config)).name

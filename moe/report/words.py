@@ -1,5 +1,6 @@
 """Parts of a `layout` event in words, for the report, the terminal and `nonuniform plan`."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -24,9 +25,19 @@ def describe_loans(
     for loan in lent[:_MOST_LENDERS]:
         lender = f"Stage {loan['stage']} of {who}" if staged else who.capitalize()
         what = " and ".join({"dense": "MLP", "experts": "expert"}.get(kind, kind) for kind in loan["what"])
-        helpers = ", ".join(f"{share:.1%} to {who} {helper}" for helper, share in loan["helpers"].items())
-        where = f" One layer lends for up to {loan['stride']}." * (loan.get("stride", 1) > 1)
-        yield f"{lender} {loan['lender']} lends {what} tokens: {helpers}.{where}"
+        by_share = defaultdict(list)
+        for helper, share in loan["helpers"].items():
+            by_share[f"{share:.1%}"].append(int(helper))
+        helpers = ", ".join(
+            f"{share} to {f'each of {who}s' if len(takers) > 1 else who} {number_runs(sorted(takers))}"
+            for share, takers in by_share.items()
+        )
+        sentence = f"{lender} {loan['lender']} lends {what} tokens: {helpers}."
+        if (stride := loan.get("stride", 1)) > 1:
+            sentence += (
+                f" That is a mean: with a stride of {stride}, one layer in {stride} lends {stride} times as many."
+            )
+        yield sentence
     if len(lent) > _MOST_LENDERS:
         yield f"{len(lent) - _MOST_LENDERS} more groups lend tokens."
     if pooled:

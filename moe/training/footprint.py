@@ -176,8 +176,12 @@ class Footprint:
         norm = _Activations(own * sizes.hidden_size * self._value, 0)
         attention = self._attention(own, gathered, max(degree * duty.whole, 1))
 
+        # A layer that is recomputed holds the loans of a whole stride, and otherwise all layers hold theirs.
+        routed = own + duty.borrowed * self._seq_len * (duty.stride if recompute in (True, "mlp") else 1)
+        rows = routed if (parallel.ep or parallel.tp) == parallel.tp else own
+
         def dense(width: int) -> _Activations:
-            return self._mlp(own * max(mlp_degree * duty.whole, 1), own * width)
+            return self._mlp(rows * max(mlp_degree * duty.whole, 1), rows * width)
 
         def block(*mlp: _Activations) -> _Activations:
             parts = {"attention": _joined(norm, attention), "mlp": _joined(norm, *mlp)}
@@ -186,7 +190,7 @@ class Footprint:
             return _joined(*(_recomputed(part, norm) if recompute == name else part for name, part in parts.items()))
 
         shared = [dense(width)] if (width := sizes.shared_expert_intermediate_size) else []
-        blocks = {False: block(dense(sizes.intermediate_size)), True: block(self._experts(own), *shared)}
+        blocks = {False: block(dense(sizes.intermediate_size)), True: block(self._experts(routed), *shared)}
         moe_layers, ranks = set(sizes.moe_layers), max(vocabulary_degree * duty.whole, 1)
         embedding, output = self._vocabulary(own * ranks, sizes.vocab_size / ranks)
         return [embedding, *(blocks[i in moe_layers] for i in range(sizes.num_hidden_layers)), _joined(norm, output)]

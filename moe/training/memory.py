@@ -28,6 +28,10 @@ class Duty(NamedTuple):
     whole: float = 1.0
     """The share of its TP group that works."""
     pooled: bool = False
+    borrowed: float = 0.0
+    """The sequences' worth of tokens that it takes from lenders in that pass, as a mean over the layers."""
+    stride: float = 1.0
+    """As in `Shares`."""
 
 
 def least_state_bytes(config: Config) -> int:

@@ -122,6 +122,8 @@ def finished_at(config: Config) -> int | None:
 
 def rounding_warning(config: Config, speeds: Floats, situation: str) -> str | None:
     """Says so if whole sequences leave replicas of these `speeds` waiting for each other."""
+    if config.parallel.lend_tokens is True and (speeds != config.parallel.tp).any():
+        return None  # Loans even out a damaged job.
     train = config.train
     batch = split_batch(train.global_batch, speeds, config.parallel.tp if train.elastic_batch else None)
     if (lost := 1 - batch_efficiency(batch, speeds)) <= _NOTABLE_ROUNDING:

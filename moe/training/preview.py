@@ -18,6 +18,7 @@ from nonuniform.partition.plan import Plan
 from nonuniform.partition.planner import Planner, Target
 from nonuniform.partition.shares import Shares
 from nonuniform.partition.splits import replica_speeds
+from nonuniform.partition.timing import Lent, team_loans
 from nonuniform.partition.units import UnitSet
 from nonuniform.runtime.describe import describe_layout, described_replicas
 from nonuniform.runtime.describe_shares import describe_shares
@@ -111,14 +112,18 @@ def _duties(plan: Plan, shares: Shares) -> Iterator[tuple[list[int], Duty]]:
     """The ranks of each TP group that the `layout` event describes, and what each of them does."""
     layout = plan.layout
     working = layout.by_stage(plan.speeds > 0)
+    first_pass = -(-shares.batch.reshape(layout.teams, -1).sum(axis=1) // np.maximum(shares.passes, 1))
+    borrowed = Lent.of(team_loans(shares), first_pass, layout.pp).borrowed
     for replica in described_replicas(plan, shares.batch).tolist():
         team = replica // layout.team_size
         passes, pooled = int(shares.passes[team]), bool(shares.pooled[team])
         sequences = len(shares.samples(replica, 0)) if passes else 0
         for stage, ranks in enumerate(layout.by_stage(np.arange(layout.world))[:, replica].tolist()):
             live = max(working[stage, replica].sum(), 1)
-            share = live / max(working[stage].reshape(layout.teams, -1)[team].sum(), 1) if pooled else 1
-            yield ranks, Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, pooled)
+            in_team = max(working[stage].reshape(layout.teams, -1)[team].sum(), 1)
+            share = live / in_team if pooled else 1
+            duty = Duty(plan.chunks_of(ranks[0]), passes, sequences * share, live / layout.tp, pooled)
+            yield ranks, duty._replace(borrowed=borrowed[team, stage] / in_team, stride=shares.stride)
 
 
 def read_loads(path: Path, config: Config) -> list[Floats]:

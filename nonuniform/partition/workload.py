@@ -137,7 +137,7 @@ class SharePlanner:
                 sharing = np.zeros(speeds.shape[:2], bool)
                 if kind == "attention":
                     groups = _divide_shared(counts, block, computing[first.name], ranks, speeds)
-                    sharing = groups.reshape(*sharing.shape, -1).any(axis=2)
+                    groups.reshape(*sharing.shape, -1).any(axis=2, out=sharing)
                 loads = sum(own * work.multiply_adds for own, work in zip(counts, works, strict=True))
                 slowest = _slowest(np.asarray(loads), speeds, width)
                 known[key] = slowest, np.asarray(used), np.max(held, axis=(2, 3)), sharing

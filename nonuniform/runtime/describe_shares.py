@@ -14,7 +14,7 @@ _MOST_LISTED = 8
 
 
 def describe_shares(layout: Layout, shares: Shares) -> dict[str, Any]:
-    """The `layout` event's `lent` and `pooled`. A large job lists only the first few of each, and counts them."""
+    """The `layout` event's `lent`, `pooled` and passes. A large job lists only the first few of the first two."""
     loans, pooled = team_loans(shares), np.flatnonzero(shares.pooled).tolist()
     totals = np.bincount(loans.lenders, loans.shares)
     lenders, fields = np.flatnonzero(totals), {}
@@ -28,4 +28,6 @@ def describe_shares(layout: Layout, shares: Shares) -> dict[str, Any]:
         helpers = dict(zip(map(str, loans.helpers[own] % layout.teams), loans.shares[own].tolist(), strict=True))
         loan = {"stage": stage, "lender": team, "what": what, "share": float(totals[lender]), "helpers": helpers}
         lent.append(loan | {"stride": math.ceil(shares.stride)})
+    sizes = -(-shares.batch.reshape(layout.teams, -1) // np.maximum(shares.passes, 1)[:, None])
+    fields |= {"passes": int(shares.passes.max()), "widest_pass": int(sizes.max())}
     return fields | {"lent": lent, "pooled": pooled, "team_size": layout.team_size}

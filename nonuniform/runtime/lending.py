@@ -35,11 +35,13 @@ class Lending:
     seq_len: int
 
     def __post_init__(self) -> None:
-        if not isinstance(self.seq_len, int) or self.seq_len < 1:
+        if type(self.seq_len) is not int or self.seq_len < 1:
             raise InputError(f"Lending's seq_len must be a whole number of at least 1, not {self.seq_len!r}")
 
 
 def check_lending(settings: Settings, lending: Lending | None) -> None:
+    if not isinstance(lending, Lending | None):
+        raise InputError(f"lending must be Lending(seq_len) or None, not {lending!r}")
     if lending is None and settings.parallel.lend_tokens is True:
         raise InputError(
             "parallel.lend_tokens is true, but this loop or model does not lend tokens; set it to auto, or with the "

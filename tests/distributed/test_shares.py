@@ -60,6 +60,7 @@ def test_a_lost_rank_adds_a_pass_only_after_the_wider_one_has_run_out_of_memory(
         return {tuple(map(int, path.name.split("-")[2:])) for path in run.setup.config.output.glob(f"pass-{step}-*")}
 
     assert passes(2) == passes(20) == {(0, 1), (0, 2)} and passes(4) == {(0, 1), (1, 1)}
+    assert [(each["passes"], each["widest_pass"]) for each in run.events("layout")[:3]] == [(1, 1), (1, 2), (2, 1)]
     (warning,) = run.events("warning")
     assert "no loans, pooling or wider passes" in warning["message"] and not run.events("rollback")
     assert [event["rank"] for event in run.events("failure")] == [3, 1]

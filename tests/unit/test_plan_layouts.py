@@ -97,6 +97,24 @@ def test_plan_says_who_lends_to_whom_and_a_slow_link_ends_that(capsys):
     assert plan(capsys, "cluster.across_gb_per_second=0.001", *layout)["lent"] == []
 
 
+@pytest.mark.parametrize("recompute", ["false", "true"])
+def test_plan_shows_the_stride_and_counts_a_helpers_borrowed_tokens(capsys, recompute):
+    model = "model={model_type: llama, hidden_size: 4096, num_attention_heads: 64, intermediate_size: 28672}"
+    layout = [model, "model.num_hidden_layers=8", "data.seq_len=16384", "parallel={dp: 4, tp: 8}"]
+    layout += ["train.global_batch=4", "train.dtype=bfloat16", f"train.recompute={recompute}", "--failed", "3"]
+    assert main(["plan", *layout]) == 0
+    text = " ".join(capsys.readouterr().out.split())
+    assert "to each of replicas 1-3. That is a mean: with a stride of" in text
+    assert "Passes in a step: 1. Sequences in the widest: 1." in text
+    helping, alone = plan(capsys, *layout), plan(capsys, "cluster.across_gb_per_second=0.001", *layout)
+    (loan,) = helping["lent"]
+    # A token keeps its input, and an eighth of two products' outputs. Backward adds the same, and a third output.
+    kept, passing = 4096 + 2 * 28672 / 8, 4096 + 3 * 28672 / 8
+    values = (kept + passing) * loan["stride"] if recompute == "true" else 8 * kept + passing
+    more = helping["peak_memory"]["8"] - alone["peak_memory"]["8"]
+    assert more == pytest.approx(loan["helpers"]["1"] * 16384 * values * 2, rel=0.01)
+
+
 @pytest.mark.parametrize(
     "options",
     [

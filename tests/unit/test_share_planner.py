@@ -311,6 +311,8 @@ def test_a_script_that_has_not_opted_in_cannot_force_lending():
         Job(torch.nn.Linear(2, 2), AdamW(), Batching(1, 1), settings)
     with pytest.raises(InputError, match="seq_len"):
         Lending(0)
+    with pytest.raises(InputError, match="lending must be"):
+        Job(torch.nn.Linear(2, 2), AdamW(), Batching(1, 1), lending=True)
     Job(torch.nn.Linear(2, 2), AdamW(), Batching(1, 1), settings, lending=Lending(8)).close()
     divider = planner_of(*DENSE, "parallel={dp: 2, tp: 4}")
     unknown = replace(divider, workload=replace(divider.workload, seq_len=None))
