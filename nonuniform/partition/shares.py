@@ -53,10 +53,16 @@ class Shares:
         passes = -(-batch.reshape(layout.teams, -1).max(axis=1) // micro_batch)
         return cls(batch, passes, np.zeros(layout.teams, bool))
 
+    @property
+    def widest_pass(self) -> int:
+        """The most samples that a replica has in one pass."""
+        largest = self.batch.reshape(len(self.passes), -1).max(axis=1)
+        return int((-(-largest // np.maximum(self.passes, 1))).max())
+
     def are_plain(self, micro_batch: int) -> bool:
         """Whether nothing is lent or pooled, and no pass has over `micro_batch` samples of a replica."""
-        fits = self.batch.reshape(len(self.passes), -1) <= micro_batch * self.passes[:, None]
-        return bool(fits.all()) and not (self.pooled.any() or len(self.dense.shares) or len(self.experts.shares))
+        by_tokens = self.pooled.any() or len(self.dense.shares) or len(self.experts.shares)
+        return not by_tokens and self.widest_pass <= micro_batch
 
     def samples(self, replica: int, index: int) -> range:
         """The positions in the step's batch of a replica's `index`th pass. The first passes are the larger."""

@@ -28,6 +28,5 @@ def describe_shares(layout: Layout, shares: Shares) -> dict[str, Any]:
         helpers = dict(zip(map(str, loans.helpers[own] % layout.teams), loans.shares[own].tolist(), strict=True))
         loan = {"stage": stage, "lender": team, "what": what, "share": float(totals[lender]), "helpers": helpers}
         lent.append(loan | {"stride": math.ceil(shares.stride)})
-    sizes = -(-shares.batch.reshape(layout.teams, -1) // np.maximum(shares.passes, 1)[:, None])
-    fields |= {"passes": int(shares.passes.max()), "widest_pass": int(sizes.max())}
+    fields |= {"passes": int(shares.passes.max()), "widest_pass": shares.widest_pass}
     return fields | {"lent": lent, "pooled": pooled, "team_size": layout.team_size}

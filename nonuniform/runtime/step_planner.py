@@ -210,7 +210,8 @@ class StepPlanner:
         """Take the figures of a committed step, for the steps after it."""
         manager = self._manager
         self._last, self._buffer_copies, self._refined = step.plan, [], totals.refined
-        self._published, manager.generation.is_lending = step.sync is None, False
+        self._published = step.sync is None
+        manager.generation.is_lending = False
         if step.sync is None:
             return
         known, self._fills_differ = self._fills_differ, not totals.filled_alike
